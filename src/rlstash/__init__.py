@@ -1,0 +1,1 @@
+"""Checkpoints for reinforcement learning: exact resume, incremental saves, followers and opponent pools."""

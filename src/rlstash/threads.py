@@ -1,0 +1,92 @@
+"""Worker threads that outlast `concurrent.futures`' shutdown, so that a save in flight at exit can finish."""
+
+import atexit
+import os
+import queue
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+CORES = min(8, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+
+
+class _Workers:
+    """Daemon threads, one more whenever none is idle, so that a task never waits behind another."""
+
+    def __init__(self) -> None:
+        self.tasks: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = queue.SimpleQueue()
+        self.idle: list[None] = []  # one entry per idle thread: append and pop are atomic
+
+    def work(self) -> None:
+        while True:
+            self.run(*self.tasks.get())
+
+    def run(self, future: Future[Any], task: Callable[[], Any]) -> None:
+        future.set_running_or_notify_cancel()
+        try:
+            result = task()
+        except BaseException as error:
+            self.idle.append(None)
+            future.set_exception(error)
+        else:
+            self.idle.append(None)
+            future.set_result(result)
+
+
+_workers = _Workers()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _Workers.__init__(_workers))
+
+
+def spawn(task: Callable[[], R]) -> Future[R]:
+    """Start `task` in the background."""
+    future: Future[R] = Future()
+    try:
+        _workers.idle.pop()
+    except IndexError:
+        try:
+            threading.Thread(target=_workers.work, name="rlstash", daemon=True).start()
+        except RuntimeError:  # Python 3.12 starts no threads during shutdown
+            _workers.run(future, task)
+            _workers.idle.pop()
+            return future
+    _workers.tasks.put((future, task))
+    return future
+
+
+def parallel(function: Callable[[T], R], items: Sequence[T], threads: int = CORES) -> list[R]:
+    """Map over `items` on up to `threads` threads, this one included. No call is still running when it raises."""
+    if threads < 2 or len(items) < 2:
+        return [function(item) for item in items]
+    results: list[Any] = [None] * len(items)
+    todo = iter(range(len(items)))
+
+    def drain() -> None:
+        try:
+            for index in todo:
+                results[index] = function(items[index])
+        except BaseException:
+            list(todo)  # leaves nothing for the others
+            raise
+
+    helpers = [spawn(drain) for _ in range(min(threads, len(items)) - 1)]
+    try:
+        drain()
+    finally:
+        errors = [helper.exception() for helper in helpers]
+    for error in errors:
+        if error is not None:
+            raise error
+    return results
+
+
+def at_exit(function: Callable[[], None]) -> None:
+    """Call `function`, perhaps twice, when this process ends normally."""
+    atexit.register(function)
+    if "multiprocessing.util" in sys.modules:  # its children leave through os._exit, past atexit
+        sys.modules["multiprocessing.util"].Finalize(None, function, exitpriority=100)

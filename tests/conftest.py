@@ -1,0 +1,34 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Set before any framework loads, and inherited by the processes that tests start.
+os.environ.update(
+    OMP_NUM_THREADS="1",
+    OPENBLAS_NUM_THREADS="1",
+    MKL_NUM_THREADS="1",
+    JAX_PLATFORMS="cpu",
+    SDL_VIDEODRIVER="dummy",
+    AWS_EC2_METADATA_DISABLED="true",
+)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("large") and not os.environ.get("RLSTASH_LARGE"):
+        pytest.skip("set RLSTASH_LARGE=1 to run it")
+    if item.get_closest_marker("gpu") and not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("no CUDA device")
+
+
+@pytest.fixture(scope="session")
+def samples():
+    """Checkpoints that other tools wrote. They belong to their authors, so they are kept outside the project."""
+    folder = Path(os.environ.get("RLSTASH_SAMPLES", Path(__file__).parents[2] / "shared" / "samples"))
+    if not folder.is_dir():
+        pytest.skip("no sample checkpoints: set RLSTASH_SAMPLES")
+    return folder
