@@ -1,0 +1,156 @@
+"""Deleting what nothing needs: manifests first, and their packs once that is durable."""
+
+import re
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache
+
+from rlstash.errors import CorruptCheckpoint, StorageError, WriterConflict
+from rlstash.storage import Storage
+from rlstash.store.format import Id, encode
+from rlstash.store.history import File, History, file
+from rlstash.store.pins import HOLD_SECONDS, token
+from rlstash.store.retention import DAMAGED, SET_ASIDE, reasons
+
+_PACK = re.compile(r"(\d{6,19})-(\d{8,19})-\d+\.pack(\.[0-9a-f]{12}\.tmp)?", re.ASCII)
+_PROBE = (0, 0)  # no checkpoint has this id
+
+
+@dataclass
+class Collected:
+    """What a collection deleted, or would."""
+
+    manifests: list[File] = field(default_factory=list)
+    files: list[str] = field(default_factory=list)  # the manifests' too
+    size: int = 0  # counted only by `gc`
+    failures: list[StorageError] = field(default_factory=list)
+
+
+def ages(storage: Storage, now: Callable[[], float] = time.time) -> Callable[[File], float]:
+    """Return a function that gives a file's age. `now` should be by the store's clock before anything is deleted."""
+    now = cache(now)
+
+    @cache
+    def age(each: File) -> float:
+        try:
+            return now() - storage.stat(each.name).time
+        except FileNotFoundError:
+            return 0  # renewed under another name, perhaps
+
+    return age
+
+
+def gc(storage: Storage, *, set_aside: bool = False, dry_run: bool = False) -> Collected:
+    """Collect a run from outside its writer. It claims no epoch, so it is safe beside a live one."""
+    if dry_run:
+        return _Collection(History(storage), ages(storage), set_aside, dry_run=True, measure=True).run()
+    # This write tells the store's time, refreshes an NFS listing, and makes a killed writer's last manifest durable.
+    history, probe = History(storage), file(_PROBE, "doom", token())
+    storage.create(probe.name, [encode(None)])
+    try:
+        age = ages(storage, lambda: storage.stat(probe.name).time)
+        return _Collection(history, age, set_aside, measure=True).run(relist=True)
+    finally:
+        with suppress(StorageError):
+            storage.delete(probe.name)
+
+
+def collect(history: History, epoch: int, written: File, *, retain: bool) -> Collected:
+    """Collect for the writer of `epoch`, which has `written` a file just before listing `history`."""
+    age = ages(history.storage, lambda: history.storage.stat(written.name).time)
+    return _Collection(history, age, writer=epoch, retain=retain).run()
+
+
+@dataclass
+class _Collection:
+    first: History
+    age: Callable[[File], float]
+    set_aside: bool = False
+    dry_run: bool = False
+    measure: bool = False
+    writer: int | None = None
+    retain: bool = True  # False: only clear litter
+    done: Collected = field(default_factory=Collected)
+
+    def run(self, relist: bool = False) -> Collected:
+        first = second = self.first
+        storage, unwanted = first.storage, self._unwanted(first)
+        markers = [] if self.dry_run else [file(id, "doom", token()) for id in sorted(unwanted)]
+        try:
+            for marker in markers:
+                storage.create(marker.name, [], durable=False)
+            if markers or relist:
+                second = first.again()
+                unwanted &= self._unwanted(second)
+            if self.writer is not None and second.last_claim != self.writer:
+                raise WriterConflict(f"Another writer has taken over {storage.url!r}.")
+            if (second.epoch, second.last_claim) != (first.epoch, first.last_claim):
+                raise WriterConflict(f"A writer is starting on {storage.url!r}. Nothing was deleted: try again.")
+            self.done.manifests = [first.manifests[id] for id in sorted(unwanted) if self._delete(first.manifests[id])]
+        finally:
+            for marker in markers:
+                with suppress(StorageError):  # it expires
+                    storage.delete(marker.name)
+        self._sweep(second, {each.id for each in self.done.manifests})
+        return self.done
+
+    def _unwanted(self, history: History) -> set[Id]:
+        dropped = {SET_ASIDE, DAMAGED} if self.set_aside else set()
+        why = reasons(history, self.age)  # also refuses a format that this version does not know
+        return {id for id, rules in why.items() if self.retain and dropped.issuperset(rules)}
+
+    def _sweep(self, second: History, deleted: set[Id]) -> None:
+        first, storage = self.first, self.first.storage
+        # A pack of a later save than this may be in flight. An earlier one that a later save uses, this one uses too.
+        settled = max([(first.epoch, 0), *(id for id in first.manifests if id[0] == first.epoch)])
+        needed: set[str] = set()
+        unknown: dict[int, int] = {}  # a manifest that cannot be read may need any pack of its epoch so far
+        for history in (first, second):
+            for id, manifest in history.manifests.items():
+                try:
+                    needed.update(() if id in deleted else history.head(manifest).packs)
+                except (CorruptCheckpoint, FileNotFoundError):
+                    unknown[id[0]] = max(id[1], unknown.get(id[0], 0))
+        if settled in deleted:  # it was damaged, and its writer may go on using its packs
+            unknown[settled[0]] = settled[1]
+        packs = []
+        for name in storage.list("packs"):
+            if (match := _PACK.fullmatch(name)) and f"packs/{name}" not in needed:
+                epoch, sequence = int(match[1]), int(match[2])
+                if (epoch, sequence) <= settled and sequence > unknown.get(epoch, 0):
+                    packs.append(f"packs/{name}")
+        if packs and not self.dry_run:  # syncs the folder, so that no power cut brings a manifest back without them
+            storage.delete(file(_PROBE, "doom", 0).name, durable=True)
+        for name in packs:
+            self._delete(name)
+        for each in self._litter(second.manifests.keys() - deleted):
+            self._delete(each)
+
+    def _litter(self, alive: set[Id]) -> list[File]:
+        files = self.first.files
+        litter = [each for each in (*files["score"], *files["tag"]) if each.id not in alive]
+        for each in (*files["hold"], *files["doom"]):
+            if (each.id not in alive and each.id != _PROBE) or self.age(each) > HOLD_SECONDS:
+                litter.append(each)
+        for each in files["tmp"]:
+            writers = any(kind in each.name for kind in (".manifest.", ".base.", ".done.", ".claim."))
+            if (writers and each.id[0] < self.first.epoch) or self.age(each) > HOLD_SECONDS:
+                litter.append(each)
+        return litter
+
+    def _delete(self, target: File | str) -> bool:
+        name, storage = target if isinstance(target, str) else target.name, self.first.storage
+        try:
+            size = storage.stat(name).size if self.measure else 0
+            if not self.dry_run:
+                storage.delete(name)
+        except FileNotFoundError:
+            return True
+        except StorageError as error:
+            self.done.failures.append(error)
+            return False
+        self.done.files.append(name)
+        self.done.size += size
+        return True

@@ -1,0 +1,120 @@
+"""Bounded, reused memory between the caller's arrays and the threads that write them."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlstash.threads import CORES, parallel, spawn
+
+SLAB_BYTES = 32 << 20  # also the bound on a pack
+MAX_SLABS = 12
+_COPY_BYTES = 2 << 20  # one thread's share at a time
+_PIECE_OVERHEAD = 256  # what the interpreter spends on one small piece
+
+Bytes = NDArray[np.uint8]
+
+
+class Windowed(Protocol):
+    """An array whose bytes are not laid out in host memory."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def read(self, start: int, stop: int) -> NDArray[Any]: ...
+
+
+class Piece(NamedTuple):
+    """A copy of consecutive chunks of one blob."""
+
+    blob: int
+    first_chunk: int
+    data: bytes | memoryview
+
+
+class Staging:
+    """One save's copies. They are written after the caller has its state back, unless they do not all fit."""
+
+    def __init__(self, spare: list[Bytes], write: Callable[[list[Piece]], None], streams: int) -> None:
+        self._spare, self._write, self._streams = spare, write, streams
+        self._turns = threading.Semaphore(streams)
+        self._full: list[tuple[list[Piece], Bytes | None]] = []
+        self._writing: deque[Future[None]] = deque()
+        self._pieces: list[Piece] = []
+        self._slab: Bytes | None = None
+        self._used = 0
+        self._copies: list[list[tuple[Bytes, Bytes]]] = [[]]
+        self._share = 0
+
+    def add_small(self, blob: int, data: bytes) -> None:
+        self._used += len(data) + _PIECE_OVERHEAD
+        self._pieces.append(Piece(blob, 0, data))
+        if self._used >= SLAB_BYTES:
+            self._seal()
+
+    def add(self, blob: int, source: Bytes | Windowed, chunk_size: int, start: int, stop: int) -> None:
+        """Stage `source[start:stop]`, which is whole chunks. The copy is complete only after `copy`."""
+        while start < stop:
+            size = min(stop - start, _COPY_BYTES)  # a multiple of every chunk size
+            self._used += -self._used % 64  # whole cache lines
+            if self._used + size > SLAB_BYTES:
+                self._seal()
+            if self._slab is None:
+                self._slab = self._spare.pop() if self._spare else np.empty(SLAB_BYTES, np.uint8)
+            target = self._slab[self._used : self._used + size]
+            self._used += size
+            if isinstance(source, np.ndarray):
+                self._copies[-1].append((target, source if size == len(source) else source[start : start + size]))
+                self._share += size
+                if self._share >= _COPY_BYTES:
+                    self._copies.append([])
+                    self._share = 0
+            else:
+                target[:] = source.read(start, start + size)
+            self._pieces.append(Piece(blob, start // chunk_size, target.data))
+            start += size
+
+    def copy(self) -> None:
+        shares, self._copies = self._copies, [[]]
+        parallel(_copy, shares, min(CORES, len(shares) // 2))
+
+    def write(self) -> None:
+        """Write what is left, and wait for all of it."""
+        try:
+            parallel(self._write_batch, [*self._full, (self._pieces, self._slab)], self._streams)
+        finally:
+            self.wait()
+        for future in self._writing:
+            future.result()
+
+    def wait(self) -> None:
+        for future in self._writing:
+            future.exception()
+
+    def _seal(self) -> None:
+        self._full.append((self._pieces, self._slab))
+        self._pieces, self._slab, self._used = [], None, 0
+        if len(self._full) + len(self._writing) >= MAX_SLABS:
+            self.copy()
+            while self._full:
+                self._writing.append(spawn(partial(self._write_batch, self._full.pop(0))))
+            self._writing[0].result()
+            self._writing.popleft()
+
+    def _write_batch(self, batch: tuple[list[Piece], Bytes | None]) -> None:
+        pieces, slab = batch
+        with self._turns:
+            self._write(pieces)
+        pieces.clear()
+        if slab is not None:
+            self._spare.append(slab)
+
+
+def _copy(pairs: list[tuple[Bytes, Bytes]]) -> None:
+    for target, source in pairs:
+        target[:] = source

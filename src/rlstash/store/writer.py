@@ -1,0 +1,204 @@
+"""A run's one writer: it claims an epoch, commits saves in the background, and collects after them."""
+
+import logging
+import time
+import warnings
+import weakref
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import NamedTuple, Protocol
+
+from rlstash.errors import Error, WriterConflict
+from rlstash.storage import Storage
+from rlstash.store.changes import Blob, Memory
+from rlstash.store.collection import collect
+from rlstash.store.format import Base, Body, Head, Keep, Tree, encode, encode_manifest
+from rlstash.store.history import File, History, file, stem
+from rlstash.store.packing import Packer, Save
+from rlstash.store.pins import exists, token
+from rlstash.threads import spawn
+
+log = logging.getLogger("rlstash")
+
+
+class Snapshot(Protocol):
+    @property
+    def structure(self) -> object: ...
+    @property
+    def blobs(self) -> Sequence[Blob]: ...
+
+
+class Notes(NamedTuple):
+    """What a checkpoint says about itself."""
+
+    metrics: dict[str, float]
+    environment: dict[str, str]
+    parent: str | None = None
+    time: float | None = None  # now, unless it is a copy
+
+
+class Writer:
+    """Claim, then list, then `begin`. At most one save is in flight."""
+
+    def __init__(self, storage: Storage, keep: Keep | None) -> None:
+        self.storage, self._keep = storage, keep
+        self.unlock = weakref.finalize(self, storage.lock())
+        self.unlock.atexit = False  # a save may still be in flight then
+        self._pending: Future[None] | None = None
+        self._notices: list[str] = []
+        self._lost, self._token = False, token()
+        try:
+            self.history = History(storage)
+            epoch = self.history.last_claim + 1
+            while not self._claim(epoch):
+                epoch += 1
+        except BaseException:
+            self.unlock()
+            raise
+
+    def _claim(self, epoch: int) -> bool:
+        try:
+            self.storage.create(file((epoch, 0), "claim").name, [encode(self._token)])
+        except FileExistsError:
+            if self.storage.read(file((epoch, 0), "claim").name) != encode(self._token):  # else an earlier try landed
+                return False
+        self.history = self.history.again()
+        self.epoch, self._sequence = epoch, 0
+        self._base: Base | None = None
+        self._packer = Packer(self.storage)  # shares nothing with other epochs, so no old writer can delete from it
+        self._trust_hints = self._untidy = self._finished = self._spent = False
+        self.newest: File | None = self.history.lineage[-1] if self.history.lineage else None
+        return True
+
+    def _renew(self) -> None:
+        """Move on to the next epoch, unless another writer has."""
+        self._spent = True
+        self._lost = self._lost or not self._claim(self.epoch + 1)
+        self._check_epoch()
+
+    def look(self) -> History:
+        """Wait for the save in flight, and return the run as it now is."""
+        self.wait()
+        if self._spent:
+            self._renew()
+        self._check_epoch()
+        if self._base is not None:
+            self.history = self.history.again()
+        self._trust_hints = False  # the caller is about to restore
+        return self.history
+
+    def begin(self, last: File | None = None) -> None:
+        """Be ready to save. What `look` showed after `last` is set aside."""
+        if self._lost or self._spent or (self._base is not None and last and last != self.history.lineage[-1]):
+            self._renew()
+        if self._base is None:
+            lineage = [each for each in self.history.lineage if last is None or each.id <= last.id]
+            base = Base(list(dict(each.id for each in lineage).items()), self._keep)
+            written = file((self.epoch, 0), "base")
+            self._check_epoch()
+            self._spent = True  # if this fails, the base may have landed or not
+            self.storage.create(written.name, [encode(base)])
+            self._base, self._spent, self.newest = base, False, lineage[-1] if lineage else None
+            self._check_epoch()
+            self._collect(written, retain=False)
+        if self._finished:
+            self.storage.delete(file((self.epoch, 0), "done").name, durable=True)
+            self._finished = False
+
+    def save(self, step: int, trees: Mapping[str, Snapshot], notes: Notes, *, scan: bool = False) -> None:
+        """Copy the trees' blobs, and commit them in the background. `scan` ignores ring hints."""
+        self.wait()
+        self.begin()
+        blobs: list[Blob] = []
+        placed = {}
+        for name, tree in trees.items():
+            placed[name] = Tree(tree.structure, len(blobs))
+            blobs += tree.blobs
+        self._sequence += 1
+        id = self.epoch, self._sequence
+        trust, self._trust_hints = self._trust_hints and not scan, False
+        untidy, self._untidy = self._untidy, True
+        save = self._packer.stage(stem(id), blobs, trust)
+        self._pending = spawn(lambda: self._commit(file(id, "manifest", step), save, placed, notes, untidy))
+
+    def wait(self, block: bool = True) -> None:
+        """Raise the failure of the save in flight, once."""
+        pending = self._pending
+        if pending is not None and (block or pending.done()):
+            error = pending.exception()
+            self._pending = None
+            if error is not None:
+                raise error
+        while self._notices:
+            warnings.warn(self._notices.pop(0), stacklevel=3)
+
+    def settle(self) -> None:
+        """Wait for the save in flight, and leave its failure to `wait`."""
+        if (pending := self._pending) is not None:
+            pending.exception()
+
+    def finish(self) -> None:
+        self.look()
+        self.begin()
+        done, self._finished = file((self.epoch, 0), "done"), True
+        self.storage.create(done.name, [encode(None)])
+        self._collect(done, retain=self._sequence > 0 and not self._untidy)  # late scores may have freed some
+
+    def _commit(self, manifest: File, save: Save, trees: dict[str, Tree], notes: Notes, untidy: bool) -> None:
+        assert self._base is not None
+        try:
+            self._check_epoch()
+            contents = save.write()
+            head = Head(
+                id=manifest.id,
+                step=manifest.number,
+                time=time.time() if notes.time is None else notes.time,
+                metrics=notes.metrics,
+                previous=self.newest.id if self.newest else None,
+                base=self._base,
+                packs=[pack.name for pack in contents.packs],
+                new_bytes=sum(pack.size for pack in save.written.values()),
+                total_bytes=sum(blob.size for blob in contents.blobs),
+            )
+            parts = encode_manifest(head, Body(trees, notes.environment, notes.parent, contents))
+        except BaseException as error:
+            save.discard()
+            error.add_note(f"Step {manifest.number} was not saved. Earlier checkpoints are unharmed.")
+            raise
+        try:
+            self.storage.create(manifest.name, parts)
+        except BaseException:
+            # It may have landed, and then a collector may take the last commit's packs. So reuse neither's.
+            self._packer.memory = Memory()
+            raise
+        replacing = self.newest is not None and self.newest.number >= manifest.number
+        self.newest = manifest
+        self._packer.remember(save, contents)
+        self._trust_hints, self._untidy = True, False
+        self._notices += [
+            f"{self.storage.url}/{name} is damaged, and so are the checkpoints that share it. What they shared is "
+            "being written anew from the live state. `rlstash verify` lists the sound checkpoints."
+            for name in save.damaged.values()
+        ]
+        self._check_epoch()
+        if self._keep is not None or replacing or untidy:
+            self._collect(manifest, retain=True)
+
+    def _collect(self, written: File, retain: bool) -> None:
+        try:
+            self.history = self.history.again()
+            failures: Sequence[Exception] = collect(self.history, self.epoch, written, retain=retain).failures
+        except (Error, FileNotFoundError) as error:
+            failures = [error]
+        if failures:
+            self._untidy = True
+            log.warning("Could not clear old files; the next save tries again. %s", failures[0])
+
+    def _check_epoch(self) -> None:
+        self._lost = self._lost or exists(self.storage, file((self.epoch + 1, 0), "claim").name)
+        if self._lost:
+            raise WriterConflict(
+                f"Another writer has taken over {self.storage.url!r}, so this Run saves no more. Use the newer Run, "
+                "or make a new one to take the run back."
+            )
