@@ -1,0 +1,27 @@
+"""Objects to a plain structure plus blobs, and back. This layer knows no files."""
+
+from rlstash.tree._capture import capture
+from rlstash.tree._restore import load, plain, restore, restore_plain
+from rlstash.tree.generators import global_rng
+from rlstash.tree.nodes import Blob, Fill, Snapshot
+from rlstash.tree.paths import Entry, arrays, outline, select
+from rlstash.tree.registry import register
+from rlstash.tree.rings import ring
+
+__all__ = [
+    "Blob",
+    "Entry",
+    "Fill",
+    "Snapshot",
+    "arrays",
+    "capture",
+    "global_rng",
+    "load",
+    "outline",
+    "plain",
+    "register",
+    "restore",
+    "restore_plain",
+    "ring",
+    "select",
+]

@@ -1,0 +1,185 @@
+"""Paths into a stored structure and into plain data: parts, outlines and flat arrays."""
+
+import difflib
+import reprlib
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Mapping
+from queue import Queue
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlstash.errors import StateMismatch
+from rlstash.tree.nodes import MAPS, MAX_DEPTH, SEQUENCES, SPACES, Reader, distrust, join, raw_dtype, short_name, show
+from rlstash.tree.values import VALUES
+
+Children = list[tuple[str, Any]] | None
+REPEATS = 16  # how often a shared branch is listed: sharing can give a small tree exponentially many paths
+
+
+class Entry(NamedTuple):
+    path: str
+    kind: str
+    shape: tuple[int, ...] | None
+    blob: int | None
+    value: str
+
+
+class MissingPart(StateMismatch, KeyError):
+    __str__ = Exception.__str__  # KeyError would quote the message
+
+
+def find(root: Any, part: str | None, children: Callable[[Any], Children]) -> Any:
+    """What lies at `part`. Keys may contain "/", so each way of splitting it is tried."""
+    if part is not None and not isinstance(part, str):
+        raise TypeError(f'part must be a path such as "model/encoder", not {part!r}')
+    todo = [(root, "", part)] if part and part.strip("/") else []
+    if not todo:
+        return root
+    nearest: tuple[str, str, list[str]] = ("", part or "", [])
+    tried = set()
+    while todo:
+        value, path, rest = todo.pop()
+        if not rest:
+            return value
+        if (id(value), rest) not in tried:
+            tried.add((id(value), rest))
+            below = children(value) or []
+            if len(path) >= len(nearest[0]):
+                nearest = (path, rest, [key for key, _ in below])
+            found = [(key, item) for key, item in reversed(below) if f"{rest}/".startswith(f"{key}/")]
+            todo += [
+                (item, join(path, key), rest[len(key) + 1 :]) for key, item in sorted(found, key=lambda f: len(f[0]))
+            ]
+    path, rest, keys = nearest
+    listed = ", ".join(map(repr, keys[:20])) + (f" and {len(keys) - 20} more" if len(keys) > 20 else "")
+    close = "".join(f" Did you mean {join(path, key)!r}?" for key in difflib.get_close_matches(rest, keys[:1000], 1))
+    raise MissingPart(f"there is no part {part!r}: {show(path)} holds {listed or 'no parts'}.{close}")
+
+
+def _leaves(root: Any, path: str, children: Callable[[Any], Children], key: Callable[[Any], int]) -> Iterator[Any]:
+    """(path, value) for each leaf. An empty branch, and one that is not entered again, count as leaves."""
+    visits: Counter[int] = Counter()
+    todo: list[tuple[str, Any, tuple[int, ...]]] = [(path, root, ())]
+    while todo:
+        path, value, above = todo.pop()
+        name = key(value)
+        below = None if name in above or visits[name] >= REPEATS or len(above) > MAX_DEPTH else children(value)
+        if below:
+            visits[name] += 1
+            above = (*above, name)
+            todo += [(join(path, label), item, above) for label, item in reversed(below)]
+        else:
+            yield path, value
+
+
+def _data_children(data: Any) -> Children:
+    if type(data) in SPACES.values():
+        data = vars(data)
+    if isinstance(data, Mapping):
+        return [(f"{key}", value) for key, value in data.items()]
+    if isinstance(data, Queue):
+        data = data.queue
+    elif isinstance(data, np.ndarray) and data.dtype == object:
+        data = list(data.flat)
+    if isinstance(data, list | tuple | deque):
+        return list(zip(getattr(data, "_fields", None) or map(str, range(len(data))), data, strict=True))
+    return None
+
+
+def select(data: Any, part: str | None) -> Any:
+    """A part of plain data."""
+    return find(data, part, _data_children)
+
+
+def arrays(data: Any) -> dict[str, np.ndarray]:
+    """The arrays in plain data, by path."""
+    flat: dict[str, np.ndarray] = {}
+    for path, value in _leaves(data, "", _data_children, id):
+        if isinstance(value, np.ndarray):
+            while path in flat:  # the keys 1 and "1", or "a/b" and "a" then "b"
+                path += "'"
+            flat[path] = value
+    return flat
+
+
+def content(reader: Reader, node: Any) -> tuple[str, Any]:
+    """Like `Reader.resolve`, but an object gives way to its state."""
+    for _ in range(MAX_DEPTH):
+        tag, node = reader.resolve(node)
+        if tag != "object":
+            return tag, node
+        node = node[2]
+    raise ValueError("objects nest too deep")
+
+
+def label(reader: Reader, node: Any, depth: int = 0) -> Any:
+    """A key as it shows in a path: the value itself, if that can be had without blobs or classes."""
+    tag, node = reader.resolve(node)
+    if tag == "tuple" and depth < 4 and len(node[2]) <= 32:
+        return tuple(label(reader, item, depth + 1) for item in node[2])
+    if tag == "scalar":
+        return numpy_scalar(node)
+    if tag == "value" and depth < 4 and node[1] not in ("bytearray", "array", "dtype"):
+        simple = label(reader, node[2], depth)
+        return simple if node[1] == "int" and len(simple) > 256 else VALUES[node[1]][1](simple)
+    if tag == "enum":
+        return f"{short_name(node[1])}.{node[2]}"
+    return f"<{tag}>" if tag else node
+
+
+def numpy_scalar(node: Any) -> Any:
+    dtype = raw_dtype(node[1])
+    return (
+        np.frombuffer(node[2], dtype, 1).copy()[0] if dtype.itemsize else dtype.type(b"" if dtype.kind != "U" else "")
+    )
+
+
+def node_children(reader: Reader, node: Any) -> Children:
+    tag, node = content(reader, node)
+    if tag in MAPS or tag == "namedtuple":
+        return [(f"{label(reader, key)}", value) for key, value in zip(node[3], node[2], strict=True)]
+    return (
+        list(zip(map(str, range(len(node[2]))), node[2], strict=True)) if tag in SEQUENCES or tag == "objects" else None
+    )
+
+
+def find_node(reader: Reader, part: str | None) -> Any:
+    def children(node: Any) -> Children:
+        with distrust():
+            return node_children(reader, node)
+
+    return find(reader.root, part, children)
+
+
+def outline(structure: Any, part: str | None = None) -> list[Entry]:
+    """Every leaf, without reading any blob. Paths start at the part."""
+    with distrust():
+        reader = Reader(structure)
+    root = find_node(reader, part)
+    with distrust():
+        leaves = _leaves(root, "", lambda node: node_children(reader, node), lambda node: id(reader.resolve(node)[1]))
+        return [_entry(reader, path, node) for path, node in leaves]
+
+
+def _entry(reader: Reader, path: str, node: Any) -> Entry:
+    tag, node = content(reader, node)
+    if tag == "array":
+        dtype = raw_dtype(node[2])
+        return Entry(
+            path, dtype.name if dtype.kind not in "SU" and not dtype.names else str(dtype), tuple(node[3]), node[1], ""
+        )
+    if tag == "bytes":
+        return Entry(path, tag, (node[2],), node[1], "")
+    if tag in ("code", "reference"):
+        return Entry(path, tag, None, None, node[1])
+    if tag in ("", "scalar", "value", "enum"):
+        value = label(reader, node)
+        kind = short_name(node[1]) if tag in ("value", "enum") else type(value).__name__
+        text = str(value)[:80] if tag in ("scalar", "enum") else _SHORT.repr(value)
+        return Entry(path, kind, None, None, text)
+    return Entry(path, tag, None, None, "(listed above)" if node[2] else "(empty)")
+
+
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = _SHORT.maxlong = 80

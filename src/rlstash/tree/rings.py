@@ -1,0 +1,128 @@
+"""Ring hints. They are kept beside their objects, which stay as they were: collectable, picklable and copyable."""
+
+import inspect
+import operator
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from rlstash.errors import UnsupportedState
+from rlstash.tree.adapter import HINT
+
+T = TypeVar("T")
+
+_hints: dict[int, list["Hint"]] = {}  # by the id of the object
+
+
+class _Counters(list[Any]):
+    """Functions that may refer to their object, and so are held by it. A copy or a pickle drops them."""
+
+    def __reduce__(self) -> Any:
+        return tuple, ()
+
+
+class Hint:
+    def __init__(self, obj: Any, names: tuple[Any, ...], count: Callable[[Any], Any]) -> None:
+        self.names, self.count, self.cls = names, count, type(obj)
+        key = id(obj)
+
+        def forget(_: Any, hints: dict[int, list[Hint]] = _hints) -> None:
+            hints[key] = [hint for hint in hints.get(key, ()) if hint is not self]
+            if not hints[key]:
+                del hints[key]
+
+        # Dicts and slotted objects cannot be weakly referenced, so their arrays vouch for them.
+        self.owner = weakref.ref(obj, forget) if type(obj).__weakrefoffset__ else None
+        self.witnesses = [] if self.owner else [weakref.ref(array, forget) for array in self.arrays(obj)]
+
+    def arrays(self, obj: Any) -> list[Any]:
+        found = []
+        for name in self.names:
+            try:
+                found += leaves(_entry(obj, name))
+            except (AttributeError, KeyError):
+                continue
+        return found
+
+    def added(self, obj: Any) -> int:
+        try:
+            added = operator.index(self.count(obj))
+        except Exception as error:
+            raise UnsupportedState(f"`added` for a {self.cls.__name__} gave no whole number ({error!r})") from error
+        if added < 0:
+            raise UnsupportedState(f"`added` for a {self.cls.__name__} is {added}, but it counts rows ever written")
+        return added
+
+
+def ring(obj: T, *names: str, added: str | Callable[..., int]) -> T:
+    """Mark arrays of `obj` as ring buffers along axis 0, so that a save looks only at their new rows. Returns `obj`.
+
+    `names` are attributes (or keys of a dict), each an array, a tensor, or a dict or list of them. `added` counts the
+    rows ever written: an attribute's name, or a function that takes `obj` or nothing. Write number n must go to row
+    `n % len(array)`, and rows must not change afterwards: do not list priorities.
+    """
+    if not names:
+        raise TypeError('ring needs the name of at least one array, as in ring(buffer, "obs", added="count")')
+    if not isinstance(added, str) and not callable(added):
+        raise TypeError(f"added must be an attribute's name or a function, not {added!r}")
+    for name in (*names, added) if isinstance(added, str) else names:
+        if not isinstance(name, str) and not isinstance(obj, Mapping):
+            raise TypeError(f"ring takes the names of attributes, not a {type(name).__name__}")
+        try:
+            _entry(obj, name)
+        except (AttributeError, KeyError):
+            raise ValueError(f"this {type(obj).__name__} has no {name!r}") from None
+    for name in names:
+        found = list(leaves(_entry(obj, name), everything=True))
+        if not all(map(_has_rows, found)):
+            raise TypeError(f"{name!r} must be an array with at least one axis, or a dict or list of such arrays")
+        if not found and not type(obj).__weakrefoffset__:
+            raise ValueError(f"{name!r} holds no array yet: call ring once it does")
+    hint = Hint(obj, names, _counter(obj, added))
+    try:
+        hint.added(obj)
+    except UnsupportedState as error:
+        raise ValueError(str(error)) from error
+    _hints[id(obj)] = [old for old in _hints.get(id(obj), ()) if not set(old.names) <= set(names)] + [hint]
+    return obj
+
+
+def _entry(obj: Any, name: Any) -> Any:
+    return obj[name] if isinstance(obj, Mapping) and name in obj else operator.attrgetter(str(name))(obj)
+
+
+def _counter(obj: Any, added: Any) -> Callable[[Any], Any]:
+    if isinstance(added, str):
+        return lambda obj: value() if callable(value := _entry(obj, added)) else value
+    if getattr(added, "__self__", None) is obj:
+        return operator.methodcaller(added.__name__)
+    try:
+        inspect.signature(added).bind()
+    except (TypeError, ValueError):
+        return added  # type: ignore[no-any-return]
+    if getattr(added, "__closure__", None) and type(obj).__weakrefoffset__ and hasattr(obj, "__dict__"):
+        vars(obj)[HINT] = _Counters([*vars(obj).get(HINT, ()), added])
+        added = weakref.proxy(added)
+    return lambda _: added()
+
+
+def _has_rows(value: Any) -> bool:
+    return hasattr(value, "dtype") and len(getattr(value, "shape", ())) > 0
+
+
+def leaves(value: Any, everything: bool = False) -> Iterator[Any]:
+    if isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from leaves(item, everything)
+    elif value is not None and (everything or _has_rows(value)):
+        yield value
+
+
+def marked(met: Callable[[int], Any]) -> Iterator[tuple[Any, Hint, Any]]:
+    """(array, hint, object) for each marked array. `met(id)` gives the object if it is in the tree, else None."""
+    for key, hints in list(_hints.items()):
+        for hint in hints:
+            obj = hint.owner() if hint.owner else met(key)
+            if obj is not None:
+                vouched = {id(witness()) for witness in hint.witnesses}
+                yield from ((array, hint, obj) for array in hint.arrays(obj) if hint.owner or id(array) in vouched)
