@@ -85,8 +85,14 @@ def parallel(function: Callable[[T], R], items: Sequence[T], threads: int = CORE
     return results
 
 
+_registered: set[tuple[int, Callable[[], None]]] = set()
+
+
 def at_exit(function: Callable[[], None]) -> None:
-    """Call `function`, perhaps twice, when this process ends normally."""
+    """Call `function`, perhaps twice, when this process ends normally. Asking again changes nothing."""
+    if (os.getpid(), function) in _registered:
+        return
+    _registered.add((os.getpid(), function))
     atexit.register(function)
     if "multiprocessing.util" in sys.modules:  # its children leave through os._exit, past atexit
         sys.modules["multiprocessing.util"].Finalize(None, function, exitpriority=100)

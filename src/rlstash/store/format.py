@@ -127,7 +127,7 @@ class Body(msgspec.Struct):
 
 
 def whole_number(what: str, value: Any, least: int = 0) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "ndim", 0):
+    if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "ndim", 0) != 0:
         raise TypeError(f"{what} must be an integer, not {value!r}.")
     number = operator.index(value)
     if not least <= number < 1 << 63:
@@ -211,7 +211,7 @@ def kind_of(storage: Storage) -> str | None:
         except CorruptCheckpoint:
             pass  # the name says enough, and `verify` reports it
         return kind
-    return "run" if any(re.match(r"\d{6,}-\d{8,}\.", name) for name in storage.list("control")) else None
+    return "run" if any(re.match(r"(?!0+-)\d{6,}-\d{8,}\.", name) for name in storage.list("control")) else None
 
 
 def _frame(payload: bytes) -> bytes:

@@ -141,8 +141,8 @@ class Save:
         hashed = []
         for blob, first, data in pieces:
             step = plans[blob].chunk_size
-            parts = [data] if len(data) <= step else [data[at : at + step] for at in range(0, len(data), step)]
-            hashed.append((blob, first, data, [(part, xxh3_128_digest(part)) for part in parts]))
+            cut = [data] if len(data) <= step else [data[at : at + step] for at in range(0, len(data), step)]
+            hashed.append((blob, first, data, [(part, xxh3_128_digest(part)) for part in cut]))
         self._audit({digest: len(part) for *_, parts in hashed for part, digest in parts})
         # Weights are dead by the next save, and would stay on disk as long as the replay rows beside them.
         passing, lasting = (_PackBuilder(next(self._packer.numbers)) for _ in range(2))

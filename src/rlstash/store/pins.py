@@ -5,13 +5,15 @@ looks for pins. So at least one of them sees the other.
 """
 
 import os
+import threading
 import time
+import warnings
 from contextlib import suppress
 from typing import Any
 
 from rlstash.errors import CheckpointNotFound, StorageError
 from rlstash.storage import Storage
-from rlstash.store.format import encode
+from rlstash.store.format import Id, encode
 from rlstash.store.history import File, History, file, key
 
 HOLD_SECONDS = 600  # how long a hold outlives its last renewal
@@ -36,6 +38,63 @@ def add_tag(storage: Storage, manifest: File, name: str) -> None:
             storage.delete(old.name, durable=True)
 
 
+class Lease:
+    """A hold or a cursor: a pin that lapses unless its follower renews it."""
+
+    def __init__(self, storage: Storage, name: str | None) -> None:
+        self._storage, self._name = storage, name
+        self._files: list[File] = []
+        self._id: Id | None = None
+        self._pid, self._lock, self._closed = os.getpid(), threading.RLock(), threading.Event()
+        self._warned = False
+        threading.Thread(target=self._renew, name="rlstash-lease", daemon=True).start()
+
+    def adopt(self, files: list[File]) -> None:
+        """Take over what an earlier follower of this name left."""
+        self._files = files
+
+    def move(self, id: Id | None = None) -> None:
+        """Pin `id`, or the same again. Without write access it warns once, and pins nothing."""
+        with self._lock:
+            self._id = id = id or self._id
+            if id is None or self._closed.is_set():
+                return
+            pin = file(id, "hold", token()) if self._name is None else file(id, "cursor", key(self._name), token())
+            try:
+                self._storage.create(pin.name, [], durable=self._name is not None)
+            except StorageError as error:
+                if not self._warned:
+                    self._warned = True
+                    also = "" if self._name is None else ", and its place is not saved"
+                    warnings.warn(f"This follower cannot protect what it reads{also}: {error}", stacklevel=2)
+                return
+            # A listing in progress could miss both a new file and the one it replaces, so one spare stays.
+            spare = [each for each in self._files[-1:] if self._name is not None or each.id == id]
+            self._delete([each for each in self._files if each not in spare])
+            self._files = [*spare, pin]
+
+    def release(self) -> None:
+        with self._lock:
+            self._delete(self._files)
+            self._id, self._files = None, []
+
+    def close(self) -> None:
+        """Stop renewing. A hold goes at once; a cursor stays, to be taken up again."""
+        if self._pid == os.getpid():
+            self._closed.set()
+            if self._name is None:
+                self.release()
+
+    def _renew(self) -> None:
+        while not self._closed.wait(RENEW_SECONDS):
+            self.move()
+
+    def _delete(self, files: list[File]) -> None:
+        for each in files:
+            with suppress(StorageError):  # it lapses
+                self._storage.delete(each.name)
+
+
 def survives(history: History, manifest: File, patience: float = 0) -> bool:
     """Say whether a checkpoint that was just pinned is safe. `patience` waits for a collector to decide."""
     deadline = time.monotonic() + patience
@@ -56,7 +115,7 @@ def exists(storage: Storage, name: str) -> bool:
 
 def gone(storage: Storage, manifest: File) -> CheckpointNotFound:
     return CheckpointNotFound(
-        f"Step {manifest.number} of {storage.url!r} has been collected. To protect a checkpoint while you use it, "
+        f"{storage.url}@{manifest.number} has been collected. To protect a checkpoint while you use it, "
         "get it from rlstash.follow, or tag it."
     )
 

@@ -28,7 +28,7 @@ def verify(
         small = [each.name for kind in ("claim", "base", "done", "score", "tag") for each in history.files[kind]]
         for name in ("rlstash-run", *small):
             try:
-                decode(storage.read(name), Any, name)  # type: ignore[arg-type]
+                decode(storage.read(name), Any, name)
             except CorruptCheckpoint as error:
                 findings.append(Finding(name, str(error)))
             except FileNotFoundError:

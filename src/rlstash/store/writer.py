@@ -1,12 +1,12 @@
 """A run's one writer: it claims an epoch, commits saves in the background, and collects after them."""
 
 import logging
+import os
 import time
 import warnings
 import weakref
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
 from typing import NamedTuple, Protocol
 
 from rlstash.errors import Error, WriterConflict
@@ -17,9 +17,21 @@ from rlstash.store.format import Base, Body, Head, Keep, Tree, encode, encode_ma
 from rlstash.store.history import File, History, file, stem
 from rlstash.store.packing import Packer, Save
 from rlstash.store.pins import exists, token
-from rlstash.threads import spawn
+from rlstash.threads import at_exit, spawn
 
 log = logging.getLogger("rlstash")
+
+_unreported: set[Future[None]] = set()  # saves in flight, and failures that nobody has been told of
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unreported.clear)
+
+
+def settle_all() -> None:
+    """Wait for every save of this process, and log the failures: it is about to end."""
+    for future in list(_unreported):
+        if (error := future.exception()) is not None:
+            log.error("A checkpoint was not saved.", exc_info=error)
+        _unreported.discard(future)
 
 
 class Snapshot(Protocol):
@@ -45,6 +57,7 @@ class Writer:
         self.storage, self._keep = storage, keep
         self.unlock = weakref.finalize(self, storage.lock())
         self.unlock.atexit = False  # a save may still be in flight then
+        at_exit(settle_all)
         self._pending: Future[None] | None = None
         self._notices: list[str] = []
         self._lost, self._token = False, token()
@@ -121,6 +134,8 @@ class Writer:
         untidy, self._untidy = self._untidy, True
         save = self._packer.stage(stem(id), blobs, trust)
         self._pending = spawn(lambda: self._commit(file(id, "manifest", step), save, placed, notes, untidy))
+        _unreported.add(self._pending)
+        self._pending.add_done_callback(lambda future: future.exception() or _unreported.discard(future))
 
     def wait(self, block: bool = True) -> None:
         """Raise the failure of the save in flight, once."""
@@ -128,6 +143,7 @@ class Writer:
         if pending is not None and (block or pending.done()):
             error = pending.exception()
             self._pending = None
+            _unreported.discard(pending)
             if error is not None:
                 raise error
         while self._notices:

@@ -1,0 +1,5 @@
+"""Writing a run."""
+
+from rlstash.run.run import Run
+
+__all__ = ["Run"]

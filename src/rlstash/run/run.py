@@ -1,0 +1,328 @@
+"""`Run`: the writing side."""
+
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, Self, TypeVar
+
+from rlstash import sources, tree
+from rlstash.checkpoint import Checkpoint, RunCheckpoint
+from rlstash.errors import CheckpointNotFound, CorruptCheckpoint, WriterConflict
+from rlstash.run import context
+from rlstash.run.loop import ForgottenEntries, Schedule, adopt, check_mutable
+from rlstash.run.signals import Signals
+from rlstash.sources import Source
+from rlstash.storage import locate
+from rlstash.store import mark
+from rlstash.store.format import Keep, real_numbers, whole_number
+from rlstash.store.writer import Notes, Writer, settle_all
+from rlstash.threads import at_exit
+
+State = TypeVar("State")
+WarmStart = Source | Callable[[Any], Any] | None
+
+
+class Run:
+    """The checkpoints of one training run.
+
+    It becomes the run's one writer at its first `resume`, `steps`, `save`, `rewind` or `finish`.
+
+    Args:
+        location: a folder, or an `s3://`, `gs://` or `az://` URL. It is made if need be.
+        keep: which checkpoints stay. None keeps all.
+        config: a mapping, Namespace or dataclass of settings, stored with each checkpoint as it is now.
+        global_rng: whether Python's, NumPy's and torch's global generators are saved, and set by a resume.
+    """
+
+    def __init__(self, location: Source, *, keep: Keep | None = None, config: Any = None, global_rng: bool = True):
+        if keep is not None and not isinstance(keep, Keep):
+            raise TypeError(f"keep must be None or a Keep, such as rlstash.Keep(last=3), not {keep!r}.")
+        self._storage = locate(sources.location_of(location))
+        self._config = None if config is None else context.capture_config(config)
+        mark(self._storage, "run")
+        self._keep, self._global_rng = keep, global_rng
+        self._pid, self._closed, self._lock = os.getpid(), False, threading.RLock()
+        self._writer: Writer | None = None
+        self._signals = Signals()
+        self._polled = False
+        self._sums: dict[str, tuple[float, int]] = {}
+        self._own_step: int | None = None  # the one that may be saved again
+        self._parent: str | None = None
+
+    def save(self, step: int, state: Any, *, metrics: Mapping[str, Any] | None = None) -> None:
+        """Copy `state`, and commit it in the background. A failure there is raised by the next call."""
+        self._save(step, state, metrics)
+
+    def flush(self) -> None:
+        """Wait until every save is durable."""
+        if self._writer is not None and self._pid == os.getpid():
+            with self._lock:
+                self._writer.wait()
+
+    def close(self) -> None:
+        """Flush, stop being the writer, and let a signal that `stop_requested` held back take its course."""
+        if self._pid != os.getpid():
+            return
+        try:
+            self.flush()
+        finally:
+            if self._writer is not None:
+                self._writer.unlock()
+            self._writer, self._closed, self._polled = None, True, False
+            _holding_signals.discard(self)
+            self._release_signals()
+
+    def resume(self, state: State, *, warm_start: WarmStart = None) -> tuple[State, int]:
+        """Restore the newest sound checkpoint into `state`. Return the state, and the step to go on from.
+
+        Args:
+            state: the tree to fill. Use the one returned: immutable parts are rebuilt.
+            warm_start: counts only while the run has no checkpoint. A source is restored whole, and its numbering
+                goes on. A function takes the state and returns the one to start from, at step 0.
+        """
+        if warm_start is not None and not sources.is_source(warm_start) and not callable(warm_start):
+            raise TypeError(f"warm_start must be a source or a function of the state, not {warm_start!r}.")
+        with self._lock_writer() as writer:
+            history, damage = writer.look(), []
+            self._sums.clear()
+            for manifest in reversed(history.lineage):
+                checkpoint = RunCheckpoint(self._storage, manifest, history)
+                try:
+                    state = self._restore(checkpoint, state)
+                except CorruptCheckpoint as error:
+                    damage.append(str(error))
+                    continue
+                if damage:
+                    warnings.warn(
+                        f"Resuming from step {checkpoint.step}: {len(damage)} later checkpoint(s) are damaged, and are "
+                        f"set aside. {' '.join(damage[:3])}",
+                        stacklevel=2,
+                    )
+                self._warn_of_config(checkpoint)
+                writer.begin(manifest)
+                self._own_step, self._parent = checkpoint.step, checkpoint._body.parent
+                return state, checkpoint.step + 1
+            if damage or history.start[1].lineage:
+                raise CorruptCheckpoint(
+                    f"The run {self._storage.url!r} has no sound checkpoint, so it is not started afresh. Restore it "
+                    f"from a copy, or use a new location. {' '.join(damage[:3]) or 'Its manifests are missing.'}"
+                )
+            writer.begin()
+        return self._start(state, warm_start)
+
+    def steps(
+        self,
+        state: Any,
+        stop: int,
+        *,
+        every: int | None = None,
+        every_seconds: float | None = None,
+        warm_start: WarmStart = None,
+    ) -> Iterator[int]:
+        """Resume `state` in place, then yield the steps that remain below `stop`, saving as they go.
+
+        Only `state` is saved: a loop must write `state.obs = ...`, not `obs = ...`.
+
+        A save follows a step's body when `step % every == 0`, when `every_seconds` have passed, after the last step,
+        and after SIGTERM, SIGUSR1 or a first Ctrl-C, which then takes its course. An exception or a `break` saves
+        nothing. At the end the run is durable and marked as finished; a larger `stop` reopens it.
+        """
+        stop, schedule = whole_number("stop", stop), Schedule(every, every_seconds)
+        check_mutable(state)
+        resumed, start = self.resume(state, warm_start=warm_start)
+        adopt(state, resumed)
+        return self._steps(state, start, stop, schedule)
+
+    @property
+    def stop_requested(self) -> bool:
+        """Whether SIGTERM, SIGUSR1 or Ctrl-C has come. From the first read on, they wait for `close`."""
+        if not self._polled and not self._closed and self._pid == os.getpid():
+            self._polled = True
+            self._signals.catch()
+            _holding_signals.add(self)
+            at_exit(_close_holders)
+        return bool(self._signals.pending)
+
+    def record(self, metrics: Mapping[str, Any]) -> None:
+        """Note real numbers for the next checkpoint, which stores each key's mean."""
+        self._check_open()
+        for name, value in real_numbers(metrics).items():
+            total, count = self._sums.get(name, (0.0, 0))
+            self._sums[name] = total + value, count + 1
+        if self._writer is not None:
+            self._writer.wait(block=False)
+
+    def rewind(self, step: int) -> None:
+        """Make `step` the newest checkpoint, for the next `resume`. Later ones are set aside, not deleted."""
+        step = whole_number("step", step)
+        with self._lock_writer() as writer:
+            history = writer.look()
+            manifest = next((each for each in history.current if each.number == step), None)
+            if manifest is None:
+                raise CheckpointNotFound(
+                    f"The run {self._storage.url!r} has no step {step} to rewind to. Its steps: {history.steps()}."
+                )
+            self._parent = RunCheckpoint(self._storage, manifest, history)._body.parent
+            writer.begin(manifest)
+            self._own_step = None
+            self._sums.clear()
+
+    def finish(self) -> None:
+        """Flush, and tell followers that nothing more comes. A later save or resume reopens the run."""
+        with self._lock_writer() as writer:
+            writer.finish()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Run({self._storage.url!r})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy in another process serves as a location, and refuses writes."""
+        return {"_storage": self._storage, "_pid": None, "_writer": None, "_polled": True, "_signals": Signals()}
+
+    def __rlstash_source__(self) -> str:
+        if self._writer is not None and self._pid == os.getpid():
+            self._writer.settle()  # so that a reader sees what was just saved
+        return self._storage.url
+
+    def __rlstash_reference__(self) -> str:
+        return self._storage.url
+
+    def _save(self, step: int, state: Any, metrics: Mapping[str, Any] | None = None, *, last: bool = False) -> None:
+        """A `last` save, like a signalled one, trusts no ring hint."""
+        step, given = whole_number("step", step), {} if metrics is None else real_numbers(metrics)
+        trees = {"state": tree.capture(state)}  # before anything is claimed, since it may refuse
+        if self._global_rng:
+            trees["rng"] = _capture_global_rng()
+        if self._config is not None:
+            trees["config"] = self._config
+        with self._lock_writer() as writer:
+            writer.wait()
+            newest = writer.newest.number if writer.newest else -1
+            if step < newest or (step == newest and step != self._own_step):
+                raise ValueError(
+                    f"Cannot save step {step}: the run {self._storage.url!r} is at step {newest}. Go on with "
+                    "run.resume(state), go back with run.rewind(step), or start anew in another location."
+                )
+            means = {name: total / count for name, (total, count) in self._sums.items()}
+            notes = Notes(means | given, context.environment(), self._parent)
+            writer.save(step, trees, notes, scan=last or bool(self._signals.pending))
+            self._own_step = step
+            self._sums.clear()
+
+    def _steps(self, state: Any, start: int, stop: int, schedule: Schedule) -> Iterator[int]:
+        every, signals, forgotten = schedule.every, self._signals, ForgottenEntries(state)
+        schedule.restart()
+        signals.catch()
+        try:
+            for step in range(start, stop):
+                yield step
+                last = step == stop - 1
+                if last or signals.pending or (every and step % every == 0) or schedule.time_is_up():
+                    self._save_on_time(step, state, schedule, last)
+                    forgotten.check(sys._getframe().f_back)
+            self.finish()
+        finally:
+            if not self._polled and self._pid == os.getpid():
+                self._release_signals()
+
+    def _save_on_time(self, step: int, state: Any, schedule: Schedule, last: bool = False) -> None:
+        """Save from a loop that catches signals, and then let one that came take its course."""
+        signalled = bool(self._signals.pending)
+        self._save(step, state, last=last)
+        schedule.restart()
+        if self._signals.pending:
+            if not signalled and not last:  # it came during a save that trusted ring hints
+                self._save(step, state)
+            self.finish() if last else self.flush()
+            self._release_signals()
+            self._signals.catch()  # the user's own handler let the run go on
+
+    def _release_signals(self) -> None:
+        if self._signals.pending:
+            settle_all()
+        self._signals.release()
+
+    def _restore(self, checkpoint: Checkpoint, state: State) -> State:
+        native = isinstance(checkpoint, RunCheckpoint) and checkpoint
+        if native:
+            native.config  # noqa: B018 - damage to it should show before the state is touched
+        state = checkpoint.restore(state)
+        if not native:
+            return state
+        if self._global_rng and "rng" in native._body.trees:  # last, since restoring an env may draw from them
+            with native._named_in_errors():
+                tree.restore(*native._open("rng"), tree.global_rng())
+        elif self._global_rng:
+            warnings.warn(f"{native._where} has no global generators, so they are left as they are.", stacklevel=3)
+        if changes := context.environment_changes(native._body.environment):
+            warnings.warn(
+                f"{native._where} was saved under other conditions, so the run may not go on bit for bit: {changes}.",
+                stacklevel=3,
+            )
+        return state
+
+    def _warn_of_config(self, checkpoint: RunCheckpoint) -> None:
+        if self._config is None:
+            if "config" in checkpoint._body.trees:
+                self._config = context.capture_config(checkpoint.config)
+        elif changes := context.config_changes(checkpoint.config, self._config):
+            warnings.warn(
+                f"The config differs from that of {checkpoint._where}: {changes}. Stored state beats new arguments: a "
+                "learning rate that lives in the optimizer, say, keeps its stored value unless you set it after resuming.",
+                stacklevel=3,
+            )
+
+    def _start(self, state: State, warm_start: WarmStart) -> tuple[State, int]:
+        if warm_start is None:
+            return state, 0
+        if callable(warm_start) and not sources.is_source(warm_start):
+            started = warm_start(state)
+            if started is None:
+                raise TypeError("The warm_start function returned None. It must return the state to start from.")
+            return started, 0
+        parent = sources.open(warm_start)  # type: ignore[arg-type]
+        state = self._restore(parent, state)
+        if self._config is not None and isinstance(parent, RunCheckpoint) and parent.config:
+            self._warn_of_config(parent)
+        self._parent = parent._where.encode(errors="backslashreplace").decode()
+        return state, 0 if parent.step is None else parent.step + 1
+
+    def _check_open(self) -> None:
+        if self._pid != os.getpid():
+            raise WriterConflict(
+                f"This Run of {self._storage.url!r} belongs to another process, and only that one may write. "
+                "A worker can read it with rlstash.open, or make a Run of its own."
+            )
+        if self._closed:
+            raise ValueError(f"This Run of {self._storage.url!r} is closed. Make a new one to go on.")
+
+    @contextmanager
+    def _lock_writer(self) -> Iterator[Writer]:
+        self._check_open()
+        with self._lock:
+            if self._writer is None:
+                self._writer = Writer(self._storage, self._keep)
+            yield self._writer
+
+
+_holding_signals: set[Run] = set()
+
+
+def _close_holders() -> None:
+    with ExitStack() as stack:  # one's failure must not stop the others
+        for run in list(_holding_signals):
+            stack.callback(run.close)
+
+
+def _capture_global_rng() -> tree.Snapshot:
+    structure, blobs = tree.capture(tree.global_rng())
+    return tree.Snapshot(structure, [tree.Blob(f"(global rng)/{blob.path}", blob.data) for blob in blobs])
