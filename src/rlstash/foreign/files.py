@@ -1,0 +1,202 @@
+"""One view of a file, whether it lies in a storage, in an archive or inside compression."""
+
+import bz2
+import gzip
+import io
+import json
+import lzma
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from typing import IO, Any
+
+import numpy as np
+
+from rlstash.errors import CorruptCheckpoint
+from rlstash.foreign.limits import MAX_LAYERS, MAX_TEXT, Budget, OverLimit, reading
+from rlstash.storage import Storage
+
+Stream = IO[bytes]
+_SMALL = 8 << 20  # read at once, so that it outlives its deletion and costs a bucket one request
+_CHUNK = 4 << 20
+_MAX_HELD = 2 << 30
+
+
+@dataclass(frozen=True)
+class File:
+    name: str
+    where: str  # for messages
+    size: int | None  # unknown inside compression
+    opener: Callable[[], AbstractContextManager[Stream]]
+    budget: Budget
+    layers: int = 0
+    seeks_fast: bool = True
+    size_hint: int | None = None  # the size modulo 2**32, as a gzip's last bytes give it
+
+    @contextmanager
+    def open(self) -> Iterator[Stream]:
+        with reading(self.where), self.opener() as stream:
+            yield stream
+
+    def inner(self, opener: Callable[[], AbstractContextManager[Stream]], size: int | None, **changes: Any) -> "File":
+        """Return a file that lies inside this one."""
+        if self.layers >= MAX_LAYERS:
+            raise OverLimit(f"its archives and compression are nested deeper than the limit of {MAX_LAYERS}")
+        return replace(
+            self,
+            **{"seeks_fast": False, "size_hint": None, **changes},
+            opener=opener,
+            size=size,
+            layers=self.layers + 1,
+        )
+
+    def holding(self, data: bytes) -> "File":
+        return self.inner(lambda: io.BytesIO(data), len(data), seeks_fast=True)
+
+    def head(self, size: int = 600) -> bytes:
+        with self.open() as stream:
+            return stream.read(size)
+
+    def tail(self, size: int) -> bytes:
+        with self.open() as stream:
+            stream.seek(max(0, (self.size or 0) - size))
+            return stream.read(size)
+
+    def measure(self, limit: int | None = None) -> int:
+        """Return the size. Finding it takes a pass over a compressed file, but no memory."""
+        with self.open() as stream:
+            size = self.size or 0
+            while self.size is None and (limit is None or size <= limit) and (chunk := stream.read(_CHUNK)):
+                size += len(chunk)
+                self.budget.check(size)
+            if limit is not None and size > limit:
+                raise OverLimit(f"it holds more than the limit of {limit:,} bytes for a file of its kind")
+            return size
+
+    def read(self, limit: int | None = None) -> bytes:
+        size = self.measure(limit)
+        with self.open() as stream:
+            self.budget.spend(size)
+            return self.take(stream, size)
+
+    def json(self) -> Any:
+        with reading(self.where):
+            try:
+                return json.loads(self.read(MAX_TEXT))
+            except json.JSONDecodeError as error:
+                raise ValueError(f"its JSON is cut off or malformed ({error})") from None
+
+    def seekable(self) -> "File":
+        """Return the same file, with a known size and, unless it is huge, cheap seeks."""
+        if self.seeks_fast:
+            return self
+        sized = replace(self, size=self.measure())
+        if sized.measure() > _MAX_HELD:
+            return sized
+        data = sized.read()
+        return replace(sized, opener=lambda: io.BytesIO(data), seeks_fast=True)
+
+    def expect(self, end: int, what: str) -> None:
+        if self.size is not None and end > self.size:
+            raise EOFError(f"{what} needs {end:,} bytes, and there are {self.size:,}")
+
+    def take(self, stream: Stream, size: int) -> bytes:
+        """Read exactly `size` bytes. Memory is taken only as they turn out to be there."""
+        if size < 0:
+            raise ValueError("a length is negative")
+        if size <= _CHUNK:
+            data = stream.read(size)
+        else:
+            self.expect(size, "a value")
+            if not self.seeks_fast:
+                self.budget.check(size)
+            buffer = io.BytesIO()
+            while chunk := stream.read(min(_CHUNK, size - buffer.tell())):
+                buffer.write(chunk)
+            data = buffer.getvalue()
+        if len(data) < size:
+            raise EOFError("it ends in the middle of a value")
+        return data
+
+    def read_range(self, start: int, size: int) -> np.ndarray:
+        """Return bytes as a new array. The caller has checked `size` against the budget."""
+        with self.open() as stream:
+            self.expect(start + size, "an array")
+            stream.seek(start)
+            result, done = np.empty(size, np.uint8), 0
+            while done < size:
+                count = stream.readinto(result[done : done + _CHUNK].data)  # type: ignore[attr-defined]
+                if not count:
+                    raise EOFError("it ends in the middle of an array")
+                done += count
+            stream.read(1)  # at the end of a compressed stream, this runs its checksum
+            return result
+
+    def decompressed(self, codec: str) -> "File":
+        @contextmanager
+        def opener() -> Iterator[Stream]:
+            with self.opener() as raw, _CODECS[codec](raw) as stream:
+                yield stream
+
+        hint = int.from_bytes(self.tail(4), "little") if codec == "gzip" and self.seeks_fast else None
+        return self.inner(opener, None, name=self.name.removesuffix(".gz"), size_hint=hint)
+
+
+def stored_file(storage: Storage, name: str) -> File:
+    where = f"{storage.url.rstrip('/')}/{name}"
+    with reading(where):
+        seen = storage.stat(name)
+    base = name.rpartition("/")[2]
+    if seen.size <= _SMALL:
+        with reading(where):
+            data = storage.read(name)
+        return File(base, where, len(data), lambda: io.BytesIO(data), Budget(len(data)))
+
+    def opener() -> Stream:
+        if storage.stat(name) != seen:
+            raise CorruptCheckpoint(f"{where} has changed since it was opened. Open it again once it is written.")
+        return storage.open(name)
+
+    return File(base, where, seen.size, opener, Budget(seen.size))
+
+
+class _Zlib(io.RawIOBase):
+    """The standard library has no stream for zlib, which joblib writes."""
+
+    def __init__(self, raw: Stream) -> None:
+        self.raw, self.inflater, self.position = raw, zlib.decompressobj(), 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        target = offset + self.position * whence  # never from the end
+        if target < self.position:
+            self.raw.seek(0)
+            self.inflater, self.position = zlib.decompressobj(), 0
+        while self.position < target and self.read(min(_CHUNK, target - self.position)):
+            pass
+        return self.position
+
+    def readinto(self, buffer: Any) -> int:
+        data = b""
+        while not data and not self.inflater.eof:
+            packed = self.inflater.unconsumed_tail or self.raw.read(1 << 16)
+            data = self.inflater.decompress(packed, len(buffer))
+            if not packed and not data:
+                raise EOFError("its compressed stream has no end")
+        buffer[: len(data)] = data
+        self.position += len(data)
+        return len(data)
+
+
+_CODECS: dict[str, Callable[[Stream], Any]] = {
+    "gzip": lambda raw: gzip.GzipFile(fileobj=raw, mode="rb"),
+    "zlib": lambda raw: io.BufferedReader(_Zlib(raw)),
+    "bz2": bz2.BZ2File,
+    "xz": lzma.LZMAFile,
+}

@@ -1,0 +1,78 @@
+"""How much a file may ask for, and the errors for files that are not what they claim."""
+
+import errno
+import lzma
+import struct
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import msgspec
+
+from rlstash.errors import CheckpointNotFound, CorruptCheckpoint, Error, StorageError, UnsupportedFormat
+
+MAX_DEPTH = 200
+MAX_LAYERS = 6  # of archives and compression, one inside another
+MAX_TEXT = 256 << 20  # of JSON or an index, which take several times their size once parsed
+
+_MALFORMED = (
+    *(ValueError, TypeError, LookupError, ArithmeticError, AttributeError, NotImplementedError, SyntaxError),
+    *(struct.error, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError, msgspec.DecodeError),
+)
+
+
+class OverLimit(Exception):
+    """Becomes an `UnsupportedFormat` that names the file."""
+
+
+class Budget:
+    """What one file may expand to. It grows with the file, so that a small file cannot ask for much."""
+
+    def __init__(self, stored: int) -> None:
+        self.max_nodes = 3_000_000 + 10 * stored
+        # Deflate shrinks the zeros of an unfilled replay buffer 1,030 times.
+        self.max_bytes = max(min((1 << 30) + 4000 * stored, 64 << 30), 4 * stored)
+        self.nodes = self.bytes = self.depth = 0
+
+    def count(self, nodes: int) -> None:
+        self.nodes += nodes
+        if self.nodes > self.max_nodes:
+            raise OverLimit(f"it expands to more than {self.max_nodes:,} values, the limit for a file of its size")
+
+    def check(self, size: int) -> None:
+        if self.bytes + size > self.max_bytes:
+            raise OverLimit(f"it expands to more than {self.max_bytes:,} bytes, the limit for a file of its size")
+
+    def spend(self, size: int) -> None:
+        self.check(size)
+        self.bytes += size
+
+
+def check_depth(depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise OverLimit(f"its nesting is deeper than the limit of {MAX_DEPTH}")
+
+
+@contextmanager
+def reading(where: str) -> Iterator[None]:
+    """Turn whatever a parser trips over into an error that names the file and the cause."""
+    remedy = "If it is still being written, wait; else copy or download it again."
+    try:
+        yield
+    except Error:
+        raise
+    except OverLimit as error:
+        raise UnsupportedFormat(f"Refusing to read {where}: {error}. Check where the file came from.") from None
+    except RecursionError:
+        raise UnsupportedFormat(f"Refusing to read {where}: its nesting is deeper than Python's limit.") from None
+    except EOFError as error:
+        raise CorruptCheckpoint(f"{where} is cut off (truncated): {error}. {remedy}") from error
+    except FileNotFoundError as error:
+        raise CheckpointNotFound(f"{where} does not exist, or was deleted after it was opened.") from error
+    except (OSError, *_MALFORMED) as error:
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # parsers give no number
+            raise StorageError(f"Cannot read {where}: {error}. Check its file system, then try again.") from error
+        cause = str(error) if type(error) in (ValueError, OSError) else f"{type(error).__name__}: {error}"
+        raise CorruptCheckpoint(f"{where} is damaged: {cause[:300]}. {remedy}") from error

@@ -1,0 +1,60 @@
+"""Folders of numbered checkpoints, told by their names alone, so that polling one costs a listing."""
+
+import re
+from collections import defaultdict
+
+from rlstash.foreign.folders import Folder
+
+_NOT_CHECKPOINTS = re.compile(
+    r"^\.|^events\.out\.|^checkpoint$|^(log_|sentinel_)|\.data-\d+-of-\d+|tmp(\b|_)|\.tempstate"
+    r"|\.(jsonl?|txt|log|out|err|csv|tsv|ya?ml|toml|gin|cfg|ini|md|py|sh|ipynb|html|pdf|png|jpe?g|gif|svg|mp4|pb|pbtxt"
+    r"|meta|tune_metadata|lock|part|partial)$",
+    re.IGNORECASE,
+)
+COMPANION = re.compile(r"vec_?normalize|replay_buffer|(obs|ret)_rms|\.npy\.gz$", re.IGNORECASE)
+# The last number, unless it is a version (CartPole-v1) or lies in the extension (h5, bz2).
+_NUMBER = re.compile(r"(.*?)(?<![0-9])(?<!-v)([0-9]{1,18})((?:[-_][A-Za-z_-]*)?(?:\.[A-Za-z]\w*)*/?)")
+_SURELY_STEP = re.compile(r"(^|(ckpt|checkpoint|model|steps?|epoch|iter|iteration|episode|ep|update)[-_.=]?)$", re.I)
+SENTINEL = re.compile(r"sentinel_.+_complete\.([0-9]{1,18})")
+DOPAMINE_FILE = re.compile(r"(?:tf_ckpt-|ckpt\.|.+_ckpt\.)([0-9]{1,18})(?:\.index|\.meta|\.data-.*|\.gz)?")
+TRAX_FILE = re.compile(r"model-([0-9]{6,18})\.pkl")
+
+
+def candidates(folder: Folder) -> list[str]:
+    """Return the names in a folder that may be checkpoints."""
+    return [name for name in folder.names if not _NOT_CHECKPOINTS.search(name)]
+
+
+def step_in(name: str) -> int | None:
+    """Return the number in a name such as `model-000300.pkl` or `rl_model_5000_steps.zip`, if it is surely a step."""
+    parts = _split(name)
+    return parts[1] if parts and (_SURELY_STEP.search(parts[0]) or parts[2].startswith("_step")) else None
+
+
+def is_dopamine(folder: Folder) -> bool:
+    return any(
+        name.startswith("tf_ckpt-") or SENTINEL.fullmatch(name) or ("_ckpt." in name and name.endswith(".gz"))
+        for name in folder.names
+    )
+
+
+def sentinels(folder: Folder) -> list[int]:
+    return sorted({int(found[1]) for name in folder.names if (found := SENTINEL.fullmatch(name))})
+
+
+def series(folder: Folder) -> dict[int, str]:
+    """Return the folder's checkpoints by ascending step, if it holds just one series of them."""
+    groups: dict[tuple[str, str], dict[int, str]] = defaultdict(dict)
+    for name in candidates(folder):
+        if (parts := _split(name)) and not COMPANION.search(name):
+            groups[parts[0], parts[2]][parts[1]] = name
+    found = [group for group in groups.values() if step_in(next(iter(group.values()))) is not None]
+    found = found or [group for group in groups.values() if len(group) > 1]
+    return dict(sorted(groups.get(("model-", ".pkl"), found[0] if len(found) == 1 else {}).items()))
+
+
+def _split(name: str) -> tuple[str, int, str] | None:
+    found = _NUMBER.fullmatch(name)
+    if not found or (not found[3] and re.search(r"\.[A-Za-z]+$", found[1])):
+        return None
+    return found[1], int(found[2]), found[3]

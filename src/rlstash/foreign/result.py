@@ -1,0 +1,67 @@
+"""What every reader returns."""
+
+from argparse import Namespace
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from rlstash import tree
+from rlstash.foreign.limits import reading
+from rlstash.foreign.values import TYPE, Lazy, owned
+
+_STEPS = ("step", "global_step", "global_steps", "num_timesteps", "timesteps", "total_steps", "timesteps_training_br")
+_STEPS += ("timesteps_training", "current_iteration", "iteration", "update", "steps", "num_epoch", "epoch", "episode")  # type: ignore[assignment]
+_CONFIGS = ("config", "args", "cfg", "hyper_parameters", "hparams", "hyperparameters", "train_config")
+
+
+@dataclass
+class Foreign:
+    """A checkpoint that another tool wrote."""
+
+    format: str
+    where: str
+    data: Any  # with `Lazy` for arrays that are not read yet
+    step: int | None = None
+    config: dict[str, Any] = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)
+    weights: str | None = None  # the part that holds the policy's weights, where the format says
+
+    def load(self, part: str | None = None) -> Any:
+        selected = tree.select(self.data, part)
+        with reading(self.where):
+            return owned(selected)
+
+    def outline(self, part: str | None = None) -> "list[tree.Entry]":
+        with reading(self.where):
+            sketch = owned(self.data, read=False)
+        return [entry._replace(blob=None) for entry in tree.outline(tree.capture(sketch).structure, part)]
+
+
+def described(format: str, where: str, data: Any, weights: str | None = None) -> Foreign:
+    """Wrap data that has no fixed layout, taking the step, config and metrics from under their usual keys."""
+    root = fields(data)
+    config = next((found for key in _CONFIGS if (found := fields(root.get(key)))), {})
+    return Foreign(format, where, data, find_step(root), owned(config), numbers(root.get("metrics")), weights)
+
+
+def fields(value: Any) -> dict[str, Any]:
+    """Return the named entries of a dict, namespace or placeholder; none for anything else."""
+    entries = vars(value) if isinstance(value, Namespace | SimpleNamespace) else value
+    return {k: v for k, v in entries.items() if isinstance(k, str) and k != TYPE} if isinstance(entries, dict) else {}
+
+
+def find_step(root: dict[str, Any]) -> int | None:
+    return next((step for key in _STEPS if (step := as_step(root.get(key))) is not None), None)
+
+
+def as_step(value: Any) -> int | None:
+    if isinstance(value, Lazy | np.ndarray) and value.shape == () and value.dtype.kind in "iu":
+        value = owned(value)[()]
+    return int(value) if isinstance(value, int | np.integer) and not isinstance(value, bool) and value >= 0 else None
+
+
+def numbers(entries: Any) -> dict[str, float]:
+    real = (int, float, np.integer, np.floating)
+    return {k: float(v) for k, v in fields(entries).items() if isinstance(v, real) and not isinstance(v, bool)}
