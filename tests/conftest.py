@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+pytest_plugins = ["servers"]
+
 # Set before any framework loads, and inherited by the processes that tests start.
 os.environ.update(
     OMP_NUM_THREADS="1",
