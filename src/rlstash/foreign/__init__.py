@@ -1,9 +1,9 @@
 """Checkpoints that other tools wrote, read without those tools and without running anything that they name."""
 
-from contextlib import suppress
+import warnings
 
 from rlstash.errors import CheckpointNotFound
-from rlstash.foreign import detect, numbered
+from rlstash.foreign import detect, dopamine, numbered, pickled_arrays, pickled_data  # noqa: F401 (they add rules)
 from rlstash.foreign.folders import Folder, stored_folder
 from rlstash.foreign.result import Foreign
 from rlstash.foreign.values import Placeholder, type_name
@@ -16,30 +16,39 @@ def read(storage: Storage, name: str, step: int | None = None) -> Foreign:
     """Open the file, folder or TensorFlow prefix `name`. `step` picks one of a folder's numbered checkpoints."""
     parent, _, base = name.rstrip("/").rpartition("/")
     folder = stored_folder(storage, parent)
-    result = detect.read_entry(folder, base, step) if base else detect.read_folder(folder, step)
+    if _is_file(storage, name) and not numbered.BUNDLE_PART.search(base):  # the folder may be huge, or not listable
+        result = detect.with_step(detect.read_file(folder.getter(name), folder, step), base)
+    else:
+        result = detect.read_entry(folder, base, step) if base else detect.read_folder(folder, step)
     if step is not None and result.step != step:
         holds = "has no step" if result.step is None else f"is of step {result.step}"
-        raise CheckpointNotFound(f"{result.where} {holds}, and there is no step {step}. Open it without one.")
+        raise CheckpointNotFound(f"{result.where} {holds}, so there is no step {step}. Open it without one.")
     return result
 
 
 def steps(storage: Storage, name: str) -> list[int] | None:
     """Return the steps of a folder's complete checkpoints, ascending, or None if it is no folder of numbered ones."""
-    with suppress(FileNotFoundError):
-        storage.stat(name)
+    if _is_file(storage, name):
         return None
-    folder = stored_folder(storage, name.rstrip("/"))
-    if "checkpoints/" in folder and not numbered.series(folder):
-        folder = folder.folder("checkpoints")
-    if detect.is_whole(folder):
+    folder = detect.descend(stored_folder(storage, name.rstrip("/")))
+    if detect.whole_reader(folder):
         return None
     if numbered.is_dopamine(folder):
-        return numbered.sentinels(folder)
+        if not (complete := numbered.sentinels(folder)):  # it is not empty, though the list is
+            warnings.warn(dopamine.explain(folder), stacklevel=2)
+        return complete
     series = numbered.series(folder)
     found = list(series)
     while found and numbered.TRAX_FILE.fullmatch(series[found[-1]]) and not _ends(storage, folder, series[found[-1]]):
         found.pop()
     return found if series else None
+
+
+def _is_file(storage: Storage, name: str) -> bool:
+    try:
+        return bool(name) and not name.endswith("/") and storage.stat(name).size >= 0
+    except FileNotFoundError:
+        return False
 
 
 def _ends(storage: Storage, folder: Folder, name: str) -> bool:

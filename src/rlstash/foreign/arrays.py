@@ -145,7 +145,7 @@ def _unpacked(file: File, value: Any, depth: int) -> Any:
             array = view_bytes(raw, np.dtype(code), checked_shape(value.get(b"shape", ())))
             return array if is_array else array[()]
         case {"dtype": str(text), "shape": list(shape), "data": bytes(raw)}:
-            dtype = np.lib.format.descr_to_dtype(text if text.isidentifier() else _literal(text))
+            dtype = named_dtype(text) if text.isidentifier() else np.lib.format.descr_to_dtype(_literal(text))
             return view_bytes(raw, dtype, checked_shape(shape))  # always in C order, whatever "order" says
         case dict():
             return {key: _unpacked(file, item, depth + 1) for key, item in value.items()}

@@ -2,6 +2,8 @@
 
 import re
 import warnings
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from rlstash.errors import CheckpointNotFound, CorruptCheckpoint, UnsupportedFormat
@@ -10,7 +12,6 @@ from rlstash.foreign.files import File
 from rlstash.foreign.folders import Folder, open_tar, open_zip
 from rlstash.foreign.layouts import recognise
 from rlstash.foreign.limits import reading
-from rlstash.foreign.pickled_arrays import JOBLIB
 from rlstash.foreign.result import Foreign, described, find_step, numbers
 from rlstash.foreign.unpickle import Unpickler
 from rlstash.foreign.values import Lazy, named_dtype
@@ -38,7 +39,7 @@ _SIGNATURES = {  # tried in order, on a file's first bytes
 }
 _STARTS = (b"PK\3\4", b"\x1f\x8b", b"\x89HDF\r\n\x1a\n", arrays.NPY_MAGIC, b"\x80\2", b"(dp", b"(lp", b"\0\0\6\x08")
 _CODECS = ("gzip", "zlib", "bz2", "xz")
-_NOTHING = Folder("", "", lambda path: [], {}.__getitem__)  # type: ignore[var-annotated]
+_NOTHING = Folder("its archive", "", lambda path: [], dict[str, File]().__getitem__)
 
 
 def sniff(file: File) -> str | None:
@@ -68,7 +69,7 @@ def read_file(file: File, beside: Folder = _NOTHING, step: int | None = None) ->
                 reader = Unpickler(file)
                 data = reader.load_file()
                 _add_trax_arrays(data, file, beside)
-                return recognise("joblib" if reader.used.intersection(JOBLIB) else "pickle", file, data)
+                return recognise("joblib" if reader.has_inline_arrays else "pickle", file, data)
             case "msgpack":
                 return recognise("flax", file, arrays.read_msgpack(file))
             case "index":
@@ -82,7 +83,7 @@ def read_file(file: File, beside: Folder = _NOTHING, step: int | None = None) ->
 
 def read_entry(folder: Folder, name: str, step: int | None = None) -> Foreign:
     """Read the file, subfolder or TensorFlow prefix `name`."""
-    prefix = re.sub(r"\.(data-\d+-of-\d+|meta)$", "", name)
+    prefix = numbered.BUNDLE_PART.sub("", name)
     if f"{prefix}.index" in folder and (name not in folder or prefix != name):
         name = f"{prefix}.index"
     elif name not in folder and f"{name}/" in folder:
@@ -94,15 +95,19 @@ def read_entry(folder: Folder, name: str, step: int | None = None) -> Foreign:
     result = (
         read_folder(folder.folder(name), step) if name.endswith("/") else read_file(folder.file(name), folder, step)
     )
-    if result.step is None:
-        result.step = numbered.step_in(name.removesuffix(".gz") if "." in name[:-3].lstrip(".") else name)
+    return with_step(result, name)
+
+
+def with_step(result: Foreign, name: str) -> Foreign:
+    result.step = numbered.step_in(name) if result.step is None else result.step
     return result
 
 
 def read_folder(folder: Folder, step: int | None = None) -> Foreign:
     with reading(folder.where):
-        if whole := _read_whole(folder):
-            return whole
+        folder = descend(folder)
+        if read := whole_reader(folder):
+            return replace(read(folder), where=folder.where)
         if numbered.is_dopamine(folder):
             return dopamine.read_iteration(folder, step, read_file)
         if series := numbered.series(folder):
@@ -112,31 +117,30 @@ def read_folder(folder: Folder, step: int | None = None) -> Foreign:
         return _read_only_entry(folder, step)
 
 
-def is_whole(folder: Folder) -> bool:
-    """Say whether the files of a folder are the parts of one checkpoint."""
-    return "data" in folder or "data.pkl" in folder or "sys_info" in folder or rllib.is_checkpoint(folder)
+def descend(folder: Folder) -> Folder:
+    """Go from an experiment's folder to that of its checkpoints."""
+    inside = "checkpoints/" in folder and not whole_reader(folder) and not numbered.series(folder)
+    return folder.folder("checkpoints") if inside else folder
 
 
-def _read_whole(folder: Folder) -> Foreign | None:
-    if "data.pkl" in folder and ("version" in folder or "data/" in folder or ".data/" in folder):
-        result = recognise("torch", folder.file("data.pkl"), pytorch.read_archive(folder))
-    elif "data" in folder and "parameter_list" in folder:
-        result = stable_baselines.read_sb2(folder)
-    elif "data" in folder and ("policy.pth" in folder or "_stable_baselines3_version" in folder):
-        result = stable_baselines.read_sb3(folder, read_file)
-    elif all(name in folder for name in ("storages", "tensors", "pickle")):
-        result = recognise("torch", folder.file("pickle"), pytorch.read_tar(folder))
-    elif rllib.is_checkpoint(folder):
-        result = rllib.read_folder(folder, read_file)
-    else:
-        return None
-    result.where = folder.where
-    return result
+def whole_reader(folder: Folder) -> Callable[[Folder], Foreign] | None:
+    """Return the reader for a folder whose files are the parts of one checkpoint."""
+    if "data.pkl" in folder and ("version" in folder or ".data/" in folder):
+        return lambda folder: recognise("torch", folder.file("data.pkl"), pytorch.read_archive(folder))
+    if all(name in folder for name in ("storages", "tensors", "pickle")):
+        return lambda folder: recognise("torch", folder.file("pickle"), pytorch.read_tar(folder))
+    if "data" in folder and ("parameter_list" in folder or "parameters" in folder):
+        return stable_baselines.read_sb2
+    if "_stable_baselines3_version" in folder or ("data" in folder and "policy.pth" in folder):
+        return lambda folder: stable_baselines.read_sb3(folder, read_file)
+    return (lambda folder: rllib.read_folder(folder, read_file)) if rllib.is_checkpoint(folder) else None
 
 
 def _read_archive(folder: Folder, step: int | None) -> Foreign:
     if all(name.endswith(".npy") for name in folder.members):
         return arrays.read_npz(folder)
+    while len(folder.names) == 1 and folder.names[0].endswith("/"):  # torch names it after the file, whatever that was
+        folder = replace(folder.folder(folder.names[0]), where=folder.where)
     try:
         return read_folder(folder, step)
     except CheckpointNotFound as error:
@@ -169,7 +173,7 @@ def _read_only_entry(folder: Folder, step: int | None) -> Foreign:
     files = [name for name in names if not name.endswith("/")]
     if len(names) > 1 and len(files) <= 20:
         files = [name for name in files if sniff(folder.file(name)) not in (None, "json")]
-        usual = [name for name in names if name in ("checkpoints/", "variables/", "pyt_save/")]
+        usual = [name for name in names if name in ("variables/", "pyt_save/")]
         names = usual or files or [name for name in names if name.endswith("/")]
     if len(names) == 1:
         return _with_normaliser(read_entry(folder, names[0], step), folder, "")

@@ -150,7 +150,7 @@ def stored_file(storage: Storage, name: str) -> File:
     base = name.rpartition("/")[2]
     if seen.size <= _SMALL:
         with reading(where):
-            data = storage.read(name)
+            data = storage.read(name) if seen.size else b""  # a pipe has no size, and might never answer
         return File(base, where, len(data), lambda: io.BytesIO(data), Budget(len(data)))
 
     def opener() -> Stream:

@@ -14,6 +14,8 @@ from rlstash.foreign.files import File, Stream, stored_file
 from rlstash.foreign.limits import check_depth
 from rlstash.storage import Storage
 
+_LITTER = ("._", ".DS_Store", "__MACOSX")
+
 
 @dataclass(frozen=True)
 class Folder:
@@ -31,7 +33,7 @@ class Folder:
     def names(self) -> list[str]:
         """What is directly inside, with `/` after folders, and without what file managers leave behind."""
         found = self.lister(self.path.rstrip("/"))
-        return sorted(name for name in found if not name.startswith(("._", ".DS_Store", "__MACOSX")))
+        return sorted(name for name in found if not name.startswith(_LITTER))
 
     def __contains__(self, name: str) -> bool:
         return name in self._set
@@ -134,7 +136,7 @@ def _archive(file: File, members: dict[str, tuple[partial, int]]) -> Folder:  # 
         if ".." in parts:
             raise ValueError(f"the name of its member {name!r} leads outside the archive")
         check_depth(len(parts))
-        if parts and not name.endswith("/"):
+        if parts and not name.endswith("/") and not (parts[0].startswith(_LITTER) or parts[-1].startswith(_LITTER)):
             path = "/".join(parts)
             files[path] = named[name] = file.inner(opener, size, name=parts[-1], where=f"{file.where}/{path}")
             for depth, part in enumerate(parts):

@@ -1,5 +1,6 @@
 """HDF5, plain or in deepdish's layout. It goes through h5py, since PyTables unpickles what it reads."""
 
+import itertools
 import math
 import re
 from collections.abc import Iterator
@@ -24,10 +25,6 @@ _LAZY_FROM = 1 << 20  # bytes; a smaller dataset costs less to read than to open
 def read_hdf5(file: File) -> Foreign:
     reader = _Reader(file.seekable())
     with reader.open() as root:
-        # Before any link is followed, since a soft link's path may run through an external one.
-        kinds = (reader.h5py.h5l.TYPE_HARD, reader.h5py.h5l.TYPE_SOFT)
-        if name := root.id.links.visit(lambda name, link: None if link.type in kinds else name, info=True):
-            raise reader.refusal(name.decode(errors="replace"))
         reader.deepdish = "DEEPDISH_IO_VERSION" in root.attrs
         reader.python2 = reader.deepdish and isinstance(reader.attribute(root, "TITLE"), bytes)
         data = reader.node(root, 0)
@@ -69,6 +66,8 @@ class _Reader:
 
     def node(self, node: Any, depth: int) -> Any:
         budget = self.file.budget
+        if node is None:
+            return None
         if node.id in self.seen:
             budget.count(self.seen[node.id][1])
             return self.seen[node.id][0]
@@ -93,7 +92,7 @@ class _Reader:
         result: Any = {"list": [], "tuple": [], "SimpleNamespace": SimpleNamespace()}.get(kind, entries)
         self.seen[group.id] = result, 1
         for name in group:
-            value = self.node(group[name], depth + 1)
+            value = self.node(self.follow(group, [name]), depth + 1)
             if self.deepdish and name.startswith("__pair"):
                 name, value = value["key"], value["value"]
             entries[name] = value
@@ -104,6 +103,24 @@ class _Reader:
         elif kind == "sparse":
             return Placeholder({**entries, TYPE: f"scipy.sparse.{_text(entries.get('format'))}_matrix"})
         return None if kind == "nonetype" else tuple(result) if kind == "tuple" else result
+
+    def follow(self, node: Any, path: list[str]) -> Any:
+        """Go down a path one link at a time, since a soft link may lead through an external one."""
+        for hops in itertools.count():
+            check_depth(hops // 2)
+            if not path:
+                return node
+            name, *path = path
+            link = node.get(name, getlink=True)
+            if isinstance(link, self.h5py.ExternalLink):
+                raise self.refusal(name)
+            if isinstance(link, self.h5py.SoftLink):
+                node = node.file["/"] if link.path.startswith("/") else node
+                path = [part for part in link.path.split("/") if part not in ("", ".")] + path
+            elif link is None:
+                return None  # a dangling link
+            else:
+                node = node[name]
 
     def attribute(self, node: Any, name: str) -> Any:
         if name not in node.attrs:
@@ -119,10 +136,10 @@ class _Reader:
         if kind.get_class() == h5t.BITFIELD and kind.get_size() == 1:
             return value.astype(bool) if stored.shape else bool(value)
         if not isinstance(value, bytes):
-            return self.plain(value)
+            return value.item() if type(value) in (np.int64, np.float64, np.complex128) else self.plain(value)
         if self.deepdish and not is_text and value.endswith(b".") and not _BOOKKEEPING.fullmatch(name):
             with suppress(CorruptCheckpoint):  # PyTables pickles what it cannot store; else it is just a sentence
-                return loads(self.file, bytes(value))
+                return self.plain(loads(self.file, bytes(value)))
         with suppress(UnicodeDecodeError):
             if is_text or self.python2 or not self.deepdish:
                 return value.decode()

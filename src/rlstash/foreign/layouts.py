@@ -12,6 +12,7 @@ from rlstash.foreign.result import Foreign, as_step, described, fields, numbers
 from rlstash.foreign.unpickle import as_bytes
 from rlstash.foreign.values import TYPE, Placeholder, is_array, owned, type_name
 
+_NUMBERS = (int, float, np.integer, np.floating)
 _ESCAPED = re.compile(r"_dot_(weight|bias|\d+(_dot_|$))")
 
 
@@ -19,7 +20,7 @@ def recognise(format: str, file: File, data: Any) -> Foreign:
     """`format` names the container, and stands if the layout is no tool's own."""
     where = file.where
     if isinstance(data, dict) and format in ("deepdish", "hdf5", "pickle"):
-        _restore_dots(data)
+        _restore_weights(data, scalars_were_arrays=format == "deepdish")
     match data:
         case {"worker": bytes(worker)} if worker.startswith(b"\x80"):
             return rllib.read_single(file, data)
@@ -38,7 +39,9 @@ def recognise(format: str, file: File, data: Any) -> Foreign:
             folder = open_zip(file.holding(as_bytes(packed)))
             bundle = tf_bundle.read_bundle(folder.file("model.index"), folder)
             return Foreign("baselines", where, bundle.data, bundle.step, owned(fields(arguments)))
-        case ({"observation_space": _, "action_space": _} as settings, list() | dict()):
+        case ({"observation_space": _, "action_space": _} as settings, list() | dict() as parameters):
+            if isinstance(parameters, list):
+                parameters[:] = [np.asarray(each) if isinstance(each, np.generic) else each for each in parameters]
             return Foreign("sb2", where, data, as_step(settings.get("num_timesteps")), owned(fields(settings)), {}, "1")
         case ((_, _, dict()) | {0: _, 1: _, 2: dict()}, _, step, *rest) if len(rest) < 2 and as_step(step) is not None:
             return Foreign("trax", where, data, weights="0/0")
@@ -52,22 +55,23 @@ def recognise(format: str, file: File, data: Any) -> Foreign:
     return result
 
 
-def _restore_dots(root: dict[Any, Any]) -> None:
+def _restore_weights(root: dict[Any, Any], scalars_were_arrays: bool) -> None:
     """Undo the `_dot_` that stands for `.` in the names of weights, but not that of a name like `theta_dot_max`."""
     for name, group in [("", root), *root.items()]:
-        if not isinstance(group, dict) or not all(type(key) is str and "." not in key for key in group):
+        if not isinstance(group, dict) or not all(type(key) is str for key in group):
             continue
-        escaped = [key for key in group if "_dot_" in key and (is_array(group[key]) or np.isscalar(group[key]))]
-        if escaped and (name == "weights" or (name and "date_time_str" in root) or any(map(_ESCAPED.search, escaped))):
+        if name == "weights" or (name and "date_time_str" in root) or any(map(_ESCAPED.search, group)):
             entries = {key.replace("_dot_", "."): value for key, value in group.items()}
-            group.clear()
-            group.update(entries)
+            if scalars_were_arrays and group is not root and any(map(is_array, entries.values())):
+                entries.update({key: np.asarray(v) for key, v in entries.items() if isinstance(v, _NUMBERS)})
+            if len(entries) == len(group):
+                group.clear()
+                group.update(entries)
 
 
 def _logged(bundle: dict[str, Any]) -> dict[str, float]:
     """Return the means of what Dopamine logged in the bundle's own iteration."""
     logs, number = fields(bundle.get("logs")), as_step(bundle["current_iteration"])
     entries = fields(logs.get(f"iteration_{number}") or logs.get(f"iter{number}"))
-    real = (int, float, np.integer, np.floating)
-    lists = {key: v for key, v in entries.items() if type(v) is list and v and all(isinstance(n, real) for n in v)}
+    lists = {key: v for key, v in entries.items() if type(v) is list and v and all(isinstance(n, _NUMBERS) for n in v)}
     return {key: sum(map(float, values)) / len(values) for key, values in lists.items()}

@@ -11,12 +11,14 @@ _NOT_CHECKPOINTS = re.compile(
     r"|meta|tune_metadata|lock|part|partial)$",
     re.IGNORECASE,
 )
-COMPANION = re.compile(r"vec_?normalize|replay_buffer|(obs|ret)_rms|\.npy\.gz$", re.IGNORECASE)
+COMPANION = re.compile(r"vec_?normalize|replay_buffer|(obs|ret)_rms|\.npy\.gz$|^evaluations\.npz$", re.IGNORECASE)
+BUNDLE_PART = re.compile(r"\.(data-\d+-of-\d+|meta)$")
 # The last number, unless it is a version (CartPole-v1) or lies in the extension (h5, bz2).
 _NUMBER = re.compile(r"(.*?)(?<![0-9])(?<!-v)([0-9]{1,18})((?:[-_][A-Za-z_-]*)?(?:\.[A-Za-z]\w*)*/?)")
-_SURELY_STEP = re.compile(r"(^|(ckpt|checkpoint|model|steps?|epoch|iter|iteration|episode|ep|update)[-_.=]?)$", re.I)
+_STEP = re.compile(r"^$|(?<![a-z])(ckpt|checkpoint|model|steps?|epoch|iter|iteration|episode|ep|update)[-_.=]?$", re.I)
+_NO_STEP = re.compile(r"(?<![a-z])(seed|s|player|p|env|run|trial|rank|fold|worker|shard|part|v)[-_.=]?$", re.I)
 SENTINEL = re.compile(r"sentinel_.+_complete\.([0-9]{1,18})")
-DOPAMINE_FILE = re.compile(r"(?:tf_ckpt-|ckpt\.|.+_ckpt\.)([0-9]{1,18})(?:\.index|\.meta|\.data-.*|\.gz)?")
+DOPAMINE_FILE = re.compile(r"(?:tf_ckpt-|ckpt\.|.+_ckpt\.(?=\d+\.gz))([0-9]{1,18})(?:\.index|\.meta|\.data-.*|\.gz)?")
 TRAX_FILE = re.compile(r"model-([0-9]{6,18})\.pkl")
 
 
@@ -28,14 +30,11 @@ def candidates(folder: Folder) -> list[str]:
 def step_in(name: str) -> int | None:
     """Return the number in a name such as `model-000300.pkl` or `rl_model_5000_steps.zip`, if it is surely a step."""
     parts = _split(name)
-    return parts[1] if parts and (_SURELY_STEP.search(parts[0]) or parts[2].startswith("_step")) else None
+    return parts[1] if parts and (_STEP.search(parts[0]) or parts[2].startswith("_step")) else None
 
 
 def is_dopamine(folder: Folder) -> bool:
-    return any(
-        name.startswith("tf_ckpt-") or SENTINEL.fullmatch(name) or ("_ckpt." in name and name.endswith(".gz"))
-        for name in folder.names
-    )
+    return any(DOPAMINE_FILE.fullmatch(name) or SENTINEL.fullmatch(name) for name in folder.names)
 
 
 def sentinels(folder: Folder) -> list[int]:
@@ -46,10 +45,10 @@ def series(folder: Folder) -> dict[int, str]:
     """Return the folder's checkpoints by ascending step, if it holds just one series of them."""
     groups: dict[tuple[str, str], dict[int, str]] = defaultdict(dict)
     for name in candidates(folder):
-        if (parts := _split(name)) and not COMPANION.search(name):
+        if (parts := _split(name)) and not COMPANION.search(name) and not _NO_STEP.search(parts[0]):
             groups[parts[0], parts[2]][parts[1]] = name
     found = [group for group in groups.values() if step_in(next(iter(group.values()))) is not None]
-    found = found or [group for group in groups.values() if len(group) > 1]
+    found = found or [group for group in groups.values() if len(group) > 1 and "/" not in min(group.values())]
     return dict(sorted(groups.get(("model-", ".pkl"), found[0] if len(found) == 1 else {}).items()))
 
 

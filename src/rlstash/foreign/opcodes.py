@@ -76,7 +76,7 @@ def _quoted(source: _Input) -> str:
     line = source.readline().rstrip(b"\r\n")
     if len(line) < 2 or line[0] != line[-1] or line[0] not in b"'\"":
         raise ValueError("a string in its pickle lacks quotes")
-    return bytes(codecs.escape_decode(line[1:-1])[0]).decode("latin1")  # type: ignore[arg-type]
+    return bytes(codecs.escape_decode(line[1:-1])[0]).decode("latin1")
 
 
 def _named(source: _Input) -> Name:
@@ -90,7 +90,7 @@ def _name(module: str, name: str) -> Name:
 
 
 def _opcode(op: pickletools.OpcodeInfo) -> tuple[str, Callable[[Any], Any] | None]:
-    reader = {"STRING": _quoted, "GLOBAL": _named, "INST": _named}.get(op.name, op.arg and op.arg.reader)
+    reader: Any = {"STRING": _quoted, "GLOBAL": _named, "INST": _named}.get(op.name, op.arg and op.arg.reader)
     for kind in ("GET", "PUT", "EXT"):
         if kind in op.name:
             return kind, reader

@@ -12,7 +12,7 @@ from rlstash.foreign.opcodes import Call
 from rlstash.foreign.unpickle import INLINE, Unpickler, as_bytes, name_of, rule
 from rlstash.foreign.values import checked_shape, named_dtype, view_bytes
 
-JOBLIB = ("joblib.numpy_pickle.NumpyArrayWrapper", "sklearn.externals.joblib.numpy_pickle.NumpyArrayWrapper")
+_JOBLIB = ("joblib.numpy_pickle.NumpyArrayWrapper", "sklearn.externals.joblib.numpy_pickle.NumpyArrayWrapper")
 
 
 @rule("numpy.dtype")
@@ -59,9 +59,7 @@ def _array(reader: Unpickler, shape: Any, dtype: Any, fortran: Any, raw: Any) ->
         return flat.reshape(shape)
     array = view_bytes(as_bytes(raw), dtype, shape, bool(fortran))
     reader.budget.spend(array.nbytes or array.size)
-    if reader.classes or not dtype.isnative:  # real objects get their arrays now, and may write to them
-        return array.astype(dtype if dtype.isnative else dtype.newbyteorder("="))
-    return array
+    return array if dtype.isnative else array.astype(dtype.newbyteorder("="))
 
 
 @rule("numpy.core.multiarray._reconstruct")
@@ -112,4 +110,4 @@ def _joblib(reader: Unpickler, call: Call, stream: Stream) -> Any:
     return _array(reader, shape, dtype, fields["order"] == "F", file.take(stream, math.prod(shape) * dtype.itemsize))
 
 
-INLINE.update(dict.fromkeys(JOBLIB, _joblib))
+INLINE.update(dict.fromkeys(_JOBLIB, _joblib))

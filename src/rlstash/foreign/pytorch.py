@@ -25,7 +25,7 @@ _DTYPES = {
 
 @dataclass(eq=False)
 class _Storage(Lazy):
-    users: int = 0  # how often the pickle names it
+    users: int = 0  # how often the pickle names it, plus how many tensors are made of it
     swapped: bool = False
 
     @property
@@ -78,7 +78,6 @@ def _tensor(reader: Unpickler, storage: Any, offset: Any, size: Any, stride: Any
     if count and offset + sum((length - 1) * step for length, step in zip(shape, strides, strict=True)) >= available:
         raise ValueError(f"a tensor of shape {shape} reaches outside its storage")
     reader.budget.spend(count * dtype.itemsize)
-    alone = isinstance(storage, _Storage)
     if isinstance(storage, _Storage):
         storage.users += 1
 
@@ -88,9 +87,8 @@ def _tensor(reader: Unpickler, storage: Any, offset: Any, size: Any, stride: Any
         view = np.ndarray(
             shape, dtype, flat.view(np.uint8), offset * dtype.itemsize, [s * dtype.itemsize for s in strides]
         )
-        if alone and storage.users == 2 and count == available and view.flags.c_contiguous:  # named once, used once
-            return view
-        return view.copy()
+        alone = isinstance(storage, _Storage) and storage.users == 2  # named once and used once
+        return view if alone and count == available and view.flags.c_contiguous else view.copy()
 
     return Lazy(dtype, shape, read, (storage,))
 

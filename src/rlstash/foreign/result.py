@@ -1,6 +1,8 @@
 """What every reader returns."""
 
+import re
 from argparse import Namespace
+from contextlib import suppress
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
@@ -11,8 +13,10 @@ from rlstash import tree
 from rlstash.foreign.limits import reading
 from rlstash.foreign.values import TYPE, Lazy, owned
 
-_STEPS = ("step", "global_step", "global_steps", "num_timesteps", "timesteps", "total_steps", "timesteps_training_br")
-_STEPS += ("timesteps_training", "current_iteration", "iteration", "update", "steps", "num_epoch", "epoch", "episode")  # type: ignore[assignment]
+_STEPS = (
+    *("step", "global_step", "global_steps", "num_timesteps", "timesteps", "total_steps", "timesteps_training_br"),
+    *("timesteps_training", "current_iteration", "iteration", "update", "steps", "num_epoch", "epoch", "episode"),
+)
 _CONFIGS = ("config", "args", "cfg", "hyper_parameters", "hparams", "hyperparameters", "train_config")
 
 
@@ -29,14 +33,29 @@ class Foreign:
     weights: str | None = None  # the part that holds the policy's weights, where the format says
 
     def load(self, part: str | None = None) -> Any:
-        selected = tree.select(self.data, part)
+        selected = self._select(part)
         with reading(self.where):
             return owned(selected)
 
-    def outline(self, part: str | None = None) -> "list[tree.Entry]":
+    def outline(self, part: str | None = None) -> list[tree.Entry]:
+        selected = self._select(part)
         with reading(self.where):
-            sketch = owned(self.data, read=False)
-        return [entry._replace(blob=None) for entry in tree.outline(tree.capture(sketch).structure, part)]
+            sketch = owned(selected, read=False)
+        return [entry._replace(blob=None) for entry in tree.outline(tree.capture(sketch).structure)]
+
+    def _select(self, part: str | None) -> Any:
+        """Many formats keep flat names, so a part may also be the start that some names share, as `Online` is."""
+        try:
+            return tree.select(self.data, part)
+        except KeyError:
+            steps = str(part).strip("/").split("/")
+            for depth in reversed(range(len(steps))):
+                with suppress(KeyError):
+                    start = re.compile("[/.,]+".join(map(re.escape, filter(None, steps[depth:]))) + "[/.,]+(?=.)")
+                    names = fields(tree.select(self.data, "/".join(steps[:depth])))
+                    if inner := {key[found.end() :]: names[key] for key in names if (found := start.match(key))}:
+                        return inner
+            raise
 
 
 def described(format: str, where: str, data: Any, weights: str | None = None) -> Foreign:

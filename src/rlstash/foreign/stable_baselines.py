@@ -13,7 +13,7 @@ from rlstash.foreign.values import owned
 
 
 def read_sb3(folder: Folder, read_file: Callable[[File], Foreign]) -> Foreign:
-    names = sorted((name for name in folder.names if name.endswith(".pth")), key=lambda name: name != "policy.pth")
+    names = dict.fromkeys(["policy.pth", *(name for name in folder.names if name.endswith(".pth"))])
     data = {name.removesuffix(".pth"): read_file(folder.file(name)).data for name in names}
     config = _settings(folder.file("data"))
     return Foreign("sb3", folder.where, data, as_step(config.get("num_timesteps")), config, weights="policy")

@@ -1,16 +1,12 @@
 """The inert unpickler: it rebuilds data by a short list of rules, and puts placeholders for everything else.
 
-A name in a file only ever selects a rule or one of the caller's classes. It is never imported or called.
+A name in a file only ever selects a rule. It is never imported or called.
 """
 
-import os
-import pathlib
 import re
-from argparse import Namespace
-from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
-from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,7 +15,7 @@ from rlstash.foreign import opcodes
 from rlstash.foreign.files import File, Stream
 from rlstash.foreign.limits import OverLimit, check_depth
 from rlstash.foreign.opcodes import Call, Name, Pairs
-from rlstash.foreign.values import TYPE, Lazy, Placeholder, owned, type_name
+from rlstash.foreign.values import TYPE, Lazy, Placeholder, type_name
 
 Rule = Callable[["Unpickler", Call], Any]
 RULES: dict[str, Rule] = {}
@@ -27,7 +23,6 @@ INLINE: dict[str, Callable[["Unpickler", Call, Stream], Any]] = {}  # for object
 
 _T = TypeVar("_T")
 _SCALARS = {type(None), bool, int, float, str, bytes, bytearray}
-_FACTORIES = {f"builtins.{kind.__name__}": kind for kind in (list, dict, set, int, float)}
 _BY_VALUE = re.compile(r"(?:.*\.)?(?:cloudpickle|cloudpickle_fast|_dill)\.(\w+)")
 _FUNCTIONS = {"_make_function", "_fill_function", "_make_skel_func", "_create_function"}
 
@@ -86,12 +81,12 @@ def _argument_name(call: Call, argument: Any, depth: int) -> str:
 
 
 class Unpickler:
-    """`classes` maps names to the classes that may be made for real. `unknown` collects the names of the rest."""
+    """The second half: from the graph that `opcodes.parse` gives, to data."""
 
-    def __init__(self, file: File, classes: Mapping[str, type] | None = None) -> None:
-        self.file, self.budget, self.classes = file, file.budget, classes or {}
-        self.unknown: set[str] = set()
-        self.used: set[str] = set()
+    def __init__(self, file: File) -> None:
+        self.file, self.budget = file, file.budget
+        self.unknown: set[str] = set()  # the names that became placeholders
+        self.has_inline_arrays = False
         self.persistent: Callable[[Any], Any] = lambda key: self.stand_in("persistent id", {0: key})
         self._built: dict[int, tuple[Any, Any, int]] = {}  # the node (which keeps its id taken), its value, its size
 
@@ -104,7 +99,7 @@ class Unpickler:
     def load(self, stream: Stream) -> Any:
         def built(call: Call) -> None:
             if type(call.maker) is Name and call.maker.text in INLINE:
-                self.used.add(call.maker.text)
+                self.has_inline_arrays = True
                 self.keep(call, INLINE[call.maker.text](self, call, stream))
 
         return self.build(opcodes.parse(self.file, stream, built))
@@ -130,7 +125,7 @@ class Unpickler:
         elif kind is Pairs:
             value = self.fill(self.keep(node, {}), node)
         elif name := name_of(node):
-            value = self.classes.get(name) or self.stand_in(name)
+            value = self.named(name)
         else:
             value = self.call(node)
         budget.depth -= 1
@@ -147,7 +142,7 @@ class Unpickler:
 
     def fill(self, target: Any, pairs: list[Any]) -> Any:
         keys = [self.key(self.build(key), index) for index, key in enumerate(pairs[::2])]
-        _check_hashes(keys)
+        check_hashes(keys)
         for key, value in zip(keys, pairs[1::2], strict=True):
             target[key] = self.build(value)
         return target
@@ -158,7 +153,11 @@ class Unpickler:
             return tuple(self.key(item, index) for item in value)
         if isinstance(value, Placeholder) and type(member := value.get(0)) in (int, str) and len(value) == 2:
             return f"{type_name(value).rpartition('.')[2]}({member!r:.200})"
-        return f"#{index}" if isinstance(value, Lazy | np.void) or type(value).__hash__ is None else value
+        return value if is_key(value) else f"#{index}"
+
+    def named(self, name: str) -> Any:
+        """Return what stands for a class or function itself."""
+        return self.stand_in(name)
 
     def stand_in(self, name: str, fields: Any = ()) -> Placeholder:
         self.unknown.add(name)
@@ -175,14 +174,14 @@ class Unpickler:
             name = name_of(made.maker)
         if call.maker is opcodes.PERSISTENT:
             return self.persistent(self.build(call.args[0]))
-        if name in self.classes:
-            return self._instance(call, made, self.classes[name])
-        if name in RULES:
-            self.used.add(name)
-            return RULES[name](self, made)
-        result = self.keep(call, self.stand_in(name or "builtins.object"))
-        fields = dict(enumerate(map(self.build, [*made.args, *made.items])))
-        for part in (self.build(made.kwargs), *_state_parts(self.build(made.state))):
+        return self.instance(name, made, call)
+
+    def instance(self, name: str, made: Call, node: Call) -> Any:
+        if name in RULES and (value := RULES[name](self, made)) is not NotImplemented:
+            return value
+        result = self.keep(node, self.stand_in(name or "builtins.object"))
+        fields: dict[Any, Any] = dict(enumerate(map(self.build, [*made.args, *made.items])))
+        for part in (self.build(made.kwargs), *state_parts(self.build(made.state))):
             fields.update(part if isinstance(part, dict) else {} if part is None else {"state": part})
         fields.pop(TYPE, None)
         if made.pairs:
@@ -193,6 +192,10 @@ class Unpickler:
             self._as_state_dict(result)
         elif name.startswith("__torch__."):
             self._as_state_dict(result, scripted=True)
+        elif name.endswith(".RunningMeanStd"):  # its arrays of no axes decay to scalars at the first update
+            result.update(
+                {key: np.asarray(v) for key in ("mean", "var") if isinstance(v := result.get(key), np.generic)}
+            )
         return result
 
     def _as_state_dict(self, module: Placeholder, scripted: bool = False) -> None:
@@ -210,104 +213,18 @@ class Unpickler:
             elif isinstance(value, Lazy) and name not in hidden:
                 module[name] = value
 
-    def _instance(self, node: Call, call: Call, cls: Any) -> Any:
-        args, kwargs = owned(self.args(call)), self.build(call.kwargs) or {}
-        result = self.keep(node, cls.__new__(cls, *args, **kwargs) if call.bare else cls(*args))
-        for item in call.items:
-            result.append(self.build(item))
-        self.fill(result, call.pairs)
-        state = self.build(call.state)
-        if state is not None and hasattr(result, "__setstate__"):
-            result.__setstate__(state)
-        else:
-            for fields in _state_parts(state):
-                for name, value in (fields or {}).items():
-                    object.__setattr__(result, name, value)
-        return result
 
-
-def _state_parts(state: Any) -> tuple[Any, ...]:
+def state_parts(state: Any) -> tuple[Any, ...]:
     """Split the state of an object with slots, which is a pair of dicts."""
     if type(state) is tuple and len(state) == 2 and isinstance(state[0], dict | None) and isinstance(state[1], dict):
         return state
     return (state,)
 
 
-def _check_hashes(keys: list[Any]) -> None:
+def is_key(value: Any) -> bool:
+    return type(value).__hash__ is not None and not isinstance(value, Lazy | np.void)
+
+
+def check_hashes(keys: list[Any]) -> None:
     if len(keys) > 1000 and max(Counter(map(hash, keys)).values()) > 1000:
         raise OverLimit("more keys of one dict or set share a hash than the limit of 1,000")
-
-
-@rule("collections.OrderedDict", "collections.Counter", "collections.defaultdict", "builtins.dict")
-@rule("flax.core.frozen_dict.FrozenDict")
-def _mapping(reader: Unpickler, call: Call) -> Any:
-    name, first = name_of(call.maker), call.args[0] if call.args else Pairs()
-    result: Any = {"collections.OrderedDict": OrderedDict, "collections.Counter": Counter}.get(name, dict)()
-    if name == "collections.defaultdict":
-        factory, first = _FACTORIES.get(name_of(first)), first if name_of(first) else None
-        result = defaultdict(factory) if factory else {}
-        if not factory:
-            reader.unknown.update([name_of(first)] if first else [])
-    elif type(first) is Pairs:
-        reader.fill(reader.keep(call, result), first)
-    elif type(first) is list:  # Python 2 lists an OrderedDict's pairs
-        reader.fill(reader.keep(call, result), [node for key, value in first for node in (key, value)])
-    else:
-        result.update(dict.items(reader.build(first)))
-    if name.endswith("FrozenDict") and call.state:
-        result.update(dict.items(_state_parts(reader.build(call.state))[-1]["_dict"]))
-    return reader.fill(reader.keep(call, result), call.pairs)
-
-
-@rule("builtins.set", "builtins.frozenset", "builtins.list", "builtins.tuple", "collections.deque", "torch.Size")
-def _collection(reader: Unpickler, call: Call) -> Any:
-    name = name_of(call.maker)
-    first, maxlen = [*reader.args(call), (), None][:2] if call.args else ((), None)
-    if not isinstance(first, list | tuple | set | frozenset):
-        raise ValueError(f"a {name} is made of {type(first).__name__}")
-    if name == "collections.deque":
-        result = reader.keep(call, deque(first, None if maxlen == () else maxlen))
-        result.extend(map(reader.build, call.items))
-        return result
-    items = [*first, *map(reader.build, call.items)]
-    if name.endswith("set") and all(reader.key(item, 0) is item or _plain_key(item) for item in items):
-        _check_hashes(items)
-        return set(items) if name == "builtins.set" else frozenset(items)
-    return tuple(items) if name in ("builtins.tuple", "torch.Size") else items
-
-
-def _plain_key(value: Any) -> bool:
-    return all(map(_plain_key, value)) if type(value) is tuple else type(value).__hash__ is not None
-
-
-@rule("_codecs.encode", "builtins.bytes", "builtins.bytearray")
-def _bytes(reader: Unpickler, call: Call) -> Any:
-    text, *encoding = reader.args(call) or [b""]
-    if encoding not in ([], ["latin1"], ["latin-1"]):
-        raise ValueError("its pickle spells bytes in an encoding other than latin1")
-    reader.budget.spend(len(text))
-    return bytearray(as_bytes(text)) if name_of(call.maker) == "builtins.bytearray" else as_bytes(text)
-
-
-@rule("builtins.complex")
-def _complex(reader: Unpickler, call: Call) -> Any:
-    return complex(*map(float, reader.args(call)))
-
-
-@rule("argparse.Namespace", "types.SimpleNamespace")
-def _namespace(reader: Unpickler, call: Call) -> Any:
-    result = reader.keep(call, Namespace() if name_of(call.maker) == "argparse.Namespace" else SimpleNamespace())
-    vars(result).update({str(key): value for key, value in (reader.build(call.state) or {}).items()})
-    return result
-
-
-_PATHS = ("Path", "PosixPath", "WindowsPath", "PurePosixPath", "PureWindowsPath")
-
-
-@rule(*(f"{module}.{name}" for module in ("pathlib", "pathlib._local") for name in _PATHS))
-def _path(reader: Unpickler, call: Call) -> Any:
-    name, parts = name_of(call.maker), reader.args(call)
-    reader.budget.spend(100 * sum(map(len, parts)))
-    if "Pure" not in name and ("Windows" in name) == (os.name == "nt"):
-        return pathlib.Path(*parts)
-    return pathlib.PureWindowsPath(*parts) if "Windows" in name else pathlib.PurePosixPath(*parts)

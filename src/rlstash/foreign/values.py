@@ -108,18 +108,19 @@ def owned(data: Any, read: bool = True) -> Any:
             result = value.read(*map(copy, value.needs))
         elif isinstance(value, Lazy):
             result = np.broadcast_to(np.zeros((), value.dtype), value.shape)
-        elif isinstance(value, np.ndarray) and value.dtype == object:
+        elif isinstance(value, np.ndarray) and (value.dtype == object or (value.dtype.hasobject and not read)):
             result = done[key] = np.empty(value.shape, object)
             for index, item in np.ndenumerate(value):
-                result[index] = copy(item)
+                result[index] = copy(item) if value.dtype == object else None
         elif isinstance(value, np.ndarray | np.void):
             result = value.copy("K") if read else value
         elif isinstance(value, dict):
-            result = done[key] = defaultdict(value.default_factory) if type(value) is defaultdict else type(value)()
+            kind = type(value) if read else dict
+            result = done[key] = defaultdict(value.default_factory) if kind is defaultdict else kind()  # type: ignore[attr-defined]
             for name, item in value.items():
                 result[name] = copy(item)
-            if isinstance(value, Placeholder):
-                result._attributes = copy(value._attributes)
+            if isinstance(result, Placeholder):
+                result._attributes = copy(value._attributes)  # type: ignore[attr-defined]
         elif type(value) in (Namespace, SimpleNamespace):
             result = done[key] = type(value)()
             vars(result).update(copy(vars(value)))
