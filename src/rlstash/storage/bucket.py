@@ -40,7 +40,7 @@ _first_user: list[int] = []  # the process that started obstore's threads, which
 
 class Bucket(Storage):
     streams = 8
-    merge_gap = 256 << 10
+    merge_gap = 1 << 20
 
     def __init__(self, url: str) -> None:
         self._scheme, _, rest = url.partition("://")

@@ -1,0 +1,100 @@
+"""A `concurrent.futures` executor on a Ray cluster, for `Pool.fill` and `evaluate`."""
+
+import concurrent.futures
+import pickle
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, ParamSpec, TypeVar
+
+from rlstash.errors import import_extra
+from rlstash.threads import spawn
+
+__all__ = ["Executor"]
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+class Executor(concurrent.futures.Executor):
+    """Runs each call as a task on the cluster that `ray.init` joined, or else would join or start.
+
+    `options` are those of a Ray task, such as `num_cpus`, `num_gpus`, `resources`, `runtime_env` and `max_retries`.
+    A task whose worker or node dies runs again elsewhere, by default up to 3 times; one that raises does not.
+    Ray does not tell when a task starts, so a future can be cancelled until it is done, which interrupts its task.
+    """
+
+    def __init__(self, **options: Any) -> None:
+        if "num_returns" in options:
+            raise TypeError("A future has one result, so an Executor does not take num_returns.")
+        self._ray = import_extra("ray", "ray")
+        self._task = self._ray.remote(_call).options(**options)
+        self._lock = threading.Lock()
+        self._unsettled: set[Future[Any]] = set()
+        self._closed = False
+
+    def submit(self, function: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
+        """Schedule `function(*args, **kwargs)`. Lambdas and closures travel too."""
+        call = _pickled((function, args, kwargs))
+        future: Future[_T] = Future()
+        with self._lock:
+            if self._closed:
+                raise RuntimeError("cannot schedule new futures after shutdown")
+            reference = self._task.remote(call)
+            self._unsettled.add(future)
+        references = [reference]  # emptied once done, so that a kept future does not pin a result in Ray's store
+
+        def release(future: Future[_T]) -> None:
+            if future.cancelled():
+                self._ray.cancel(references[0])
+            references.clear()
+
+        future.add_done_callback(release)
+        # Ray calls back on its own network thread, where a user's callback must not run.
+        reference.future().add_done_callback(lambda reply: spawn(lambda: self._settle(future, reply)))
+        return future
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Take no more calls. The cluster, and the connection to it, stay as they are."""
+        with self._lock:
+            self._closed = True
+            futures = list(self._unsettled)
+        if cancel_futures:
+            for future in futures:
+                future.cancel()
+        if wait:
+            concurrent.futures.wait(futures)
+
+    def _settle(self, future: Future[Any], reply: Future[bytes]) -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                result = pickle.loads(reply.result())
+            except BaseException as error:
+                future.set_exception(self._original(error))
+            else:
+                future.set_result(result)
+        with self._lock:
+            self._unsettled.discard(future)
+
+    def _original(self, error: BaseException) -> BaseException:
+        """Return what the task raised, with the worker's traceback as its cause."""
+        if not isinstance(error, self._ray.exceptions.RayTaskError):
+            return error
+        original: BaseException = error.cause
+        original.__cause__ = _RemoteTraceback(f"\n{error}")
+        return original
+
+
+class _RemoteTraceback(Exception):
+    pass
+
+
+def _call(call: bytes) -> bytes:
+    function, args, kwargs = pickle.loads(call)
+    return _pickled(function(*args, **kwargs))
+
+
+def _pickled(value: object) -> bytes:
+    """Bytes, because arrays that Ray itself carries arrive read-only, as they do from no other executor."""
+    data: bytes = import_extra("ray.cloudpickle", "ray").dumps(value)
+    return data
