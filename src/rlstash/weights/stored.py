@@ -1,0 +1,189 @@
+"""Finding the weights in a source, and reading only those."""
+
+import math
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from rlstash import sources, tree
+from rlstash.checkpoint import Checkpoint
+from rlstash.errors import StateMismatch
+from rlstash.weights import names
+from rlstash.weights.names import Rename, Shapes, some
+
+Entries = dict[str, tree.Entry]  # by their names within a part; their own paths start at the root
+
+_NUMERIC = re.compile(r"bool_?|(u?int|b?float|complex)(\d\w*)?")
+_EXTRA_STATE = re.compile(r"(.*?\b_extra_state)(/.*)?")  # what a torch module's `get_extra_state` gave
+_OPTIMIZER = re.compile(r"(^|[/._])(opt|optim|optimi[sz]ers?|slots)\d*($|[/._])", re.IGNORECASE)
+_PARAMETER = re.compile(r"(^|[/.,_])(weights?|bias(es)?|kernel|embedding|[wb]\d*)(:0)?$", re.IGNORECASE)
+_MODEL = re.compile(
+    r"(^|_)(model|policy|params|parameters|weights|state_dict|net|network|agent|actor|critic|online|target)$", re.I
+)
+
+
+class Stored:
+    """The numbers in a checkpoint, or in one part of it. Only `values` reads arrays."""
+
+    def __init__(self, source: sources.Source | Mapping[str, Any], part: str | None) -> None:
+        if part is not None and not isinstance(part, str):
+            raise TypeError(f'part is a path such as "model/encoder", not {part!r}.')
+        self.checkpoint = _InMemory(source) if isinstance(source, Mapping) else sources.open(source)
+        self.part = None if part is None else part.strip("/")
+        self.hint = self.checkpoint._file.weights if isinstance(self.checkpoint, sources.ForeignCheckpoint) else None
+        self.entries = self._under(self.part or "")
+
+    def where(self, part: str | None) -> str:
+        return f"{self.checkpoint._where}, part {part!r}" if part else self.checkpoint._where
+
+    def _under(self, part: str) -> Entries:
+        try:
+            found = [e._replace(path=f"{part}/{e.path}".strip("/")) for e in self.checkpoint._outline(part or None)]
+        except KeyError:  # a part may also be the start of flat names, such as "policy/actor" of "policy/actor.mu.bias"
+            found = [e for e in self.checkpoint._outline() if e.path.startswith((f"{part}/", f"{part}.", f"{part},"))]
+            if not found:
+                raise
+        entries = {}
+        for entry in found:
+            if extra := _EXTRA_STATE.fullmatch(entry.path):
+                entry = tree.Entry(extra[1], "object", None, None, "")
+            if extra or _NUMERIC.fullmatch(entry.kind):
+                entries[entry.path[len(part) + bool(part) :].lstrip("/")] = entry
+        return entries
+
+    def parts(self) -> dict[str, Entries]:
+        parts: dict[str, Entries] = {"": self.entries}
+        for path, entry in self.entries.items():
+            for cut in re.finditer("/+", path):
+                parts.setdefault(path[: cut.start()], {})[path[cut.end() :]] = entry
+        return parts
+
+    def fitting(self, wanted: Shapes, rename: Rename) -> tuple[str, Entries]:
+        """Return the part whose names and shapes are clearly the nearest to a target's."""
+        if self.part is not None or not wanted:
+            return self.part or "", self.entries
+        parts, matcher, scores = self.parts(), names.Matcher(wanted), {}
+        for part, entries in parts.items():
+            try:
+                new, problems = names.renamed(entries, rename)
+            except (LookupError, ValueError, AttributeError):  # a function that knows only the right part's names
+                continue
+            pairs = matcher.pairs(new)
+            fit = sum(wanted[name] in (None, entries[new[found]].shape or ()) for name, found in pairs.items())
+            if pairs:
+                hinted = self.hint is not None and f"{part}/".startswith(f"{self.hint}/".lstrip("/"))
+                spare = len(_arrays(entries)) - sum(entries[new[found]].shape is not None for found in pairs.values())
+                scores[part] = (len(pairs), fit, not problems, not _OPTIMIZER.search(part), hinted, -spare)
+        if not scores:
+            part = self._by_shapes(parts, wanted)
+            return part, parts[part]
+        top = max(scores.values())
+        best = _distinct({part: parts[part] for part, score in scores.items() if score == top})
+        if len(best) > 1:
+            raise self._ambiguous(best, "fit the target equally well")
+        return best[0], parts[best[0]]
+
+    def _by_shapes(self, parts: dict[str, Entries], wanted: Shapes) -> str:
+        """No name fits. Choose the part to compare with in the error."""
+        shapes = sorted(map(str, wanted.values()))
+        alike = [
+            part
+            for part, entries in parts.items()
+            if sorted(str(each.shape) for each in _arrays(entries).values()) == shapes and not _OPTIMIZER.search(part)
+        ]
+        try:
+            likely = self.likely()[0]
+        except StateMismatch:
+            if len(alike) != 1:
+                raise
+            return alike[0]
+        return alike[0] if len(alike) == 1 and likely not in alike else likely
+
+    def likely(self) -> tuple[str, Entries]:
+        """With no target to go by: the part that the format names, or else the only one that looks like a model."""
+        if self.part is not None:
+            return self.part, self.entries
+        parts, part = self.parts(), ""
+        if self.hint is not None and self.hint in parts:
+            return self.hint, parts[self.hint]
+        while not part.endswith("params"):
+            here = _arrays(parts[part])
+            keys = dict.fromkeys(name.partition("/")[0] for name in here if "/" in name[1:])
+            below = {key: _arrays(parts.get(f"{part}/{key}".strip("/"), {})) for key in keys}
+            below = {key: arrays for key, arrays in below.items() if not _OPTIMIZER.search(key)}
+            layers = {key: [name for name in arrays if _PARAMETER.search(name)] for key, arrays in below.items()}
+            models = [key for key in below if _MODEL.search(key) or any("." in name for name in layers[key])]
+            if not models and len(below) < len(keys):  # what lies beside an optimizer
+                models = [key for key in below if layers[key]]
+            if not models or "batch_stats" in keys or any("/" not in name and _PARAMETER.search(name) for name in here):
+                break
+            rivals = [f"{part}/{key}".strip("/") for key in below if key in models or layers[key]]
+            rivals = _distinct({rival: parts[rival] for rival in rivals})
+            if len(rivals) > 1:
+                raise self._ambiguous(rivals, "look like a model's weights")
+            part = rivals[0]
+        return part, parts[part]
+
+    def _ambiguous(self, parts: list[str], why: str) -> StateMismatch:
+        return StateMismatch(
+            f"{self.checkpoint._where} has {len(parts)} parts that {why}: {some(parts, 50)}. "
+            f"Choose one, as in part={parts[0]!r}."
+        )
+
+    def values(self, part: str, entries: Entries, needed: Collection[str]) -> dict[str, Any]:
+        """Read the `needed` of a part's entries: at one go if they are most of it, else one by one."""
+        sizes = {name: math.prod(entry.shape or ()) for name, entry in entries.items()}
+        if sum(sizes.values()) <= 1.5 * sum(sizes[name] for name in needed):
+            try:
+                data = self.checkpoint.load(part or None)
+                flat = tree.arrays(data)
+                return {name: flat[name] if name in flat else tree.select(data, name) for name in needed}
+            except KeyError:
+                pass  # the part is only the start of flat names
+        return {name: self.checkpoint.load(entries[name].path) for name in needed}
+
+
+def read(source: sources.Source, part: str | None = None, rename: Rename = None) -> dict[str, np.ndarray]:
+    """Find the weights in a source, and return them under their new names."""
+    names.check_rename(rename)
+    stored = Stored(source, part)
+    part, entries = stored.likely()
+    # HDF5 files keep an array with no axes, such as a batch norm's count, as a plain number.
+    entries = {name: entry for name, entry in entries.items() if entry.kind[-1].isdigit() or entry.shape is not None}
+    if not _arrays(entries):
+        raise StateMismatch(f"{stored.where(part)} holds no arrays. `rlstash show` lists what it holds.")
+    new, problems = names.renamed(entries, rename)
+    if problems:
+        raise names.refuse(stored.where(part), problems)
+    values = stored.values(part, entries, new.values())
+    return {name: np.asarray(values[old]) for name, old in new.items()}
+
+
+def _arrays(entries: Entries) -> Entries:
+    return {name: entry for name, entry in entries.items() if entry.shape is not None}
+
+
+def _distinct(parts: dict[str, Entries]) -> list[str]:
+    """One model that a state holds under several paths counts once."""
+    seen: dict[object, str] = {}
+    for part, entries in parts.items():
+        seen.setdefault(tuple(e.path if e.blob is None else e.blob for e in _arrays(entries).values()) or part, part)
+    return list(seen.values())
+
+
+class _InMemory(Checkpoint):
+    _where = "the given mapping"
+
+    def __init__(self, data: Mapping[str, Any]) -> None:
+        self._data = data
+
+    def load(self, part: str | None = None) -> Any:
+        return tree.plain(tree.select(self._data, part))
+
+    def restore(self, target: Any, part: str | None = None) -> Any:
+        return tree.restore_plain(self.load(part), target)
+
+    def _outline(self, part: str | None = None) -> list[tree.Entry]:
+        return tree.outline(tree.capture(self._data).structure, part)
