@@ -1,17 +1,42 @@
-"""Gymnasium's spaces, and environments and wrappers whose state is in their attributes."""
+"""Gymnasium's spaces, environments, wrappers and vector environments."""
 
+import copy
+import time
+from collections.abc import Iterator
 from typing import Any
 
 import gymnasium
+import numpy as np
 from gymnasium.envs.registration import EnvSpec, WrapperSpec
 
-from rlstash.tree.adapter import Adapter, Code, Methods, attributes, methods_of, set_attributes
+from rlstash.errors import UnsupportedState
+from rlstash.tree import registry
+from rlstash.tree.adapter import Adapter, Code, Saved, attributes, methods_of, set_attributes
+from rlstash.tree.memory import Arrays
 
+TAPE = "_rlstash_tape"  # what `rlstash.gym.Resumable` attaches to the innermost environment
+WRAP = "Wrap the environment in rlstash.gym.Resumable(env)"
+FRESH = 'To go on with a fresh episode after a resume, use rlstash.gym.Resumable(env, method="fresh")'
 # How the environment was made and is shown, not where it stands.
 SETTINGS = frozenset(
     {"spec", "_cached_spec", "metadata", "_metadata", "_saved_kwargs", "_ezpickle_args", "_ezpickle_kwargs"}
-    | {"render_mode", "screen", "surf", "clock", "window", "window_surface", "isopen"}
+    | {"render_mode", "_rlstash_rng", TAPE}
 )
+# What Gymnasium keeps for an environment, which its own `get_state` seldom covers.
+BASE = ("_np_random", "_np_random_seed", "action_space", "observation_space", "env")
+DISPLAY = {"screen", "surf", "surface", "canvas", "clock", "window", "window_surface", "font"}
+
+
+def comes_from(cls: type, *modules: str) -> bool:
+    return any(base.__module__.startswith(modules) for base in cls.__mro__)
+
+
+def why_inexact(env: Any) -> str | None:
+    """Why neither saving nor replay can bring this environment back, where that is known beforehand."""
+    if comes_from(type(env), "gymnasium.envs.box2d.bipedal_walker", "gymnasium.envs.box2d.car_racing"):
+        why = "its Box2D world outlives its episodes, and cannot be saved"
+        return f"an exact resume is not possible for {type(env).__name__}: {why}. {FRESH}"
+    return None
 
 
 class Space(Adapter):
@@ -19,33 +44,208 @@ class Space(Adapter):
     rebuilds = rebinds = True
 
 
-class Env(Adapter):
+class Walked(Adapter):
+    """An environment whose state is in its attributes, or behind its own pair of methods."""
+
     rebinds = True
 
     def __init__(self, cls: type) -> None:
-        own = any(base.__module__.startswith("gymnasium.envs.") for base in cls.__mro__)
-        # Names such as `clock`, `window` and `P` (a table of transitions) may be real state in a user's class.
-        self.skip = SETTINGS | {"P"} if own else SETTINGS - {"screen", "surf", "clock", "window", "isopen"}
+        self.bundled = comes_from(cls, "gymnasium.envs.", "pettingzoo.classic.")
+        # In a user's class, these names may be real state. `P` is a table of transitions.
+        self.skip = SETTINGS | {"P", "isopen"} if self.bundled else SETTINGS
+        self.methods = methods_of(cls)
+        if self.methods:
+            self.kind, self.opaque, self.strict = self.methods.kind, True, self.methods.strict
 
+    def is_display(self, name: str, value: Any) -> bool:
+        cls = type(_first(value))
+        drawn = cls.__name__ in ("Surface", "Clock", "Font") and cls.__module__.startswith("pygame")
+        return drawn and (self.bundled or name.lstrip("_") in DISPLAY)
 
-class EnvWithMethods(Methods):
-    """An environment with its own `get_state` and `set_state`. These seldom cover what Gymnasium keeps for it."""
+    def attributes(self, obj: Any) -> dict[str, Any]:
+        found = attributes(obj, self.skip | {"step", "reset", "render"} if TAPE in vars(obj) else self.skip)
+        return {name: None if self.is_display(name, value) else value for name, value in found.items()}
 
-    BASE = ("_np_random", "_np_random_seed", "action_space", "observation_space", "env")
+    def assign(self, obj: Any, values: dict[str, Any]) -> None:
+        set_attributes(obj, {name: values[name] for name in values if not self.is_display(name, vars(obj).get(name))})
+
+    def info(self, obj: Any) -> Any:
+        return None if self.methods else [name for name, value in self.attributes(obj).items() if _is_unmakeable(value)]
+
+    def get(self, obj: Any) -> Any:
+        return self.methods.read(obj) if self.methods else self.attributes(obj)
+
+    def base(self, obj: Any) -> dict[str, Any]:
+        return {name: value for name, value in attributes(obj, self.skip).items() if name in BASE}
 
     def extra(self, obj: Any) -> dict[str, Any] | None:
-        return {name: value for name, value in attributes(obj, self.skip).items() if name in self.BASE}
+        return self.base(obj) if self.methods else None
+
+    def prepare(self, obj: Any, saved: Saved) -> None:
+        """Many environments build their parts in `reset`, and those cannot be made from a checkpoint."""
+        if saved.info and not set(saved.info) <= set(self.info(obj) or ()):
+            obj.reset()
+
+    def set(self, obj: Any, state: Any) -> None:
+        if self.methods:
+            self.methods.write(obj, state)
+            return
+        self.assign(obj, state)
+        for name in self.attributes(obj).keys() - state.keys():
+            if hasattr(type(obj), name) and not callable(vars(obj).get(name, print)):  # it fell back on its class
+                del vars(obj)[name]
+
+    def set_extra(self, obj: Any, extra: dict[str, Any]) -> None:
+        set_attributes(obj, {name: value for name, value in extra.items() if name in BASE})
+
+
+class Env(Walked):
+    """While a tape records the environment, that stands in for its attributes."""
+
+    advice = f"If it is a simulator that repeats itself given the same actions: {WRAP}. {FRESH}"
+
+    def tape(self, obj: Any) -> Any:
+        tape = vars(obj).get(TAPE)
+        return tape if tape is not None and tape.in_use() else None
+
+    def info(self, obj: Any) -> Any:
+        return None if self.tape(obj) else super().info(obj)
+
+    def get(self, obj: Any) -> Any:
+        if self.tape(obj):
+            return {}
+        if not self.methods and (why := why_inexact(obj)):
+            raise UnsupportedState(why)
+        return super().get(obj)
+
+    def extra(self, obj: Any) -> dict[str, Any] | None:
+        if tape := self.tape(obj):
+            return self.base(obj) | ({} if tape.busy else {"tape": tape.save()})
+        return super().extra(obj)
+
+    def check(self, obj: Any, saved: Saved) -> Iterator[str]:
+        if TAPE not in vars(obj) and saved.extra("tape"):
+            yield f"it was saved inside rlstash.gym.Resumable, but the target is not. {WRAP}"
+
+    def prepare(self, obj: Any, saved: Saved) -> None:
+        if TAPE in vars(obj):
+            vars(obj)[TAPE].load(saved.extra("tape"))
+        super().prepare(obj, saved)
+
+    def set(self, obj: Any, state: Any) -> None:
+        if not self.tape(obj):
+            super().set(obj, state)
+
+
+class Wrapper(Walked):
+    def info(self, obj: Any) -> Any:
+        return None
+
+
+class Statistics(Wrapper):
+    """Wall-clock times mean nothing in another process, so an episode's clock starts again."""
+
+    def __init__(self, cls: type) -> None:
+        super().__init__(cls)
+        self.skip |= {"episode_start_time", "episode_start_times", "time_queue"}
+
+    def done(self, obj: Any) -> None:
+        if isinstance(obj, gymnasium.Env):
+            obj.episode_start_time = time.perf_counter()
+        else:
+            obj.episode_start_times = np.full(obj.num_envs, time.perf_counter())
+
+
+class AsyncVector(Adapter):
+    """Each worker packs its own environment. The methods called here are those of `rlstash.gym.Resumable`."""
+
+    kind = "gymnasium.AsyncVectorEnv"
+    opaque = True
+    skip = SETTINGS | {"env_fns", "shared_memory", "copy", "context", "daemon", "worker", "max_concurrency", "closed"}
+    skip |= {"observations", "parent_pipes", "processes", "error_queue", "_state", "autoreset_mode", "observation_mode"}
+
+    def why_not(self, obj: Any) -> str | None:
+        if obj.closed or None in obj.parent_pipes:
+            return "this AsyncVectorEnv is closed, or has lost a worker"
+        if obj._state.value != "default":
+            return f"this AsyncVectorEnv has a call in flight. Call {obj._state.value}_wait() first"
+        if not all(obj.call("has_wrapper_attr", "_rlstash_get_state")):
+            return f"its environments live in worker processes. {WRAP} in each function that makes one"
+        return None
+
+    def info(self, obj: Any) -> Any:
+        return f"{obj.num_envs} environments with {obj.autoreset_mode.value} autoreset"
+
+    def check(self, obj: Any, saved: Saved) -> Iterator[str]:
+        if saved.info != self.info(obj):
+            yield f"stored {saved.info}, but the target has {self.info(obj)}"
+        elif why := self.why_not(obj):
+            yield why
+
+    def get(self, obj: Any) -> Any:
+        if why := self.why_not(obj):
+            raise UnsupportedState(why)
+        observations = gymnasium.vector.utils.iterate(obj.observation_space, copy.deepcopy(obj.observations))
+        return {
+            "envs": self.call(obj, "_rlstash_get_state"),
+            "autoreset": self.call(obj, "_rlstash_autoreset") if obj.autoreset_mode.name == "NEXT_STEP" else None,
+            "observations": list(observations),
+        }
+
+    def extra(self, obj: Any) -> dict[str, Any] | None:
+        return attributes(obj, self.skip)
+
+    def set(self, obj: Any, state: Any) -> None:
+        self.call(obj, "_rlstash_set_state", state["envs"])
+        # Only a step can set a worker's autoreset flag and last observation. The first one clears a flag left set.
+        never = [False] * obj.num_envs
+        for flags in never, state["autoreset"] or never:
+            self.call(obj, "_rlstash_fake_step", state["observations"], flags)
+            self.send(obj, [("step", None)] * obj.num_envs)
 
     def set_extra(self, obj: Any, extra: dict[str, Any]) -> None:
         set_attributes(obj, extra)
+
+    def call(self, obj: Any, name: str, *columns: Any) -> list[Any]:
+        """As `obj.call`, but each worker gets its own arguments."""
+        return self.send(obj, [("_call", (name, [each[i] for each in columns], {})) for i in range(obj.num_envs)])
+
+    def send(self, obj: Any, messages: list[Any]) -> list[Any]:
+        for pipe, message in zip(obj.parent_pipes, messages, strict=True):
+            pipe.send(message)
+        results, successes = zip(*[pipe.recv() for pipe in obj.parent_pipes], strict=True)
+        obj._raise_if_errors(successes)
+        for index, result in enumerate(results):
+            if isinstance(result, Exception):
+                raise type(result)(f"in worker {index}, {result}")
+        return list(results)
+
+
+def _first(value: Any) -> Any:
+    while type(value) in (list, tuple, dict) and value:
+        value = next(iter(value.values() if type(value) is dict else value))
+    return value
+
+
+def _is_unmakeable(value: Any) -> bool:
+    cls = type(_first(value))
+    if registry.data_tag(cls) is not None:
+        return False
+    adapter = registry.adapter_for(cls)
+    return not (adapter.rebuilds or isinstance(adapter, Code | Arrays))
 
 
 def adapter_for(cls: type) -> Adapter | None:
     if issubclass(cls, gymnasium.Space):
         return Space()
-    if issubclass(cls, EnvSpec | WrapperSpec):
+    if issubclass(cls, EnvSpec | WrapperSpec) or comes_from(cls, "gymnasium.envs.mujoco.mujoco_rendering"):
         return Code()
-    if issubclass(cls, gymnasium.Env | gymnasium.vector.VectorEnv):
-        own = methods_of(cls)
-        return EnvWithMethods(own.kind, own.read, own.write) if own else Env(cls)
-    return None
+    if issubclass(cls, gymnasium.vector.AsyncVectorEnv):
+        return AsyncVector()
+    if any(
+        base.__name__ == "RecordEpisodeStatistics" and comes_from(base, "gymnasium.wrappers") for base in cls.__mro__
+    ):
+        return Statistics(cls)
+    if issubclass(cls, gymnasium.Wrapper | gymnasium.vector.VectorEnv):
+        return Wrapper(cls)
+    return Env(cls) if issubclass(cls, gymnasium.Env) else None
