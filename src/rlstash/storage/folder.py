@@ -45,12 +45,14 @@ class Folder(Storage):
             self._make(folder)
             try:
                 _write(temporary, parts, durable)
-                _publish(temporary, path, parts)
+                published = _publish(temporary, path, parts)
             finally:
                 with suppress(OSError):  # collection clears what is left
                     os.unlink(temporary)
-            if durable:
+            if durable:  # even if the name was taken: by an earlier try, perhaps, which failed right here
                 sync_folder(folder)
+            if not published:
+                raise FileExistsError(errno.EEXIST, "File exists", path)
 
     def read(self, name: str, start: int = 0, size: int | None = None) -> bytes:
         with _translated("read", self._path(name)), self.open(name) as file:
@@ -187,8 +189,12 @@ def _write(path: str, parts: Sequence[Buffer], durable: bool) -> None:
             written = _transfer(lambda some: os.write(descriptor, some[0]), views)
         if written != sum(map(len, views)):
             raise OSError(errno.EIO, "Short write")
-        if durable:
+        if durable and written:  # an empty file is only a name
             sync_file(descriptor)
+    except OSError:
+        with suppress(OSError):
+            os.unlink(path)
+        raise
     finally:
         os.close(descriptor)
 
@@ -206,25 +212,25 @@ def _transfer(move: Callable[[builtins.list[memoryview]], int], buffers: Sequenc
     return total
 
 
-def _publish(temporary: str, path: str, parts: Sequence[Buffer]) -> None:
-    """Give a finished file its name, unless that is taken."""
+def _publish(temporary: str, path: str, parts: Sequence[Buffer]) -> bool:
+    """Give a finished file its name, and say whether that was free."""
     try:
         os.link(temporary, path)
     except FileExistsError:
-        if not _same_file(temporary, path):  # NFS can report a failure after it succeeded
-            raise
+        return _same_file(temporary, path)  # NFS can report a failure after it succeeded
     except OSError as error:
         if error.errno not in _UNSUPPORTED:
             raise
         with _guard(path):
             if os.path.lexists(path):
-                raise FileExistsError(errno.EEXIST, "File exists", path) from None
+                return False
             try:
                 os.rename(temporary, path)
             except OSError as error:
                 if error.errno not in _UNSUPPORTED:
                     raise
                 _write(path, parts, durable=True)  # a mount without renames shows a file only once it is closed
+    return True
 
 
 def _same_file(one: str, other: str) -> bool:

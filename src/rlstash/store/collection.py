@@ -9,7 +9,7 @@ from functools import cache
 
 from rlstash.errors import CorruptCheckpoint, StorageError, WriterConflict
 from rlstash.storage import Storage
-from rlstash.store.format import Id, encode
+from rlstash.store.format import Id
 from rlstash.store.history import File, History, file
 from rlstash.store.pins import HOLD_SECONDS, token
 from rlstash.store.retention import DAMAGED, SET_ASIDE, reasons
@@ -47,8 +47,9 @@ def gc(storage: Storage, *, set_aside: bool = False, dry_run: bool = False) -> C
     if dry_run:
         return _Collection(History(storage), ages(storage), set_aside, dry_run=True, measure=True).run()
     # This write tells the store's time, refreshes an NFS listing, and makes a killed writer's last manifest durable.
+    # It is empty, so that it fits on a full disk.
     history, probe = History(storage), file(_PROBE, "doom", token())
-    storage.create(probe.name, [encode(None)])
+    storage.create(probe.name, [])
     try:
         age = ages(storage, lambda: storage.stat(probe.name).time)
         return _Collection(history, age, set_aside, measure=True).run(relist=True)
@@ -135,8 +136,7 @@ class _Collection:
             if (each.id not in alive and each.id != _PROBE) or self.age(each) > HOLD_SECONDS:
                 litter.append(each)
         for each in files["tmp"]:
-            writers = any(kind in each.name for kind in (".manifest.", ".base.", ".done.", ".claim."))
-            if (writers and each.id[0] < self.first.epoch) or self.age(each) > HOLD_SECONDS:
+            if (".manifest." in each.name and each.id[0] < self.first.epoch) or self.age(each) > HOLD_SECONDS:
                 litter.append(each)
         return litter
 

@@ -74,7 +74,9 @@ class History:
         for each in sorted(filter(None, self._parsed.values())):
             self.files[each.kind].append(each)
         self.manifests = {each.id: each for each in self.files["manifest"]}
-        self.last_claim = max((each[-1].id[0] for each in self.files.values() if each), default=0)
+        # A half-written claim must not count: an old writer looks only at the epoch right after its own.
+        claimed = (each.id[0] for kind in ("claim", "base", "manifest") for each in self.files[kind][-1:])
+        self.last_claim = max(claimed, default=0)
 
     def again(self) -> "History":
         return History(self.storage, self)

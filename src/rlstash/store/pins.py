@@ -33,8 +33,10 @@ def add_score(storage: Storage, manifest: File, metrics: dict[str, float]) -> No
 def add_tag(storage: Storage, manifest: File, name: str) -> None:
     history = History(storage)
     new = _pin(history, manifest, "tag", (key(name),), name)
+    if (history := history.again()).tags().get(key(name)) != new:  # the first listing was stale
+        new = _pin(history, manifest, "tag", (key(name),), name)
     for old in history.files["tag"]:
-        if old.fields[0] == key(name) and old.number < new.number:
+        if old.fields[0] == key(name) and (old.number, old.id) < (new.number, new.id):
             storage.delete(old.name, durable=True)
 
 
@@ -95,7 +97,7 @@ class Lease:
                 self._storage.delete(each.name)
 
 
-def survives(history: History, manifest: File, patience: float = 0) -> bool:
+def survives(history: History, manifest: File, patience: float = _DOOM_PATIENCE_SECONDS) -> bool:
     """Say whether a checkpoint that was just pinned is safe. `patience` waits for a collector to decide."""
     deadline = time.monotonic() + patience
     while (history := history.again()).pinned("doom", manifest.id):
@@ -133,7 +135,7 @@ def _pin(history: History, manifest: File, kind: str, fields: tuple[str, ...], v
         with suppress(FileExistsError):
             storage.create(pin.name, [encode(value)])
             break
-    if not survives(history, manifest, _DOOM_PATIENCE_SECONDS):
+    if not survives(history, manifest):
         with suppress(StorageError):  # collection clears it too
             storage.delete(pin.name)
         raise gone(storage, manifest)

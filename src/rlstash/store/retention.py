@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from rlstash.errors import CorruptCheckpoint
 from rlstash.store.format import Id, Keep
-from rlstash.store.history import File, History, replaced
+from rlstash.store.history import File, History, file, replaced
 from rlstash.store.pins import CURSOR_SECONDS, HOLD_SECONDS
 
 SET_ASIDE, DAMAGED = "set aside", "damaged"
@@ -17,6 +17,7 @@ def reasons(history: History, age: Callable[[File], float]) -> dict[Id, list[str
     metrics = {}
     for id, manifest in history.manifests.items():
         try:
+            metrics[id] = history.head(manifest).metrics  # a damaged score does not cost it its place
             metrics[id] = history.metrics(manifest)
         except CorruptCheckpoint:
             why[id].append(DAMAGED)
@@ -27,8 +28,8 @@ def reasons(history: History, age: Callable[[File], float]) -> dict[Id, list[str
 
     sound = [each for each in history.lineage if each.id in metrics]
     # A writer that is still starting may not have seen its predecessor's very last save.
-    views = [sound, sound[:-1]] if history.last_claim > history.epoch else [sound]
-    for view in views:
+    starting = history.last_claim > history.epoch
+    for view in [sound, sound[:-1]] if starting else [sound]:
         old = replaced(view)
         steps = {each.id: each.number for each in view if each.id not in old}
         for id, rule in apply(history.start[1].keep, steps, metrics):
@@ -43,6 +44,8 @@ def reasons(history: History, age: Callable[[File], float]) -> dict[Id, list[str
     for id, rule in pins:
         if id in why:
             why[id].append(rule)
+    if starting and age(file((history.last_claim, 0), "claim")) < HOLD_SECONDS:  # it may go on from any of them
+        why.update((id, [*rules, "a writer is starting"]) for id, rules in why.items() if rules in ([], [SET_ASIDE]))
     return {id: list(dict.fromkeys(rules)) for id, rules in why.items()}
 
 

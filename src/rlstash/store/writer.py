@@ -7,16 +7,17 @@ import warnings
 import weakref
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import NamedTuple, Protocol
 
-from rlstash.errors import Error, WriterConflict
+from rlstash.errors import Error, StorageError, WriterConflict
 from rlstash.storage import Storage
-from rlstash.store.changes import Blob, Memory
+from rlstash.store.changes import Blob
 from rlstash.store.collection import collect
 from rlstash.store.format import Base, Body, Head, Keep, Tree, encode, encode_manifest
 from rlstash.store.history import File, History, file, stem
 from rlstash.store.packing import Packer, Save
-from rlstash.store.pins import exists, token
+from rlstash.store.pins import exists, gone, survives, token
 from rlstash.threads import at_exit, spawn
 
 log = logging.getLogger("rlstash")
@@ -77,11 +78,11 @@ class Writer:
             if self.storage.read(file((epoch, 0), "claim").name) != encode(self._token):  # else an earlier try landed
                 return False
         self.history = self.history.again()
+        self.newest: File | None = self.history.lineage[-1] if self.history.lineage else None
         self.epoch, self._sequence = epoch, 0
         self._base: Base | None = None
         self._packer = Packer(self.storage)  # shares nothing with other epochs, so no old writer can delete from it
         self._trust_hints = self._untidy = self._finished = self._spent = False
-        self.newest: File | None = self.history.lineage[-1] if self.history.lineage else None
         return True
 
     def _renew(self) -> None:
@@ -95,9 +96,9 @@ class Writer:
         self.wait()
         if self._spent:
             self._renew()
-        self._check_epoch()
         if self._base is not None:
             self.history = self.history.again()
+        self._check_epoch()
         self._trust_hints = False  # the caller is about to restore
         return self.history
 
@@ -118,6 +119,14 @@ class Writer:
         if self._finished:
             self.storage.delete(file((self.epoch, 0), "done").name, durable=True)
             self._finished = False
+
+    def rewind(self, last: File) -> None:
+        """`begin` from `last`, unless a collector is about to take it. The claim serves as the pin."""
+        if last != self.history.lineage[-1]:
+            self._renew()
+            if last not in self.history.lineage or not survives(self.history, last):
+                raise gone(self.storage, last)
+        self.begin(last)
 
     def save(self, step: int, trees: Mapping[str, Snapshot], notes: Notes, *, scan: bool = False) -> None:
         """Copy the trees' blobs, and commit them in the background. `scan` ignores ring hints."""
@@ -180,13 +189,18 @@ class Writer:
             parts = encode_manifest(head, Body(trees, notes.environment, notes.parent, contents))
         except BaseException as error:
             save.discard()
+            self._blame_takeover(error)
             error.add_note(f"Step {manifest.number} was not saved. Earlier checkpoints are unharmed.")
             raise
         try:
             self.storage.create(manifest.name, parts)
-        except BaseException:
-            # It may have landed, and then a collector may take the last commit's packs. So reuse neither's.
-            self._packer.memory = Memory()
+            self._check_epoch()
+        except BaseException as error:
+            self._spent = True  # it may have landed, or land yet: the next epoch's base settles whether it counts
+            with suppress(StorageError):  # a successor takes the packs of a save in flight for litter
+                if self._lost and not all(exists(self.storage, pack) for pack in head.packs):
+                    self.storage.delete(manifest.name)
+            self._blame_takeover(error)
             raise
         replacing = self.newest is not None and self.newest.number >= manifest.number
         self.newest = manifest
@@ -197,7 +211,6 @@ class Writer:
             "being written anew from the live state. `rlstash verify` lists the sound checkpoints."
             for name in save.damaged.values()
         ]
-        self._check_epoch()
         if self._keep is not None or replacing or untidy:
             self._collect(manifest, retain=True)
 
@@ -211,8 +224,15 @@ class Writer:
             self._untidy = True
             log.warning("Could not clear old files; the next save tries again. %s", failures[0])
 
+    def _blame_takeover(self, error: BaseException) -> None:
+        """A write fails when a successor clears its half-written file, and then the takeover is the news."""
+        if isinstance(error, StorageError):
+            with suppress(StorageError):
+                self._check_epoch()
+
     def _check_epoch(self) -> None:
-        self._lost = self._lost or exists(self.storage, file((self.epoch + 1, 0), "claim").name)
+        successor = file((self.epoch + 1, 0), "claim")
+        self._lost = self._lost or self.history.last_claim > self.epoch or exists(self.storage, successor.name)
         if self._lost:
             raise WriterConflict(
                 f"Another writer has taken over {self.storage.url!r}, so this Run saves no more. Use the newer Run, "
