@@ -11,9 +11,10 @@ import numpy as np
 
 from rlstash.errors import UnsupportedState
 from rlstash.tree import memory, rings
-from rlstash.tree.adapter import HINT, Adapter, Code
+from rlstash.tree.adapter import HINT, Adapter, Code, Value
 from rlstash.tree.memory import NUMPY, Arrays, Window
 from rlstash.tree.nodes import (
+    FACTORIES,
     MAPS,
     MAX_DEPTH,
     QUEUES,
@@ -28,15 +29,14 @@ from rlstash.tree.nodes import (
     join,
     show,
 )
-from rlstash.tree.registry import adapter_for, data_tag, handlers
+from rlstash.tree.registry import adapter_for, data_tag, handlers, is_registered
 from rlstash.tree.values import VALUES, value_kind
 
 INLINE_BYTES = 16 << 10
-FACTORIES = {cls.__name__: cls for cls in (int, float, bool, str, list, set, dict)}  # of a defaultdict
 _LOW, _HIGH = -(1 << 63), 1 << 64
 _AS_IS = frozenset({NoneType, bool, float})
+_TEXT = frozenset({str})
 _dtype_codes: dict[np.dtype[Any], str] = {}
-_new_blob = partial(tuple.__new__, Blob)
 
 
 def capture(state: Any) -> Snapshot:
@@ -78,7 +78,8 @@ class _Capture:
         self.depth += 1
         if self.depth > MAX_DEPTH:
             raise self.refuse(path[:100] + "...", f"it is more than {MAX_DEPTH} levels deep. Flatten it into lists")
-        nodes, met = [], self.met
+        nodes: list[Any] = []
+        met, blobs, ndarray, new = self.met, self.blobs, np.ndarray, tuple.__new__
         prefix = path and path + "/"
         for key, value in zip(keys, values, strict=False):
             cls = type(value)
@@ -86,6 +87,14 @@ class _Capture:
                 nodes.append(value)
             elif id(value) in met:
                 nodes.append(self.link(value))
+            elif cls is ndarray and value.flags.c_contiguous and (code := _dtype_codes.get(value.dtype)):
+                node = ["array", len(blobs), code, [*value.shape], {}]
+                name = f"{prefix}{key}"
+                blobs.append(new(Blob, (name if name.isascii() else _text(name), value, None)))
+                met[id(value)] = node, value
+                nodes.append(node)
+                if value.base is not None:
+                    self.has_views = True
             else:
                 nodes.append((handlers.get(cls) or _handler(cls))(self, value, f"{prefix}{key}"))
         self.depth -= 1
@@ -144,16 +153,21 @@ class _Capture:
         return node
 
     def mapping(self, value: Any, path: str) -> Any:
-        tag, factory = type(value).__name__, getattr(value, "default_factory", None)
-        node = [tag, factory.__name__ if tag == "defaultdict" and factory in FACTORIES.values() else None, None, None]
+        tag = type(value).__name__
+        node: list[Any] = [tag, None, None, None]
         self.met[id(value)] = node, value
         if tag in SPACES:
             value = vars(value)
+        elif tag == "defaultdict" and (factory := value.default_factory):
+            node[1] = factory.__name__ if factory in FACTORIES.values() else "code"
         if HINT in value:
             value = {key: item for key, item in value.items() if key != HINT}
-        keys = list(value)
-        node[2] = self.children(keys if _flat(keys) else map(_label, keys), list(value.values()), path)
-        node[3] = keys if _flat(keys) else self.children(map("<key {}>".format, range(len(keys))), keys, path)
+        node[3] = keys = [*value]
+        if _flat(keys):
+            node[2] = self.children(keys, [*value.values()], path)
+        else:
+            node[2] = self.children(map(_label, keys), [*value.values()], path)
+            node[3] = self.children(map("<key {}>".format, range(len(keys))), keys, path)
         return node
 
     def namedtuple(self, value: Any, path: str) -> Any:
@@ -165,7 +179,7 @@ class _Capture:
     def object(self, adapter: Adapter, obj: Any, path: str) -> Any:
         info = {"kind": adapter.kind, "class": class_name(type(obj))}
         node = ["object", info, None, None]
-        if not (adapter.immutable and adapter.rebuilds and adapter.kind != "object"):
+        if not isinstance(adapter, Value):
             self.met[id(obj)] = node, obj
         try:
             state, extra, more = adapter.get(obj), adapter.extra(obj), adapter.info(obj)
@@ -202,17 +216,6 @@ class _Capture:
             _dtype_codes[dtype] = code
         return code
 
-    def ndarray(self, array: np.ndarray, path: str) -> Any:
-        code = _dtype_codes.get(array.dtype)
-        if code is None or not array.flags.c_contiguous or not path.isascii():
-            return self.array(NUMPY, array, path)
-        node = ["array", len(self.blobs), code, [*array.shape], {}]
-        self.blobs.append(_new_blob((path, array, None)))
-        self.met[id(array)] = node, array
-        if array.base is not None:
-            self.has_views = True
-        return node
-
     def array(self, arrays: Arrays, array: Any, path: str) -> Any:
         if arrays.kind == "numpy" and array.dtype == object:
             node = ["objects", list(array.shape), None]
@@ -221,18 +224,22 @@ class _Capture:
             return node
         try:
             flags, dtype, data = arrays.flags(array), arrays.dtype(array), arrays.host(array)
-        except UnsupportedState as error:
+        except (UnsupportedState, RuntimeError, TypeError) as error:
             raise self.refuse(path, str(error)) from error
-        if data is None:
-            data = Window(array, arrays)
-        elif not data.flags.c_contiguous:
-            if axes := memory.dense_axes(data):
-                flags["axes"], data = axes, data.transpose(axes)
+        code, shape = _dtype_codes.get(dtype) or self.dtype(dtype, path), arrays.shape(array)
+        if data is None or not data.flags.c_contiguous:
+            span = arrays.span(array) if data is None else NUMPY.span(data)
+            axes = memory.dense_axes(span, shape, dtype.itemsize) if span else None
+            if axes and axes != sorted(axes):
+                flags["axes"] = axes
+            if data is None:
+                data = Window(array.permute(axes) if "axes" in flags else array, arrays)
+            elif axes:
+                data = data.transpose(axes)
             else:
                 data = data.copy() if data.nbytes <= memory.SMALL else Window(data)
-        code = _dtype_codes.get(dtype) or self.dtype(dtype, path)
-        node = ["array", len(self.blobs), code, [*arrays.shape(array)], flags]
-        self.blobs.append(_new_blob((_text(path), data, None)))
+        node = ["array", len(self.blobs), code, [*shape], flags]
+        self.blobs.append(Blob(_text(path), data))
         self.met[id(array)] = node, array
         self.has_views = True
         if (grad := arrays.grad(array)) is not None:
@@ -266,7 +273,9 @@ class _Capture:
             node = entry[0]
             path, data, _ = self.blobs[node[1]]
             if axes := node[4].pop("axes", None):  # rows must be contiguous in the blob
-                data = Window(data.transpose(np.argsort(axes)))
+                data = (
+                    Window(entry[1], data.arrays) if type(data) is Window else Window(data.transpose(np.argsort(axes)))
+                )
             self.blobs[node[1]] = Blob(path, data, (len(array), added()))
 
 
@@ -279,8 +288,6 @@ def _handler(cls: type) -> Any:
         handler = _with(_Capture.value, value_kind(cls))
     elif tag is not None:
         handler = getattr(_Capture, {"": "scalar", "scalar": "numpy_scalar"}.get(tag, tag))
-    elif cls is np.ndarray:
-        handler = _Capture.ndarray
     elif hasattr(cls, "__rlstash_reference__"):
         handler = _Capture.reference
     elif isinstance(adapter := adapter_for(cls), Code):
@@ -303,7 +310,7 @@ def _span(array: Any) -> memory.Span | None:
 def _flat(items: list[Any]) -> bool:
     """Whether the items can be stored as they are, judged without a Python loop."""
     kinds = set(map(type, items))
-    if kinds == {str}:
+    if kinds == _TEXT:
         return "".join(items).isascii()
     return kinds <= _AS_IS or (kinds == {int} and min(items) >= _LOW and max(items) < _HIGH)
 
@@ -332,7 +339,7 @@ def _owner(obj: Any, name: str) -> tuple[Any, str]:
 def _warn_if_lost(item: Any, tag: str, path: str) -> None:
     """Records pile up as a run goes, so a fresh target will lack them: say so now, and not at the resume."""
     cls = type(item)
-    if not adapter_for(cls).rebuilds and (tag != "list" or dataclasses.is_dataclass(cls)):
+    if not (adapter_for(cls).rebuilds or is_registered(cls)) and (tag != "list" or dataclasses.is_dataclass(cls)):
         warnings.warn(
             f"{show(path)} holds {cls.__name__} instances. They are saved, but a resume can rebuild those that a "
             f"fresh state lacks only with your permission: call rlstash.register({cls.__name__}).",

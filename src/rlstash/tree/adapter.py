@@ -1,5 +1,6 @@
 """How live objects are read and refilled: the interface that `adapters/` builds on, and the general cases."""
 
+import contextlib
 import functools
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
@@ -39,6 +40,9 @@ class Adapter:
     rebinds = False  # small arrays are replaced, not filled, since they may be constants that others hold
     prepare: Callable[[Any, Saved], None] | None = None  # as a method: runs before the children are restored
 
+    def skips(self, key: str) -> bool:
+        return key in self.skip
+
     def info(self, obj: Any) -> Any:
         """Fresh scalars, lists and dicts for `check` and `new`."""
         return None
@@ -48,7 +52,7 @@ class Adapter:
         return attributes(obj, self.skip)
 
     def extra(self, obj: Any) -> dict[str, Any] | None:
-        """More state, which `load` leaves out. Entries that are plain data come to `set_extra` as copies."""
+        """More state, which `load` leaves out."""
         return None
 
     def rings(self, obj: Any) -> Iterable[tuple[Any, int]]:
@@ -69,7 +73,8 @@ class Adapter:
     def set(self, obj: Any, state: Any) -> Any:
         set_attributes(obj, state)
         for name in attributes(obj, self.skip).keys() - state.keys():
-            if hasattr(type(obj), name):  # the saved object fell back on its class: a default or a cached property
+            # The saved object fell back on its class: a default, or a cached property.
+            if hasattr(type(obj), name) and not self.skips(name) and not callable(getattr(obj, name)):
                 object.__delattr__(obj, name)
 
     def set_extra(self, obj: Any, extra: dict[str, Any]) -> None:
@@ -140,6 +145,9 @@ class Methods(Adapter):
         return state
 
     def set(self, obj: Any, state: Any) -> Any:
+        if self.skip and isinstance(state, dict):
+            with contextlib.suppress(AttributeError):  # a rebuilt object has no entries of its own yet
+                state |= {key: value for key, value in self.read(obj).items() if key in self.skip}
         self.write(obj, state)
 
     def new(self, cls: Any, info: Any) -> Any:

@@ -112,10 +112,14 @@ def overlaps(spans: list[tuple[Span, Any]]) -> list[list[tuple[Span, Any]]]:
     return [group for group in groups if len(group) > 1]
 
 
-def dense_axes(array: np.ndarray) -> list[int] | None:
-    """The order of axes in which an array that is not C-contiguous becomes so, if there is one."""
-    axes = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
-    return axes if array.transpose(axes).flags.c_contiguous else None
+def dense_axes(span: Span, shape: tuple[int, ...], itemsize: int) -> list[int] | None:
+    """The order of axes in which an array is C-contiguous, if there is one."""
+    axes = sorted(range(len(shape)), key=lambda axis: -span.strides[axis])
+    for axis in reversed(axes):
+        if shape[axis] > 1 and span.strides[axis] != itemsize:
+            return None
+        itemsize *= shape[axis]
+    return axes
 
 
 def _blocks(shape: tuple[int, ...], start: int, stop: int) -> Iterator[tuple[Any, ...]]:

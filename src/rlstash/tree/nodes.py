@@ -35,6 +35,7 @@ QUEUES: dict[str, Any] = {cls.__name__: cls for cls in (Queue, LifoQueue, Priori
 SEQUENCES: dict[str, Any] = {cls.__name__: cls for cls in (list, tuple, set, frozenset, deque)} | QUEUES
 SPACES: dict[str, Any] = {cls.__name__: cls for cls in (SimpleNamespace, Namespace)}
 MAPS: dict[str, Any] = {cls.__name__: cls for cls in (dict, OrderedDict, Counter, defaultdict)} | SPACES
+FACTORIES = {cls.__name__: cls for cls in (int, float, bool, str, list, set, dict, deque, Counter)}  # of a defaultdict
 SCALARS = frozenset({NoneType, bool, int, float, str, bytes})
 
 _FIELDS: dict[str, tuple[Any, ...]] = {
@@ -119,7 +120,7 @@ def encode_dtype(dtype: np.dtype[Any]) -> Any:
     if dtype.subdtype:
         return {"base": encode_dtype(dtype.base), "shape": list(dtype.shape)}
     if dtype.names is not None and dtype.fields is not None:
-        fields = [[name, encode_dtype(dtype.fields[name][0]), dtype.fields[name][1]] for name in dtype.names]
+        fields = [[name, encode_dtype(dtype.fields[name][0]), *dtype.fields[name][1:]] for name in dtype.names]
         return {"fields": fields, "itemsize": dtype.itemsize, "aligned": dtype.isalignedstruct}
     if dtype.type.__module__ == "ml_dtypes":
         return dtype.name
@@ -133,11 +134,15 @@ def decode_dtype(code: Any) -> np.dtype[Any]:
         return _simple_dtype(code)
     if "base" in code:
         return np.dtype((decode_dtype(code["base"]), tuple(code["shape"])))
-    spec: Any = {"itemsize": code["itemsize"], "aligned": code["aligned"], "names": [], "formats": [], "offsets": []}
-    for name, inner, offset in code["fields"]:
-        spec["names"].append(name)
-        spec["formats"].append(decode_dtype(inner))
-        spec["offsets"].append(offset)
+    fields = code["fields"]
+    spec: Any = {
+        "names": [field[0] for field in fields],
+        "formats": [decode_dtype(field[1]) for field in fields],
+        "offsets": [field[2] for field in fields],
+        "titles": [field[3] if len(field) > 3 else None for field in fields],
+        "itemsize": code["itemsize"],
+        "aligned": code["aligned"],
+    }
     dtype: np.dtype[Any] = np.dtype(spec)
     return dtype
 

@@ -144,19 +144,21 @@ def node_children(reader: Reader, node: Any) -> Children:
     )
 
 
-def find_node(reader: Reader, part: str | None) -> Any:
+def open_part(structure: Any, part: str | None) -> tuple[Reader, Any]:
+    """A reader for the structure, and the node at `part`."""
+
     def children(node: Any) -> Children:
         with distrust():
             return node_children(reader, node)
 
-    return find(reader.root, part, children)
+    with distrust():
+        reader = Reader(structure)
+    return reader, find(reader.root, part, children)
 
 
 def outline(structure: Any, part: str | None = None) -> list[Entry]:
     """Every leaf, without reading any blob. Paths start at the part."""
-    with distrust():
-        reader = Reader(structure)
-    root = find_node(reader, part)
+    reader, root = open_part(structure, part)
     with distrust():
         leaves = _leaves(root, "", lambda node: node_children(reader, node), lambda node: id(reader.resolve(node)[1]))
         return [_entry(reader, path, node) for path, node in leaves]

@@ -1,7 +1,7 @@
 """Where each stored array goes: into the target's own memory where that is safe, else into a new array."""
 
 import math
-from collections.abc import Callable
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,13 +33,15 @@ class Place:
     blob: int
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
+    nbytes: int
     flags: dict[str, Any]
     arrays: Arrays
     path: str
     offers: list[Offer] = field(default_factory=list)
     kept: Offer | None = None
     array: Any = None
-    overlapping: bool = False
+    overlapping: bool = False  # another array writes the same bytes
+    covered: bool = False  # it is a new view of another array, and needs no reading
 
     @classmethod
     def of(cls, node: Any, arrays: Arrays, path: str) -> "Place":
@@ -48,34 +50,45 @@ class Place:
             raise ValueError(f"bad shape or blob at {show(path)}")
         if "axes" in flags and sorted(flags["axes"]) != list(range(len(shape))):
             raise ValueError(f"bad axes at {show(path)}")
-        return cls(blob, raw_dtype(code), tuple(shape), flags, arrays, path)
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        dtype = raw_dtype(code)
+        return cls(blob, dtype, tuple(shape), math.prod(shape) * dtype.itemsize, flags, arrays, path)
 
     @property
     def target(self) -> Any:
         offer = self.kept or next((offer for offer in self.offers if offer.arrays.kind == self.arrays.kind), None)
         return offer.array if offer else None
 
-    def fits(self, offer: Offer) -> bool:
-        return offer.arrays.shape(offer.array) == self.shape and offer.arrays.dtype(offer.array) == self.dtype
+    def compare(self, offer: Offer) -> list[str]:
+        dtype, shape = offer.arrays.dtype(offer.array), offer.arrays.shape(offer.array)
+        if shape == self.shape and dtype == self.dtype:
+            return []
+        return [f"{show(offer.path)}: stored {self.dtype} {self.shape}, but the target has {dtype} {shape}"]
+
+    def allocate(self) -> None:
+        self.array = (
+            self.kept.array if self.kept else self.arrays.empty(self.dtype, self.shape, self.flags, self.target)
+        )
+
+    def host(self) -> Any:
+        """The destination as a NumPy array whose C order is the blob's, or None if it is on a device."""
+        host = (NUMPY if isinstance(self.array, np.ndarray) else self.arrays).host(self.array)
+        return host.transpose(self.flags["axes"]) if host is not None and "axes" in self.flags else host
+
+    def finish(self, grad: Any) -> Any:
+        return self.arrays.finish(self.array, self.flags, self.target, grad)
 
 
-def choose(places: list[Place], copy_budget: float) -> list[str]:
+def choose(places: list[Place], rings: set[int], copy_budget: float) -> list[str]:
     """Decide which of the target's arrays are filled in place. Returns the reasons why the restore cannot be done."""
+    problems: list[str] = []
     spans: list[tuple[Span, Any]] = []
-    wanted: dict[int, int] = {}
     for place in sorted(places, key=lambda place: place.nbytes):
-        for array in {id(offer.array) for offer in place.offers}:
-            wanted[array] = wanted.get(array, 0) + 1
+        for offer in place.offers:
+            if id(offer.array) in rings:
+                problems += place.compare(offer)
+                offer.pinned = not offer.lent
         for offer in sorted(place.offers, key=lambda offer: not offer.pinned):
-            if (
-                offer.arrays.kind != place.arrays.kind
-                or not place.fits(offer)
-                or not offer.arrays.writable(offer.array)
-            ):
+            if offer.arrays.kind != place.arrays.kind or not offer.arrays.writable(offer.array) or place.compare(offer):
                 continue
             if offer.lent and not offer.pinned and place.nbytes <= copy_budget:
                 copy_budget -= place.nbytes
@@ -85,29 +98,26 @@ def choose(places: list[Place], copy_budget: float) -> list[str]:
                 place.kept = offer
                 spans += [(span, place)] if span else []
                 break
-    problems = [problem for group in memory.overlaps(spans) for problem in _untangle(group)]
+    for group in memory.overlaps(spans):
+        problems += _untangle(group)
+    roles = Counter(key for place in places for key in {id(offer.array) for offer in place.offers})
     for place in places:
-        kept = place.kept
-        if kept and not kept.pinned and place.nbytes <= memory.SMALL and wanted[id(kept.array)] > 1:
+        if place.kept and not place.kept.pinned and place.nbytes <= memory.SMALL and roles[id(place.kept.array)] > 1:
             place.kept = None  # one array in two roles, such as a constant that also serves as the first state
     return problems
 
 
 def _can_take(place: Place, offer: Offer, span: Span) -> bool:
-    steps = [abs(stride) for stride, length in zip(span.strides, place.shape, strict=True) if length > 1]
+    axes = place.flags.get("axes", range(len(place.shape)))
+    steps = [abs(span.strides[axis]) for axis in axes if place.shape[axis] > 1]
     if 0 in steps or span.high - span.low < place.nbytes:
-        return False  # broadcast: elements share memory
+        return False  # broadcast: its elements share memory
     if offer.pinned or place.nbytes > memory.SMALL or "view" in place.flags:
         return True
     if offer.rebinds and getattr(offer.array, "base", None) is None:
         return False
-    if span.high - span.low > place.nbytes:
-        return True  # a view of something that the tree does not hold
-    # Sums depend on the order in memory.
-    stored = [
-        abs(span.strides[axis]) for axis in place.flags.get("axes", range(len(place.shape))) if place.shape[axis] > 1
-    ]
-    return stored == sorted(stored, reverse=True)
+    # Sums depend on the order in memory. One with gaps is a view of something else, and must stay one.
+    return steps == sorted(steps, reverse=True) or span.high - span.low > place.nbytes
 
 
 def _untangle(group: list[tuple[Span, Place]]) -> list[str]:
@@ -118,14 +128,14 @@ def _untangle(group: list[tuple[Span, Place]]) -> list[str]:
         return (view[0], span.address - view[1]) if view and view[2] == span.strides else id(place)
 
     main = max(group, key=lambda item: (item[1].kept and item[1].kept.pinned, item[1].nbytes))
-    problems, pinned = [], {}
+    problems = []
+    pinned: dict[tuple[int, int], tuple[Span, Place]] = {}
     for span, place in group:
-        assert place.kept
-        if place.kept.pinned:
+        if place.kept and place.kept.pinned:
             other = pinned.setdefault((span.low, span.high), (span, place))
             if origin(*other) != origin(span, place):
                 problems.append(
-                    f"{show(place.kept.path)} is tied to {show(other[1].path)} in the target, but was not when saved"
+                    f"{show(place.kept.path)}: tied to {show(other[1].path)} in the target, but not when saved"
                 )
         elif origin(span, place) != origin(*main):
             place.kept = None
@@ -134,32 +144,49 @@ def _untangle(group: list[tuple[Span, Place]]) -> list[str]:
 
 
 def allocate(places: list[Place]) -> None:
-    for place in places:
-        if place.kept:
-            place.array = place.kept.array
-        else:
-            place.array = place.arrays.empty(place.dtype, place.shape, place.flags, place.target)
+    """Give each place its array. A new NumPy array that was saved as a view of another becomes one again."""
+    bases: dict[int, np.ndarray] = {}
+    for place in sorted(places, key=lambda place: -place.nbytes):
+        group, offset, strides = place.flags.get("view") or (None, 0, ())
+        span = None if group is None else memory.span(offset, place.shape, strides, place.dtype.itemsize)
+        if span and group in bases and not place.kept and place.arrays.kind == "numpy":
+            place.covered = span.low >= 0 and place.nbytes <= span.high - span.low and span.high <= len(bases[group])
+        if place.covered:
+            place.array = np.ndarray(place.shape, place.dtype, bases[group], offset, strides)
+            continue
+        place.allocate()
+        if span and (offset, span.high) == (0, place.nbytes) and place.arrays.kind == "numpy":
+            host = place.host()
+            if host.flags.c_contiguous:
+                bases.setdefault(group, host.reshape(-1).view(np.uint8))
 
 
 def read(places: list[Place], fill: Fill) -> None:
-    """Fill every array: one batch for all that can take their bytes directly."""
-    batch: list[tuple[int, int, np.ndarray]] = []
-    later: list[Callable[[], None]] = []
+    """Fill every array: in one batch those that can take their bytes directly, and the rest through windows."""
+    batch, windows = [], []
     for place in places:
-        if not place.nbytes:
+        if not place.nbytes or place.covered:
             continue
-        arrays = NUMPY if isinstance(place.array, np.ndarray) else place.arrays
-        host, axes = arrays.host(place.array), place.flags.get("axes")
+        host = place.host()
         if host is None:
-            window = Window(place.array.permute(axes) if axes else place.array, arrays)
+            axes = place.flags.get("axes")
+            windows.append((Window(place.array.permute(axes) if axes else place.array, place.arrays), place.blob))
+        elif host.flags.c_contiguous and not (place.overlapping and place.kept):
+            batch.append((place.blob, 0, host))
         else:
-            host = host.transpose(axes) if axes else host
-            if host.flags.c_contiguous and not (place.overlapping and place.kept):
-                batch.append((place.blob, 0, host))
-                continue
-            window = Window(host)
-        later.append(lambda window=window, blob=place.blob: window.fill(fill, blob))  # type: ignore[misc]
+            windows.append((Window(host), place.blob))
     if batch:
         fill(batch)
-    for step in later:
-        step()
+    for window, blob in windows:
+        window.fill(fill, blob)
+
+
+def lent_digests(places: list[Place]) -> list[int]:
+    """Hashes of the arrays that are handed back to the `load_state_dict` of the object that owns them."""
+    hosts = [place.host() for place in places if place.kept and place.kept.lent and not place.kept.pinned]
+    if not hosts:
+        return []
+    from xxhash import xxh3_64_intdigest
+
+    dense = (host for host in hosts if host is not None and host.flags.c_contiguous)
+    return [xxh3_64_intdigest(host.reshape(-1).view(np.uint8)) for host in dense]

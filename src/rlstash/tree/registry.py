@@ -87,6 +87,10 @@ def register(
     return cls
 
 
+def is_registered(cls: type) -> bool:
+    return any(base in _registered for base in cls.__mro__)
+
+
 def adapter_for(cls: type) -> Adapter:
     adapter = _cache.get(cls)
     if adapter is None:
@@ -113,7 +117,7 @@ def data_tag(cls: Any) -> str | None:
         return str(name)
     if any(_registered[base][0] for base in cls.__mro__ if base in _registered):
         return None
-    if issubclass(cls, tuple) and isinstance(getattr(cls, "_fields", None), tuple):
+    if issubclass(cls, tuple) and isinstance(getattr(cls, "_fields", None), tuple) and hasattr(cls, "_make"):
         return "namedtuple"
     if issubclass(cls, enum.Enum):
         return "enum"
@@ -166,6 +170,6 @@ def _has_native_state(cls: Any, base: Any) -> bool:
     pointers += (
         bool(cls.__dictoffset__) and not base.__dictoffset__ and (cls.__dictoffset__ > 0 or base.__itemsize__ > 0)
     )
-    if issubclass(cls, types.SimpleNamespace):
-        return False
+    if issubclass(cls, types.SimpleNamespace) or hasattr(cls, "n_sequence_fields"):  # the latter: C's named tuples
+        return base is tuple
     return bool(cls.__basicsize__ > base.__basicsize__ + pointers * _POINTER or cls.__itemsize__ > base.__itemsize__)

@@ -10,6 +10,8 @@ from rlstash.errors import UnsupportedState
 from rlstash.tree import memory
 from rlstash.tree.adapter import Adapter, Code, Frozen
 
+_SETTINGS = {"Device", "Mesh", "AbstractMesh", "Sharding", "PartitionSpec", "P", "PyTreeDef", "AbstractValue"}
+
 
 def _is_key(array: Any) -> bool:
     return bool(jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key))
@@ -113,12 +115,12 @@ class Nnx(Adapter):
     """A module, optimizer or stream of keys. They are mutable and share variables, so they are refilled in place."""
 
     kind = "flax.nnx"
-    strict = True
+
+    def skips(self, key: str) -> bool:
+        return key in self.skip or key.startswith(("_pytree__", "_object__"))
 
     def get(self, obj: Any) -> Any:
-        return {
-            name: value for name, value in super().get(obj).items() if not name.startswith(("_pytree__", "_object__"))
-        }
+        return {name: value for name, value in super().get(obj).items() if not self.skips(name)}
 
 
 class Variable(Adapter):
@@ -151,5 +153,5 @@ def adapter_for(cls: type) -> Adapter | None:
     params = getattr(cls, "__dataclass_params__", None)
     if jax.tree_util.is_tree_node(cls) and not (params and not params.frozen):
         return Pytree()
-    # Compiled functions, devices, meshes, shardings and the like.
-    return Code() if cls.__module__.partition(".")[0] in ("jax", "jaxlib") else None
+    own = {name for package, name in names if package in ("jax", "jaxlib")}
+    return Code() if own & _SETTINGS or (own and any("__call__" in vars(base) for base in cls.__mro__)) else None

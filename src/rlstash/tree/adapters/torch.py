@@ -181,6 +181,10 @@ class Module(Adapter):
                 found[prefix + name] = module._buffers.get(name)
         return found
 
+    def check(self, obj: Any, saved: Saved) -> Iterator[str]:
+        if any(parameter.is_meta for parameter in obj.parameters()):
+            yield "the module is on the meta device, where it can hold no values. Call to_empty() on it first"
+
     def expected(self, obj: Any, state: dict[Any, Any], keys: list[Any]) -> dict[Any, Any]:
         if len(state) == len(keys):
             return state
@@ -193,9 +197,6 @@ class Module(Adapter):
             for name, value in list(child._buffers.items()):
                 if value is None and prefix + name in state:
                     child._buffers[name] = state[prefix + name]
-            for name, value in list(child._parameters.items()):
-                if value is not None and value.is_meta and prefix + name in state:
-                    raise UnsupportedState("the module is on the meta device. Call to_empty() on it first")
         # Its own tensors are filled already and copy onto themselves for free. This runs its hooks for the rest.
         own = module.state_dict()
         full: Any = OrderedDict(own | state)
@@ -249,7 +250,7 @@ class Optimizer(Adapter):
         for group, pair in enumerate(zip(stored, mine, strict=True)):
             for index, (old, new) in enumerate(zip(*pair, strict=True)):
                 if old != new and None not in (old, new):
-                    yield f"parameter {index} of group {group} had shape {tuple(old)}, but the target's has {tuple(new)}"
+                    yield f"parameter {index} of group {group} had shape {tuple(old)}, not {tuple(new)}"
 
     def set(self, obj: Any, state: Any) -> None:
         moments = state.get("state", {})

@@ -1,0 +1,397 @@
+import argparse
+import array
+import copy
+import datetime as dt
+import enum
+import functools
+import io
+import itertools
+import logging
+import multiprocessing
+import queue
+import random
+import socket
+import sys
+import threading
+import uuid
+import weakref
+from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
+from decimal import Decimal
+from fractions import Fraction
+from pathlib import Path, PurePosixPath
+from types import SimpleNamespace
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as nps
+from tree_helpers import Stored, again
+
+import rlstash.errors
+from rlstash import tree
+from rlstash.errors import CorruptCheckpoint, StateMismatch, UnsupportedFormat, UnsupportedState
+
+Step = namedtuple("Step", "obs reward")
+
+
+class Phase(enum.Enum):
+    WARM = "warm"
+    TRAIN = (1, 2)
+
+
+class Flags(enum.IntFlag):
+    A = 1
+    B = 2
+
+
+def assert_same(a, b):
+    assert type(a) is type(b)
+    if isinstance(a, np.ndarray | np.generic):
+        assert (a.dtype, a.shape, a.flags.fnc) == (b.dtype, b.shape, b.flags.fnc)
+        assert_same(a.tolist(), b.tolist()) if a.dtype.hasobject or a.dtype.names else assert_same(
+            a.tobytes(), b.tobytes()
+        )
+    elif isinstance(a, argparse.Namespace | SimpleNamespace):
+        assert_same(vars(a), vars(b))
+    elif isinstance(a, dict):
+        assert_same(list(a.items()), list(b.items()))
+    elif isinstance(a, list | tuple | deque):
+        assert getattr(a, "maxlen", 0) == getattr(b, "maxlen", 0)
+        for pair in zip(a, b, strict=True):
+            assert_same(*pair)
+    elif isinstance(a, set | frozenset):
+        assert a == b
+    else:
+        assert repr(a) == repr(b)
+
+
+keys = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.integers(-(2**90), 2**90) | st.floats(allow_nan=False) | st.binary()
+    | st.text(st.characters()) | st.sampled_from(Phase),
+    lambda inner: st.tuples(inner, inner) | st.frozensets(inner, max_size=2),
+    max_leaves=3,
+)  # fmt: skip
+arrays = nps.arrays(nps.scalar_dtypes() | nps.array_dtypes(), nps.array_shapes(min_dims=0, min_side=0, max_side=3))
+leaves = (
+    keys
+    | st.floats()
+    | st.complex_numbers()
+    | arrays
+    | arrays.map(np.transpose)
+    | nps.scalar_dtypes().flatmap(nps.from_dtype)
+)
+trees = st.recursive(
+    leaves,
+    lambda inner: st.one_of(
+        st.lists(inner, max_size=3),
+        st.lists(inner, max_size=3).map(tuple),
+        st.builds(deque, st.lists(inner, max_size=3), st.none() | st.integers(0, 4)),
+        st.sets(keys, max_size=3),
+        st.dictionaries(keys, inner, max_size=3),
+        st.dictionaries(keys, inner, max_size=3).map(OrderedDict),
+        st.builds(Step, inner, inner),
+        st.builds(argparse.Namespace, a=inner),
+    ),
+    max_leaves=8,
+)
+
+
+@settings(max_examples=100)
+@given(trees, trees)
+def test_any_tree_comes_back_with_its_types_whatever_the_target_held(value, other):
+    stored = Stored({"x": value})
+    assert_same(stored.load()["x"], value)
+    assert_same(stored.restore({"x": copy.deepcopy(other)})["x"], value)
+    assert_same(stored.restore({"x": stored.load("x")})["x"], value)
+    assert {entry.blob for entry in tree.outline(stored.structure)} - {None} == set(range(len(stored.blobs)))
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        Counter({1: 2, "a": -1}),
+        defaultdict(list, a=[1]),
+        SimpleNamespace(a=1),
+        Path("runs/é"),
+        PurePosixPath("a/b"),
+        Flags.A | Flags.B,
+        Flags(0),
+        bytes(range(256)) * 1000,
+        bytearray(b"ab" * 20_000),
+        array.array("f", [1.5]),
+        range(1, 2**70, 3),
+        slice(None, 3),
+        ...,
+        dt.datetime(2020, 1, 2, 3, 4, 5, 6, dt.UTC),
+        dt.date(2020, 1, 2),
+        dt.time(3, 4),
+        dt.timedelta(1, 2, 3),
+        Decimal("1.10"),
+        Fraction(1, 3),
+        uuid.UUID(int=5),
+        np.dtype([("a", "<f4", (2,))]),
+        np.ones((2, 3), ml_dtypes.bfloat16),
+        ml_dtypes.bfloat16(1.5),
+        np.str_(""),
+        np.array([["a", ""]]),
+        np.array([[{"a": 1}, None], [np.ones(2), (1, 2)]], object),
+        np.zeros(2, np.dtype([("a", "u1"), ("b", [("c", ">f8", (2,))])], align=True)),
+        np.rec.fromarrays([[1, 2], [0.5, 1.5]], names="a,b"),
+        {"\ud800": np.ones(1), np.int64(3): 1, Step(1, 2): 3, Path("a"): np.ones(1)},
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_kinds_of_data(value):
+    assert_same(again(value), value)
+    assert_same(tree.plain([value])[0], value)
+    assert tree.outline(Stored([value]).structure)
+
+
+def test_integers_have_no_limit():
+    assert again({10**5000: [-(10**5000), np.ones(1)]})[10**5000][0] == -(10**5000)
+
+
+def test_a_queue_is_refilled_in_place_and_not_drained():
+    source, target = queue.Queue(5), queue.Queue()
+    source.put((1.0, np.ones(2)))
+    target.put("stale")
+    assert again(source, target) is target
+    assert (source.qsize(), target.qsize(), target.maxsize) == (1, 1, 5)
+    assert_same(target.get_nowait(), (1.0, np.ones(2)))
+    target.task_done()
+
+
+def test_sharing_and_cycles_survive():
+    row, loop = np.ones(3), ([],)
+    loop[0].append(loop)
+    state = {"a": row, "b": [row], "loop": loop}
+    state["self"] = state
+    stored = Stored(state)
+    assert len(stored.blobs) == 1
+    for back in stored.load(), stored.restore(dict.fromkeys(state)):
+        assert back["a"] is back["b"][0]
+        assert back["loop"][0][0] is back["loop"]
+        assert back["self"] is back
+    assert_same(stored.load("b"), [row])
+    assert list(tree.arrays(stored.load())) == ["a", "b/0"]
+
+
+def test_the_structure_shares_nothing_with_the_state():
+    state = {"returns": [1.0], "counts": {"a": 1}}
+    snapshot = tree.capture(state)
+    state["returns"].append(2.0)
+    state["counts"]["b"] = 2
+    assert tree.load(snapshot.structure, None) == {"returns": [1.0], "counts": {"a": 1}}
+
+
+class Link:
+    def __init__(self, below):
+        self.below = below
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda x: [x], lambda x: (x,), lambda x: {"a": x}, Link], ids=["list", "tuple", "dict", "object"]
+)
+def test_depth_gives_the_right_result_or_a_clear_error(wrap):
+    def nest(depth, value):
+        return functools.reduce(lambda x, _: wrap(x), range(depth), value)
+
+    target = np.zeros(2)
+    stored = Stored(nest(95 if wrap is Link else 195, np.ones(2)))
+    stored.restore(nest(95 if wrap is Link else 195, target))
+    assert target.all()
+    assert len(tree.arrays(stored.load())) == 1
+    with pytest.raises(UnsupportedState, match="deep"):
+        tree.capture(nest(3000, 0))
+
+
+def test_heavy_sharing_stays_small():
+    value = [np.ones(1)]
+    for _ in range(60):
+        value = [value, value]
+    stored = Stored(value)
+    assert len(tree.outline(stored.structure)) < 5000
+    assert 0 < len(tree.arrays(stored.load())) < 5000
+
+
+def test_parts():
+    stored = Stored({"a/b": {"c": np.ones(2)}, "a": {"d": [0, np.zeros(3)], 7: "x"}, "big": np.ones(100)})
+    assert_same(stored.load("a/b/c"), np.ones(2))
+    assert [out.shape for batch in stored.batches for _, _, out in batch] == [(2,)]
+    assert stored.load("a/7") == tree.select(stored.load(), "a/7") == "x"
+    assert [entry[:3] for entry in tree.outline(stored.structure, "a")] == [
+        ("d/0", "int", None),
+        ("d/1", "float64", (3,)),
+        ("7", "str", None),
+    ]
+    for missing in lambda: stored.load("bog"), lambda: tree.select(stored.load(), "bog"):
+        with pytest.raises(StateMismatch, match=r"holds 'a/b', 'a', 'big'. Did you mean 'big'") as error:
+            missing()
+        assert isinstance(error.value, KeyError)
+
+
+def test_flat_names_that_collide_lose_no_array():
+    assert len(tree.arrays({1: np.ones(1), "1": np.ones(2)})) == 2
+
+
+def test_a_file_cannot_choose_what_is_imported_or_called():
+    stored = Stored({"step": Step(1, 2), "phase": Phase.WARM})
+    step, phase = stored.structure["root"][2]
+    for name in "this:Step", "os:system", "subprocess:Popen":
+        step[1] = phase[1] = name
+        data = stored.load()
+        assert (data["step"].reward, data["phase"]) == (2, "warm")
+        with pytest.raises(StateMismatch, match="phase"):
+            stored.restore({"step": None, "phase": None})
+    assert "this" not in sys.modules
+
+
+def test_local_classes_are_found_through_the_target_or_a_registration():
+    Local = namedtuple("Unlisted", "a")
+    assert type(again(Local(1), Local(0))) is Local
+    with pytest.warns(UserWarning, match="look-alike"):
+        assert again(Local(1)).a == 1
+    tree.register(Local)
+    assert type(again([Local(1)], [])[0]) is Local
+
+
+def nested(depth):
+    return functools.reduce(lambda node, _: ["list", None, [node]], range(depth), 0)
+
+
+@pytest.mark.parametrize(
+    "root",
+    [
+        [],
+        {"a": 1},
+        ["pickle", b""],
+        ["shared", 0],
+        ["shared", 9],
+        ["dict", None, [1], []],
+        ["dict", None, [1], [["list", None, []]]],
+        ["array", 0, "|O", [1], {}],
+        ["array", 0, {"fields": [["a", "|O", 0]], "itemsize": 8, "aligned": False}, [1], {}],
+        ["array", 0, "<f4", [-1], {}],
+        ["array", 0, "<f4", [2**62, 2**62], {}],
+        ["array", 0, "<f4", [1], {"axes": [3]}],
+        ["scalar", "|O", b"12345678"],
+        ["value", "eval", "1"],
+        ["objects", [10**9], []],
+        nested(5000),
+    ],
+    ids=itertools.count(),
+)
+def test_a_malformed_structure_is_damage(root):
+    with pytest.raises(CorruptCheckpoint):
+        tree.load({"version": 1, "root": root, "shared": [["shared", 0]]}, None)
+
+
+@settings(max_examples=200)
+@given(st.data())
+def test_any_edit_of_a_structure_gives_data_or_an_rlstash_error(data):
+    shared = [1]
+    stored = Stored({"a": Step(np.ones(2).T, Phase.WARM), (1, 2): Link(shared), "s": shared, "v": {1j, np.int8(1)}})
+    lists = [stored.structure["root"], stored.structure["shared"]]
+    for node in lists:
+        lists += [item for item in node if isinstance(item, list) and item]
+    node = data.draw(st.sampled_from(lists))
+    node[data.draw(st.integers(0, len(node) - 1))] = data.draw(
+        st.sampled_from([None, -1, 0, "x", "dict", [], {}, ["shared", 0]])
+    )
+    for read in lambda: tree.load(stored.structure, lambda _: None), lambda: tree.outline(stored.structure):
+        try:
+            read()
+        except Exception as error:
+            assert isinstance(error, rlstash.errors.Error)  # noqa: PT017
+
+
+def test_a_newer_format_is_named():
+    with pytest.raises(UnsupportedFormat, match="upgrade"):
+        tree.load({"version": 2}, None)
+
+
+class Native(io.BytesIO):
+    pass
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        threading.Lock,
+        threading.Event,
+        socket.socket,
+        Native,
+        itertools.count,
+        lambda: open(__file__),  # noqa: SIM115
+        lambda: iter([1]),
+        lambda: (x for x in [1]),
+        lambda: memoryview(b"a"),
+        lambda: multiprocessing.Pipe()[0],
+        lambda: np.zeros(1, [("a", object)]),
+    ],
+)
+def test_what_cannot_be_seen_fails_with_its_path_and_the_remedy(make):
+    handle = make()
+    with pytest.raises(UnsupportedState, match=r"'agent/below'.*rlstash\.register\(Link, skip=\['below'\]\)"):
+        tree.capture({"agent": Link(handle)})
+    getattr(handle, "close", int)()
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        len,
+        np.tanh,
+        np.sum,
+        Link,
+        np,
+        [].append,
+        functools.partial(max, 1),
+        logging.getLogger("a"),
+        weakref.ref(Link),
+        functools.cache(abs),
+    ],
+)
+def test_the_target_keeps_its_own_code(code):
+    assert again(Link(code), Link(min)).below is min
+    assert again(Link(abs), Link(code)).below is code
+    assert tree.plain(Link(code)) == {}
+
+
+@pytest.mark.parametrize("bits", ["PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64"])
+@pytest.mark.parametrize("held", [True, False])
+def test_numpy_generators_draw_and_spawn_as_before(bits, held):
+    rng = np.random.Generator(getattr(np.random, bits)(1))
+    rng.spawn(2)
+    rng.integers(9, dtype=np.uint32)
+    target = np.random.Generator(getattr(np.random, bits)(2)) if held else None
+    back = again(rng, target)
+    assert (back is target) == held
+    assert (
+        back.integers(2**32, size=3, dtype=np.uint32).tolist() == rng.integers(2**32, size=3, dtype=np.uint32).tolist()
+    )
+    assert back.spawn(1)[0].random() == rng.spawn(1)[0].random()
+
+
+def test_other_generators():
+    legacy, python, other = np.random.RandomState(1), random.Random(1), np.random.Generator(np.random.Philox(3))
+    legacy.normal(), python.gauss()  # each now caches a Gaussian
+    seeds = np.random.SeedSequence(4)
+    back = again([legacy, python, other, seeds], [np.random.RandomState(5), None, np.random.default_rng(), None])
+    assert back[0].normal(size=3).tolist() == legacy.normal(size=3).tolist()
+    assert [back[1].gauss(), back[1].random()] == [python.gauss(), python.random()]
+    assert back[2].random() == other.random()
+    assert back[3].generate_state(1) == seeds.generate_state(1)
+
+
+def test_global_generators():
+    def draw():
+        return random.gauss(), random.random(), np.random.normal(), np.random.rand()
+
+    draw()
+    stored = Stored(tree.global_rng())
+    expected = draw()
+    stored.restore(tree.global_rng())
+    assert draw() == expected
