@@ -1,0 +1,161 @@
+"""Policies into the pool, and members back into a live model."""
+
+import operator
+import sys
+from collections.abc import Mapping
+from functools import partial
+from types import FunctionType, MethodType, NoneType
+from typing import TYPE_CHECKING, Any
+
+import xxhash
+
+from rlstash import sources, weights
+from rlstash.errors import StateMismatch
+from rlstash.pool.member import Frozen, Member, Unsaved
+
+if TYPE_CHECKING:
+    from rlstash.pool.pool import Pool
+
+
+def freeze(policy: Any, part: str | None, rename: Any) -> tuple[Any, dict[str, Any]]:
+    """Return the state tree that a member made from `policy` stores, and its config."""
+    if not sources.is_source(policy):
+        _check_has_state(policy)
+        if rename is not None:
+            return weights.read(Unsaved(policy), part, rename), {}
+        return policy if part is None else Unsaved(policy).load(part), {}
+    source = sources.open(policy)
+    if rename is None and isinstance(source, Frozen):
+        return source.load(part), dict(source.config)
+    if rename is None and source.format == "rlstash":  # a table is no set of named weights
+        no_arrays = all(entry.blob is None for entry in source._outline(part))
+        if (part or no_arrays) and (_is_table(data := source.load(part)) or no_arrays):
+            return data, dict(source.config)
+    return weights.read(source, part, rename), dict(source.config)
+
+
+def _check_has_state(policy: Any) -> None:
+    if isinstance(policy, NoneType | int | float | bytes | type | FunctionType | MethodType | partial):
+        raise TypeError(
+            f"A policy is a module, a pytree, a table or another object with state, not {policy!r:.80}. "
+            "Code is never stored: for a scripted player, add its settings, or an empty dict."
+        )
+
+
+class Slot:
+    """A model that only plays, and the member that is in it."""
+
+    def __init__(self, pool: "Pool", target: Any) -> None:
+        if sources.is_source(target):
+            raise TypeError(f"A slot's target is a live model to load members into, not {target!r}.")
+        _check_has_state(target)
+        torch = sys.modules.get("torch")
+        self.member: Member | None = None
+        self._pool, self._target = pool, target
+        self._is_module = torch is not None and isinstance(target, torch.nn.Module)
+        self._is_table = _is_table(target)
+        self._tensors: _Tensors | None = None
+
+    def load(self, member: Member | str) -> Any:
+        """Put a member into the target, and return the target; or its successor, where it is immutable, as in JAX."""
+        if not isinstance(member, Member):
+            member = self._pool[member]
+        if self._tensors is not None and not self._tensors.in_place():
+            self.member = self._tensors = None
+        if member != self.member:
+            (self._load_module if self._is_module else self._load_other)(member)
+            self.member = member
+        return self._target
+
+    def _load_module(self, member: Member) -> None:
+        """`load_weights` settles names and types once. What it leaves in the module is cached, for a plain copy."""
+        cache, tensors = self._pool._cache, self._tensors
+        if tensors is not None and (cached := cache.get((member._entry.key, tensors.layout))):
+            tensors.copy(tensors.views, cached)
+            return
+        weights.load_weights(self._target, Frozen(member, cached=tensors is not None and not tensors.views))
+        if tensors is None or not tensors.in_place():
+            tensors = self._tensors = _Tensors(self._target)
+        if tensors.views and tensors.size <= cache.limit:
+            copies = [view.to("cpu", copy=True) for view in tensors.views]
+            cache.put((member._entry.key, tensors.layout), copies, tensors.size)
+
+    def _load_other(self, member: Member) -> None:
+        source, target = Frozen(member), self._target
+        if self._is_table:
+            if not isinstance(entries := source.load(), dict):
+                raise StateMismatch(
+                    f"{source._where} holds a {type(entries).__name__}, but the slot's target is a dict."
+                )
+            target.clear()
+            target.update(entries)
+        elif hasattr(target, "set_weights") or (isinstance(target, Mapping | list | tuple) and _only_arrays(source)):
+            self._target = weights.load_weights(target, source).target
+        else:
+            self.member = None  # a restore that fails can leave the target partly filled
+            try:
+                self._target = source.restore(target)
+            except StateMismatch:
+                if not _only_arrays(source):
+                    raise
+                self._target = weights.load_weights(target, source).target  # named weights from a source
+
+
+def _only_arrays(source: Frozen) -> bool:
+    return all(entry.blob is not None for entry in source._outline())
+
+
+def _is_table(value: Any) -> bool:
+    return isinstance(value, dict) and not (_has_arrays(value) and all(isinstance(key, str) for key in value))
+
+
+def _has_arrays(value: Any) -> bool:
+    if isinstance(value, Mapping | list | tuple):
+        return any(map(_has_arrays, value.values() if isinstance(value, Mapping) else value))
+    return bool(getattr(value, "shape", ())) or hasattr(value, "state_dict")
+
+
+class _Tensors:
+    """Views of a torch module's tensors, and the means to tell that they still are."""
+
+    def __init__(self, module: Any) -> None:
+        torch, state = sys.modules["torch"], module.state_dict(keep_vars=True)
+        self.copy = torch._foreach_copy_
+        self._tables = [
+            table for each in module.modules() for table in (each._modules, each._parameters, each._buffers)
+        ]
+        self._held = self._found()
+        own = set(map(id, self._held))
+        ordinary = all(
+            id(tensor) in own
+            and type(tensor) in (torch.Tensor, torch.nn.Parameter)
+            and tensor.layout == torch.strided
+            and not tensor.is_quantized
+            for tensor in state.values()
+        ) and not any(_loads_itself(each, torch.nn.Module) for each in module.modules())
+        state = state if ordinary else {}  # without views, every load takes the long way
+        self._tensors = list(state.values())
+        self.views = [tensor.detach() for tensor in self._tensors]  # which also keep their addresses from being reused
+        self._address = torch.Tensor.data_ptr
+        self._addresses = list(map(self._address, self._tensors))
+        self.size = sum(view.nbytes + 300 for view in self.views)  # with torch's own objects
+        layout = [(name, tensor.shape, tensor.dtype) for name, tensor in state.items()]
+        self.layout = xxhash.xxh3_128_digest(ascii(layout).encode())
+
+    def _found(self) -> list[Any]:
+        return [value for table in self._tables for value in table.values()]
+
+    def in_place(self) -> bool:
+        found = self._found()
+        return (
+            len(found) == len(self._held)
+            and all(map(operator.is_, found, self._held))
+            and list(map(self._address, self._tensors)) == self._addresses
+        )
+
+
+def _loads_itself(module: Any, base: Any) -> bool:
+    """Tell whether loading may do more than copy. Torch's own layers only convert old state dicts."""
+    methods = (type(module).load_state_dict, type(module)._load_from_state_dict)
+    hooks = module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
+    return bool(hooks) or not all(method.__module__.startswith("torch.") for method in methods)

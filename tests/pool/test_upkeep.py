@@ -1,0 +1,82 @@
+import os
+import time
+
+import numpy as np
+import pytest
+
+import rlstash
+from rlstash import Pool
+from rlstash.pool import roster, upkeep
+
+
+def test_verify_names_each_damaged_or_missing_file(pool, folder, flip, monkeypatch):
+    monkeypatch.setattr(roster, "PAGE", 2)
+    for seed in range(3):
+        pool.add({"w": np.random.default_rng(seed).random(50)})
+        pool.record(("a", "b"), (1, -1))
+        pool.flush()
+    files = [path for path in folder.rglob("*") if path.is_file()]
+    assert len(files) == 15
+    assert upkeep.verify(pool) == []
+    for path in files:
+        name, sound = path.relative_to(folder).as_posix(), path.read_bytes()
+        flip(path)
+        assert [finding.file for finding in upkeep.verify(Pool(folder))] == [name]
+        if name.startswith("packs/") or name.endswith("-1-2"):
+            path.unlink()
+            assert [finding.file for finding in upkeep.verify(Pool(folder))] == [name]
+        path.write_bytes(sound)
+
+
+@pytest.mark.parametrize("moment", [".pack", ".policy", "members/00000000"])
+def test_litter_is_cleared_under_an_add_in_flight(pool, folder, monkeypatch, moment):
+    link, cleared = os.link, []
+
+    def interrupted(source, target):
+        if target.endswith(moment):
+            monkeypatch.setattr(os, "link", link)
+            cleared.extend(upkeep.clear_litter(Pool(folder)))
+        link(source, target)
+
+    monkeypatch.setattr(os, "link", interrupted)
+    member = pool.add({"w": np.ones(9)})
+    assert cleared
+    assert Pool(folder).members() == [member]
+    assert rlstash.open(member).load("w").sum() == 9
+
+
+def test_only_litter_is_cleared(pool, folder, flip, monkeypatch):
+    pool.add({"w": np.ones(9)})
+    with monkeypatch.context() as patch:
+        patch.setattr(pool._storage, "delete", lambda name: None)
+        for _ in range(2):
+            pool.record(("a", "b"), (1, -1))
+            pool.flush()
+        pool.close()
+    old, young = (f"members/00000001.{digit * 12}.tmp" for digit in "ab")
+    for name in (old, young, "packs/notes.pack", "results/notes.tmp"):
+        (folder / name).touch()
+        os.utime(folder / name, None if name == young else (0, 0))
+    merged = next(folder.glob("results/*-0-2"))
+    writer, sound = merged.name[:16], merged.read_bytes()
+
+    flip(merged)
+    with pytest.raises(rlstash.CorruptCheckpoint):
+        upkeep.clear_litter(pool)
+    merged.write_bytes(sound)
+    assert [name for name, _ in upkeep.clear_litter(pool)] == [old, f"results/{writer}-0-1", f"results/{writer}-1-2"]
+    assert Pool(folder).payoffs().games.sum() == 2
+    assert upkeep.verify(pool) == []
+
+
+def test_ratings_over_time(pool):
+    assert upkeep.ratings_over_time(pool) == []
+    before = time.time()
+    pool.add({}, name="c")
+    pool.record(("a", "b"), (1, -1))
+    pool.record(("a", "b"), (-1, 1), games=9)
+    pool.record(("c", "b"), (1, -1))
+    times, (first, second, last) = zip(*upkeep.ratings_over_time(pool), strict=True)
+    assert [before, *times] == sorted([before, *times])
+    assert (list(first), first["a"] > first["b"], second["a"] < second["b"]) == (["a", "b"], True, True)
+    assert last == pool.ratings()
