@@ -147,9 +147,8 @@ class Follower:
         from rlstash import foreign
 
         storage, name = locate_file(self._storage.url)
-        steps = [
-            step for step in foreign.steps(storage, name) or () if (0, step + 1) > self._taken and step > self._after
-        ]
+        listed = foreign.steps(storage, name) or ()
+        steps = [step for step in listed if (0, step + 1) > self._taken and step > self._after]
         for step in steps if self._name is not None else reversed(steps):
             checkpoint = ForeignCheckpoint(storage, name, step)
             try:

@@ -1,5 +1,6 @@
 """From whatever names a checkpoint to the `Checkpoint`. Nothing here writes."""
 
+import itertools
 import os
 import time
 from functools import cached_property
@@ -137,7 +138,7 @@ def _split(location: Location) -> tuple[str, str] | None:
 def _exists(location: Location) -> bool:
     storage = locate(location)
     if isinstance(storage, Folder):
-        return os.path.isfile(storage.url) or os.path.isdir(storage.url) and bool(storage.list())
+        return os.path.isfile(storage.url) or (os.path.isdir(storage.url) and bool(storage.list()))
     parent, name = locate_file(location)
     return bool(storage.list()) or (bool(name) and exists(parent, name))
 
@@ -170,8 +171,10 @@ def _choose(history: History, at: int | str | None) -> File:
     if at is None:
         return current[-1]
     if at == "best":
-        keep = history.start[1].keep
-        if keep is None or keep.by is None:
+        # A later writer that keeps everything does not take back what "best" means.
+        rules = itertools.chain([history.start[1].keep], (history.head(each).base.keep for each in reversed(current)))
+        keep = next((each for each in rules if each and each.by is not None), None)
+        if keep is None:
             raise CheckpointNotFound(
                 f"The run {where} has no best: it needs a metric, as in Keep(best=1, by='return')."
             )

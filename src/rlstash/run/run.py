@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, Self, TypeVar
+from weakref import WeakValueDictionary
 
 from rlstash import sources, tree
 from rlstash.checkpoint import Checkpoint, RunCheckpoint
@@ -15,7 +16,7 @@ from rlstash.run import context
 from rlstash.run.loop import ForgottenEntries, Schedule, adopt, check_mutable
 from rlstash.run.signals import Signals
 from rlstash.sources import Source
-from rlstash.storage import locate
+from rlstash.storage import Folder, locate
 from rlstash.store import mark
 from rlstash.store.format import Keep, real_numbers, whole_number
 from rlstash.store.writer import Notes, Writer, settle_all
@@ -166,7 +167,7 @@ class Run:
                     f"The run {self._storage.url!r} has no step {step} to rewind to. Its steps: {history.steps()}."
                 )
             self._parent = RunCheckpoint(self._storage, manifest, history)._body.parent
-            writer.begin(manifest)
+            writer.rewind(manifest)
             self._own_step = None
             self._sums.clear()
 
@@ -198,6 +199,7 @@ class Run:
 
     def _save(self, step: int, state: Any, metrics: Mapping[str, Any] | None = None, *, last: bool = False) -> None:
         """A `last` save, like a signalled one, trusts no ring hint."""
+        self._check_open()
         step, given = whole_number("step", step), {} if metrics is None else real_numbers(metrics)
         trees = {"state": tree.capture(state)}  # before anything is claimed, since it may refuse
         if self._global_rng:
@@ -206,6 +208,8 @@ class Run:
             trees["config"] = self._config
         with self._lock_writer() as writer:
             writer.wait()
+            if isinstance(self._storage, Folder):  # a bucket's answer is too slow to wait for: the commit asks
+                writer._check_epoch()
             newest = writer.newest.number if writer.newest else -1
             if step < newest or (step == newest and step != self._own_step):
                 raise ValueError(
@@ -277,7 +281,7 @@ class Run:
         elif changes := context.config_changes(checkpoint.config, self._config):
             warnings.warn(
                 f"The config differs from that of {checkpoint._where}: {changes}. Stored state beats new arguments: a "
-                "learning rate that lives in the optimizer, say, keeps its stored value unless you set it after resuming.",
+                "learning rate in the optimizer, say, keeps its stored value unless you set it after resuming.",
                 stacklevel=3,
             )
 
@@ -310,10 +314,14 @@ class Run:
         self._check_open()
         with self._lock:
             if self._writer is None:
-                self._writer = Writer(self._storage, self._keep)
+                key = self._pid, self._storage.url
+                if (earlier := _writers.get(key)) is not None:
+                    earlier.settle()  # a notebook cell that is run again gets its last save
+                self._writer = _writers[key] = Writer(self._storage, self._keep)
             yield self._writer
 
 
+_writers: WeakValueDictionary[tuple[int, str], Writer] = WeakValueDictionary()
 _holding_signals: set[Run] = set()
 
 

@@ -131,13 +131,17 @@ class Changes:
     def _find_changes(self, steady: list[_Steady], trust_hints: bool) -> None:
         budget = _RECHECK_BYTES // max(1, sum(each.hinted is not None for each in steady))
         looks = []
+        audited: dict[str, list[int]] = {}
+        for path, index in self._memory.audit.values():
+            audited.setdefault(path, []).append(index)
         for each in steady:
             count = -(-each.source.nbytes // each.old.chunk_size)
             chunks: Sequence[int] = range(count)
             if each.hinted is not None and trust_hints:
                 some = min(count, max(1, budget // each.old.chunk_size))
-                chunks = sorted({chunk % count for chunk in range(self._turn * some, (self._turn + 1) * some)})
-                chunks = [chunk for chunk in chunks if chunk not in each.hinted]
+                due = {chunk % count for chunk in range(self._turn * some, (self._turn + 1) * some)}
+                due.update(audited.get(each.old.path, ()))  # staging them would mend a wrong hint's rows unnoticed
+                chunks = sorted(due - each.hinted)
                 each.wanted |= each.hinted
             looks.append((each, chunks))
         _compare(looks)

@@ -1,0 +1,159 @@
+import signal
+import threading
+import warnings
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import processes
+import rlstash
+from runs import steps_of
+
+
+def count(location, stop, **options):
+    state = SimpleNamespace(total=0)
+    done = []
+    for step in rlstash.Run(location).steps(state, stop, **options):
+        state.total += step
+        done.append(step)
+    return done, state.total
+
+
+def finished(location):
+    follower = rlstash.follow(location)
+    while follower.poll():
+        pass
+    return follower._ended
+
+
+def test_it_saves_on_schedule_and_at_the_end_and_a_larger_stop_reopens(tmp_path):
+    assert count(tmp_path, 8, every=3) == (list(range(8)), 28)
+    assert steps_of(tmp_path) == [0, 3, 6, 7]
+    assert finished(tmp_path)
+    assert count(tmp_path, 8, every=3) == count(tmp_path, 2) == ([], 28)
+    run = rlstash.Run(tmp_path)
+    for _ in run.steps(SimpleNamespace(total=0), 9):
+        assert not finished(tmp_path)
+    for _ in run.steps(SimpleNamespace(total=0), 10):
+        assert not finished(tmp_path)
+    assert finished(tmp_path)
+
+
+def test_every_seconds(tmp_path, monkeypatch):
+    clock = [0]
+    monkeypatch.setattr("rlstash.run.loop.time", SimpleNamespace(monotonic=lambda: clock[0]))
+    for _ in rlstash.Run(tmp_path).steps({}, 8, every_seconds=30):
+        clock[0] += 10
+    assert steps_of(tmp_path) == [2, 5, 7]
+
+
+@pytest.mark.parametrize("ending", ["break", "raise"])
+def test_a_half_done_step_is_not_saved(tmp_path, ending):
+    before, run = signal.getsignal(signal.SIGTERM), rlstash.Run(tmp_path)
+
+    def loop():
+        for step in run.steps({}, 10, every=1):
+            if step == 3:
+                if ending == "break":
+                    break
+                raise KeyError
+
+    loop() if ending == "break" else pytest.raises(KeyError, loop)
+    assert steps_of(run) == [0, 1, 2]
+    assert not finished(tmp_path)
+    assert signal.getsignal(signal.SIGTERM) == before
+
+
+def test_bad_arguments(tmp_path):
+    run = rlstash.Run(tmp_path)
+    for state in ((1, 2), None, np.zeros(2), 3):
+        with pytest.raises(TypeError, match="SimpleNamespace"):
+            run.steps(state, 3)
+    for options in ({"every": 0}, {"every_seconds": -1}, {"every_seconds": float("nan")}):
+        with pytest.raises(ValueError, match="every"):
+            run.steps({}, 3, **options)
+    with pytest.raises(TypeError, match="stop"):
+        run.steps({}, 1e6)
+
+
+def test_a_warm_start_function_may_return_a_new_root(tmp_path):
+    assert count(tmp_path, 3, warm_start=lambda state: SimpleNamespace(total=100)) == ([0, 1, 2], 103)
+
+
+def test_it_works_off_the_main_thread(tmp_path):
+    thread = threading.Thread(target=count, args=(tmp_path, 3))
+    thread.start()
+    thread.join()
+    assert steps_of(tmp_path) == [2]
+
+
+def test_a_forgotten_entry_warns(tmp_path):
+    state = SimpleNamespace(obs=np.zeros(3))
+    obs = state.obs
+    with warnings.catch_warnings(record=True, action="always") as seen:
+        for _ in rlstash.Run(tmp_path).steps(state, 20, every=2):
+            obs = obs + 1
+    assert len(seen) == 1
+    assert "'obs' never changes" in str(seen[0].message)
+
+
+def test_entries_that_are_constant_or_kept_up_do_not_warn(tmp_path):
+    state = SimpleNamespace(obs=np.zeros(3), mask=np.ones(3), mean=np.zeros(3), scale=np.ones(3))
+    mask = state.mask
+    with warnings.catch_warnings(action="error"):
+        for _ in rlstash.Run(tmp_path).steps(state, 20, every=2):
+            scale = state.scale.copy()
+            obs = state.obs + mask * scale
+            state.obs = obs.copy()
+            mean = state.mean + obs
+            state.mean[:] = mean
+
+
+SIGNALLED = """
+    number = getattr(signal, sys.argv[2])
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    if sys.argv[3] == "handler":
+        signal.signal(number, lambda *_: print("handler saw", [c.step for c in rlstash.checkpoints(sys.argv[1])]))
+    state = {"done": -1}
+    for step in rlstash.Run(sys.argv[1]).steps(state, 10):
+        if step == 7:
+            for _ in range(2 if sys.argv[3] == "twice" else 1):
+                os.kill(os.getpid(), number)
+                time.sleep(0.01)
+        state["done"] = step
+"""
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1", "SIGINT"])
+def test_a_signal_saves_the_step_and_then_takes_its_course(tmp_path, name):
+    processes.run(SIGNALLED, tmp_path, name, "once", exit=-getattr(signal, name))
+    assert [each.load() for each in rlstash.checkpoints(tmp_path)] == [{"done": 7}]
+    assert not finished(tmp_path)
+
+
+def test_the_users_handler_runs_after_the_save(tmp_path):
+    assert processes.run(SIGNALLED, tmp_path, "SIGTERM", "handler") == ["handler saw [7]"]
+    assert steps_of(tmp_path) == [7, 9]
+
+
+def test_a_second_ctrl_c_is_immediate(tmp_path):
+    processes.run(SIGNALLED, tmp_path, "SIGINT", "twice", exit=-signal.SIGINT)
+    assert steps_of(tmp_path) == []
+
+
+@pytest.mark.parametrize("ending", ["run.close(); print('not reached')", "pass"])
+def test_stop_requested_holds_the_signal_until_close(tmp_path, ending):
+    code = f"""
+        run, step = rlstash.Run(sys.argv[1]), 0
+        while not run.stop_requested:
+            step += 1
+            if step == 4:
+                os.kill(os.getpid(), signal.SIGTERM)
+                time.sleep(0.01)
+        run.save(step, {{}})
+        print("saved")
+        {ending}
+    """
+    assert processes.run(code, tmp_path, exit=-signal.SIGTERM) == ["saved"]
+    assert steps_of(tmp_path) == [4]

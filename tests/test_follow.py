@@ -1,0 +1,249 @@
+import os
+import pickle
+import threading
+import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from multiprocessing import get_context
+from operator import methodcaller
+
+import pytest
+
+import processes
+import rlstash
+from rlstash import Keep
+from rlstash.storage import Folder
+from runs import assert_is, blank, files, state_at, steps_of, write
+
+
+def drain(follower):
+    return [checkpoint.step for checkpoint in iter(follower.poll, None)]
+
+
+def age(location, kind, seconds):
+    for path in (location / "control").glob(f"*.{kind}"):
+        os.utime(path, (time.time() - seconds,) * 2)
+
+
+HOLDER = """
+    from runs import assert_is
+    checkpoint = next(rlstash.follow(sys.argv[1]))
+    print("holding", checkpoint.step)
+    input()
+    assert_is(checkpoint.load(), 1)
+"""
+
+
+def test_a_hold_protects_until_its_last_follower_leaves(tmp_path):
+    write(tmp_path, [1])
+    followers = [processes.start(HOLDER, tmp_path) for _ in range(2)]
+    for follower in followers:
+        processes.expect(follower, "holding 1")
+    for follower, steps, kept in zip(followers, ([2, 3, 4, 5], [6]), ([1, 5], [6]), strict=True):
+        print(file=follower.stdin, flush=True)
+        processes.finish(follower)
+        write(tmp_path, steps, keep=Keep(last=1))
+        assert steps_of(tmp_path) == kept
+
+
+def test_a_killed_followers_hold_lapses(tmp_path):
+    write(tmp_path, [1])
+    with processes.start(HOLDER, tmp_path) as follower:
+        processes.expect(follower, "holding 1")
+        follower.kill()
+    write(tmp_path, [2], keep=Keep(last=1))
+    assert steps_of(tmp_path) == [1, 2]
+    age(tmp_path, "hold", 700)
+    write(tmp_path, [3], keep=Keep(last=1))
+    assert steps_of(tmp_path) == [3]
+    assert not [name for name in files(tmp_path) if name.endswith(".hold")]
+
+
+@pytest.mark.parametrize("name", [None, "eval"])
+def test_a_living_follower_renews(tmp_path, monkeypatch, name):
+    monkeypatch.setattr("rlstash.store.pins.RENEW_SECONDS", 0.01)
+    write(tmp_path, [1])
+    with rlstash.follow(tmp_path, name=name) as follower:
+        follower.poll()
+        old = {each for each in os.listdir(tmp_path / "control") if each.endswith(("hold", "cursor"))}
+        while old & set(os.listdir(tmp_path / "control")):
+            time.sleep(0.01)
+        write(tmp_path, [2], keep=Keep(last=1))
+        assert steps_of(tmp_path) == [1, 2]
+
+
+def test_a_writer_paused_between_two_files_shows_nothing_and_then_the_step_once(tmp_path):
+    code = """
+        from runs import state_at
+        def link(source, target, link=os.link):
+            if target.endswith(".manifest"):
+                print("paused")
+                input()
+            link(source, target)
+        os.link = link
+        with rlstash.Run(sys.argv[1]) as run:
+            run.save(1, state_at(1))
+            run.finish()
+    """
+    follower = rlstash.follow(tmp_path / "run")
+    with processes.start(code, tmp_path / "run") as writer:
+        processes.expect(writer, "paused")
+        assert follower.poll() is None
+        print(file=writer.stdin, flush=True)
+        assert [each.load("step") for each in follower] == [1]
+
+
+EVALUATOR = """
+    def score(checkpoint):
+        print(checkpoint.step)
+        if checkpoint.step == int(sys.argv[2]):
+            input()
+        return {"eval": -abs(checkpoint.load("step") - 4)}
+    rlstash.evaluate(sys.argv[1], score)
+"""
+
+
+def test_a_slow_evaluator_is_killed_and_still_scores_everything(tmp_path):
+    run = rlstash.Run(tmp_path, keep=Keep(last=1, best=1, by="eval"))
+    run.save(1, state_at(1))
+    with processes.start(EVALUATOR, tmp_path, 3) as evaluator:
+        processes.expect(evaluator, "1")
+        for step in range(2, 6):
+            run.save(step, state_at(step))
+        processes.expect(evaluator, "2")
+        processes.expect(evaluator, "3")
+        evaluator.kill()
+    for step in range(6, 9):
+        run.save(step, state_at(step))
+    run.finish()
+    assert processes.run(EVALUATOR, tmp_path, -1) == ["3", "4", "5", "6", "7", "8"]
+    run.save(9, state_at(9))
+    assert steps_of(run) == [4, 9]
+    assert_is(rlstash.open(run, "best").load(), 4)
+
+
+def test_unnamed_skips_to_the_newest_and_named_gets_all(tmp_path):
+    unnamed, named = rlstash.follow(tmp_path / "run"), rlstash.follow(tmp_path / "run", name="a/ü")
+    write(tmp_path / "run", [1, 2, 3], keep=Keep(last=1))
+    assert (drain(unnamed), drain(named)) == ([3], [1, 2, 3])
+    assert drain(rlstash.follow(tmp_path / "run", name="a/ü")) == []
+    assert drain(rlstash.follow(tmp_path / "run", name="A/ü", after=1)) == [2, 3]
+    assert drain(rlstash.follow(tmp_path / "run", after=3)) == []
+
+
+@pytest.mark.parametrize("name", [None, "eval"])
+def test_across_a_restart_a_replacement_and_a_rewind(tmp_path, name):
+    follower = rlstash.follow(tmp_path, name=name)
+    with warnings.catch_warnings(action="error"):
+        write(tmp_path, [1])
+        assert drain(follower) == [1]
+        with rlstash.Run(tmp_path) as run:
+            run.resume(blank())
+            assert drain(follower) == []
+            for step, content in ((2, 2), (2, 20), (3, 3)):
+                run.save(step, state_at(content))
+                run.flush()
+                assert follower.poll().load("step") == content
+            run.rewind(1)
+            assert drain(follower) == []
+            run.save(2, state_at(200))
+            run.finish()
+        assert [each.load("step") for each in follower] == [200]
+
+
+def test_a_backlog_lapses_after_an_hour_and_the_gap_warns(tmp_path):
+    write(tmp_path, [1])
+    assert drain(rlstash.follow(tmp_path, name="eval")) == [1]
+    age(tmp_path, "cursor", 3000)
+    write(tmp_path, [2, 3], keep=Keep(last=1))
+    assert steps_of(tmp_path) == [2, 3]
+    age(tmp_path, "cursor", 3700)
+    write(tmp_path, [4], keep=Keep(last=1))
+    with pytest.warns(UserWarning, match="missed checkpoints .* before step 4"):
+        assert drain(rlstash.follow(tmp_path, name="eval")) == [4]
+    with warnings.catch_warnings(action="error"):
+        assert drain(rlstash.follow(tmp_path, name="new")) == [4]
+
+
+def test_it_waits_for_a_run_and_gives_up_after_the_timeout(tmp_path):
+    assert list(rlstash.follow(tmp_path / "run", timeout=0.05)) == []
+    assert not (tmp_path / "run").exists()
+    threading.Timer(0.1, write, (tmp_path / "run", [1])).start()
+    assert next(rlstash.follow(tmp_path / "run")).step == 1
+
+
+@pytest.mark.parametrize("name", [None, "eval"])
+def test_without_write_access_it_works_with_no_hold(tmp_path, monkeypatch, name):
+    def refuse(*args, **options):
+        raise rlstash.StorageError("Read-only file system")
+
+    write(tmp_path, [1])
+    monkeypatch.setattr(Folder, "create", refuse)
+    with pytest.warns(UserWarning, match="cannot protect"):
+        assert [each.load("step") for each in rlstash.follow(tmp_path, name=name, timeout=0)] == [1]
+
+
+def finished_run(location, steps):
+    write(location, steps)
+    rlstash.Run(location).finish()
+
+
+def test_evaluate_in_other_processes(tmp_path):
+    with rlstash.Run(tmp_path) as run:
+        for step in range(4):
+            run.save(step, {"scores": {"eval": step * 2}})
+        run.finish()
+    with ProcessPoolExecutor(2, get_context("spawn")) as executor:
+        rlstash.evaluate(tmp_path, methodcaller("load", "scores"), executor=executor)
+    assert [each.metrics["eval"] for each in rlstash.checkpoints(tmp_path)] == [0, 2, 4, 6]
+
+
+@pytest.mark.parametrize("parallel", [False, True])
+def test_a_failed_score_is_raised_and_retried(tmp_path, parallel):
+    finished_run(tmp_path, [1, 2, 3])
+    with ThreadPoolExecutor(3) as pool:
+        executor = pool if parallel else None
+        with pytest.raises(ZeroDivisionError):
+            rlstash.evaluate(tmp_path, lambda each: {"eval": 1 / (each.step - 2)}, executor=executor)
+        rlstash.evaluate(tmp_path, lambda each: {"again": 1}, executor=executor)
+    assert ["again" in each.metrics for each in rlstash.checkpoints(tmp_path)][1:] == [True, True]
+    assert rlstash.open(tmp_path, 1).metrics["eval"] == -1
+
+
+def test_scores_run_at_the_same_time(tmp_path):
+    finished_run(tmp_path, [1, 2, 3])
+    barrier = threading.Barrier(3, timeout=60)
+    with ThreadPoolExecutor(3) as executor:
+        rlstash.evaluate(tmp_path, lambda each: {"eval": barrier.wait()}, executor=executor)
+    assert sorted(each.metrics["eval"] for each in rlstash.checkpoints(tmp_path)) == [0, 1, 2]
+
+
+def test_a_damaged_checkpoint_does_not_block_the_evaluator(tmp_path):
+    from runs import flip, place_of
+
+    finished_run(tmp_path, [1, 2, 3])
+    flip(*place_of(tmp_path, 2, "weights"))
+    with pytest.warns(UserWarning, match="Step 2 cannot be scored"):
+        rlstash.evaluate(tmp_path, lambda each: {"eval": each.load()["step"]})
+    assert [each.metrics.get("eval") for each in rlstash.checkpoints(tmp_path)] == [1, None, 3]
+
+
+@pytest.mark.parametrize("name", [None, "eval"])
+def test_a_trax_folder_never_yields_a_half_written_file(tmp_path, name):
+    whole = pickle.dumps((([state_at(1)["weights"]], (), {}), (), 10))
+    follower = rlstash.follow(tmp_path, name=name)
+    for size in (0, 1, len(whole) // 2, len(whole) - 1):
+        (tmp_path / "model-000001.pkl").write_bytes(whole[:size])
+        assert follower.poll() is None
+    (tmp_path / "model-000001.pkl").write_bytes(whole)
+    assert drain(follower) == [1]
+    (tmp_path / "model-000002.pkl").write_bytes(whole)
+    assert drain(rlstash.follow(tmp_path, name=name)) == [2]
+
+
+def test_a_dopamine_folder_waits_for_the_sentinel(tmp_path):
+    follower = rlstash.follow(tmp_path)
+    (tmp_path / "ckpt.0").write_bytes(pickle.dumps({"current_iteration": 0, "training_steps": 5}))
+    assert follower.poll() is None
+    (tmp_path / "sentinel_checkpoint_complete.0").write_text("done")
+    assert drain(follower) == [0]
