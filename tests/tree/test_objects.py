@@ -164,6 +164,19 @@ def test_two_stored_objects_do_not_go_into_one():
         again([Thing(n=1), Thing(n=2)], [one, one])
 
 
+def test_a_class_constant_is_not_overwritten():
+    class Walker(Thing):
+        START = np.zeros(2)
+
+    assert again(Walker(at=np.ones(2)), Walker(at=Walker.START)).at.all()
+    assert not Walker.START.any()
+
+
+@pytest.mark.filterwarnings("ignore:.*holds Thing")
+def test_load_copes_with_objects_in_sets_and_keys():
+    assert tree.plain([{Thing(n=1)}, {(Thing(), 1): 2}]) == [[{"n": 1}], {"<key 0>": 2}]
+
+
 def test_objects_as_keys():
     old, new = Thing(n=1), Thing(n=0)
     back = Stored({"wins": {old: 3, int: 1}, "agent": old}).restore({"wins": {new: 0, int: 0}, "agent": new})

@@ -77,7 +77,7 @@ class _Capture:
     def children(self, keys: Any, values: Any, path: str) -> list[Any]:
         self.depth += 1
         if self.depth > MAX_DEPTH:
-            raise self.refuse(path[:100] + "...", f"it is more than {MAX_DEPTH} levels deep. Flatten it into lists")
+            raise UnsupportedState(f"cannot save {path[:80]!r}...: it nests too deep. Keep long chains in a list")
         nodes: list[Any] = []
         met, blobs, ndarray, new = self.met, self.blobs, np.ndarray, tuple.__new__
         prefix = path and path + "/"
@@ -217,8 +217,8 @@ class _Capture:
         return code
 
     def array(self, arrays: Arrays, array: Any, path: str) -> Any:
-        if arrays.kind == "numpy" and array.dtype == object:
-            node = ["objects", list(array.shape), None]
+        if arrays.kind == "numpy" and array.dtype.kind == "O":
+            node: list[Any] = ["objects", list(array.shape), None]
             self.met[id(array)] = node, array
             node[2] = self.children(range(array.size), array.flat, path)
             return node
@@ -239,7 +239,7 @@ class _Capture:
             else:
                 data = data.copy() if data.nbytes <= memory.SMALL else Window(data)
         node = ["array", len(self.blobs), code, [*shape], flags]
-        self.blobs.append(Blob(_text(path), data))
+        self.blobs.append(tuple.__new__(Blob, (_text(path), data, None)))
         self.met[id(array)] = node, array
         self.has_views = True
         if (grad := arrays.grad(array)) is not None:
@@ -251,8 +251,8 @@ class _Capture:
 
     def note_views(self) -> None:
         """Record which arrays share memory, and how, so that a restore can tell views from mere aliases."""
-        spans = [(span, node) for node, array in self.arrays() if (span := _span(array))]
-        for group in memory.overlaps(spans):
+        items: Any = [(adapter_for(type(array)), array, node) for node, array in self.arrays()]
+        for group in memory.overlaps(items):
             first = min(node[1] for _, node in group)
             for span, node in group:
                 node[4]["view"] = [first, span.address - group[0][0].low, span.strides]

@@ -25,6 +25,7 @@ class Plan(DataPlan):
         super().__init__(reader, fill)
         self.foreign, self.prepared = foreign, prepared
         self.rings: list[Any] = []
+        self.classes: set[type] = set()
         self.error: type[Error] = StateMismatch
 
     def make(self, node: Any, target: Any, path: str, copy_budget: float) -> Any:
@@ -36,7 +37,7 @@ class Plan(DataPlan):
             for where, obj in live_parts(value, path, self.claimed):
                 there = "there" if where == path else f"at {show(path)}"
                 text = f"the target has a {type(obj).__name__}, but the checkpoint has {stored} {there}"
-                if not (adapter_for(type(obj)).rebuilds or is_registered(type(obj))):
+                if not is_live(obj) or not (adapter_for(type(obj)).rebuilds or is_registered(type(obj))):
                     self.problem(where, text)
                 elif is_registered(type(obj)) and not path.rpartition("/")[2].isdigit():  # lists of records vary
                     self.notes.append(f"{show(where)}: {text}")
@@ -89,6 +90,7 @@ class Plan(DataPlan):
 
     def object(self, node: Any, target: Any, path: str, mode: Mode, bare: Any = None) -> Any:
         """Plan a live object. `bare` is a stored dict that serves as its state, whatever that was saved from."""
+        info: Any
         info, state, extra = ({}, bare, None) if bare else node[1:]
         if info.get("kind") == "torch.Module" and is_blank(target):
             if id(node) not in self.ranges:
@@ -147,6 +149,9 @@ class Plan(DataPlan):
         if adapter.skip:
             kept = [index for index, key in enumerate(node[3]) if type(key) is not str or not adapter.skips(key)]
             node = [*node[:2], [node[2][index] for index in kept], [node[3][index] for index in kept]]
+        if type(obj) not in self.classes:
+            self.classes.add(type(obj))
+            self.constants.update(id(value) for base in type(obj).__mro__ for value in vars(base).values())
         if mode.strict:
             have = adapter.expected(obj, have, node[3])
         entries, others = self.entries(node, have, path, mode)

@@ -3,12 +3,14 @@
 import math
 import threading
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from rlstash.tree.adapter import Adapter
 from rlstash.tree.nodes import Fill
+
+T = TypeVar("T")
 
 WINDOW = 32 << 20
 SMALL = 256 << 10  # an array up to this size may be copied freely
@@ -49,8 +51,14 @@ class Arrays(Adapter):
         """A NumPy view of the array's own memory, or None if that is on a device."""
         return np.asarray(array)
 
+    def contiguous(self, array: Any) -> bool:
+        return bool(array.flags.c_contiguous)
+
+    def address(self, array: Any) -> int:
+        return int(array.__array_interface__["data"][0])
+
     def span(self, array: Any) -> Span | None:
-        return span(array.__array_interface__["data"][0], array.shape, array.strides, array.itemsize)
+        return span(self.address(array), array.shape, array.strides, array.itemsize)
 
     def writable(self, array: Any) -> bool:
         return bool(array.flags.writeable)
@@ -100,16 +108,26 @@ def span(address: int, shape: Any, strides: Any, itemsize: int) -> Span | None:
     return Span(low, high, address, steps)
 
 
-def overlaps(spans: list[tuple[Span, Any]]) -> list[list[tuple[Span, Any]]]:
-    """The groups of two or more whose bounds overlap."""
-    groups: list[list[tuple[Span, Any]]] = []
-    high = 0
-    for item in sorted(spans, key=lambda item: item[0].low):
-        if not groups or item[0].low >= high:
+def overlaps(items: list[tuple[Arrays, Any, T]]) -> list[list[tuple[Span, T]]]:
+    """Of (adapter, array, label), the groups of two or more whose memory overlaps, each in order of address."""
+    owners = [array if type(array) is not np.ndarray or array.base is None else array.base for _, array, _ in items]
+    if len(set(map(id, owners))) == len(owners) and all(type(o) is np.ndarray and o.base is None for o in owners):
+        return []
+    bounds = [
+        (low := arrays.address(array), low + array.nbytes) if arrays.contiguous(array) else arrays.span(array)
+        for arrays, array, _ in items
+    ]
+    groups: list[list[int]] = []
+    end = 0
+    for low, high, index in sorted(
+        (each[0], each[1], i) for i, each in enumerate(bounds) if each and each[0] < each[1]
+    ):
+        if not groups or low >= end:
             groups.append([])
-        groups[-1].append(item)
-        high = max(high, item[0].high)
-    return [group for group in groups if len(group) > 1]
+        groups[-1].append(index)
+        end = max(end, high)
+    shared = ([items[index] for index in group] for group in groups if len(group) > 1)
+    return [[(span, label) for arrays, array, label in group if (span := arrays.span(array))] for group in shared]
 
 
 def dense_axes(span: Span, shape: tuple[int, ...], itemsize: int) -> list[int] | None:

@@ -1,6 +1,7 @@
 """Where each stored array goes: into the target's own memory where that is safe, else into a new array."""
 
 import math
+import operator
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
@@ -46,7 +47,7 @@ class Place:
     @classmethod
     def of(cls, node: Any, arrays: Arrays, path: str) -> "Place":
         _, blob, code, shape, flags = node
-        if blob < 0 or not all(type(length) is int and length >= 0 for length in shape):
+        if blob < 0 or min(map(operator.index, shape), default=0) < 0:
             raise ValueError(f"bad shape or blob at {show(path)}")
         if "axes" in flags and sorted(flags["axes"]) != list(range(len(shape))):
             raise ValueError(f"bad axes at {show(path)}")
@@ -81,43 +82,45 @@ class Place:
 def choose(places: list[Place], rings: set[int], copy_budget: float) -> list[str]:
     """Decide which of the target's arrays are filled in place. Returns the reasons why the restore cannot be done."""
     problems: list[str] = []
-    spans: list[tuple[Span, Any]] = []
     for place in sorted(places, key=lambda place: place.nbytes):
         for offer in place.offers:
             if id(offer.array) in rings:
                 problems += place.compare(offer)
                 offer.pinned = not offer.lent
-        for offer in sorted(place.offers, key=lambda offer: not offer.pinned):
-            if offer.arrays.kind != place.arrays.kind or not offer.arrays.writable(offer.array) or place.compare(offer):
-                continue
-            if offer.lent and not offer.pinned and place.nbytes <= copy_budget:
-                copy_budget -= place.nbytes
-                continue
-            span = offer.arrays.span(offer.array)
-            if span is None or _can_take(place, offer, span):
-                place.kept = offer
-                spans += [(span, place)] if span else []
-                break
-    for group in memory.overlaps(spans):
+        for offer in place.offers:
+            if (offer.pinned or not place.kept) and _can_take(place, offer):
+                if offer.lent and not offer.pinned and place.nbytes <= copy_budget:
+                    copy_budget -= place.nbytes
+                elif not (place.kept and place.kept.pinned):
+                    place.kept = offer
+    for group in memory.overlaps([(place.kept.arrays, place.kept.array, place) for place in places if place.kept]):
         problems += _untangle(group)
-    roles = Counter(key for place in places for key in {id(offer.array) for offer in place.offers})
+    pairs = {(id(offer.array), place) for place in places for offer in place.offers}
+    roles = Counter(key for key, _ in pairs)
     for place in places:
         if place.kept and not place.kept.pinned and place.nbytes <= memory.SMALL and roles[id(place.kept.array)] > 1:
             place.kept = None  # one array in two roles, such as a constant that also serves as the first state
     return problems
 
 
-def _can_take(place: Place, offer: Offer, span: Span) -> bool:
+def _can_take(place: Place, offer: Offer) -> bool:
+    arrays, array = offer.arrays, offer.array
+    if arrays.kind != place.arrays.kind or not arrays.writable(array) or place.compare(offer):
+        return False
+    needed = offer.pinned or place.nbytes > memory.SMALL or "view" in place.flags
+    if offer.rebinds and not needed and getattr(array, "base", None) is None:
+        return False
+    if arrays.contiguous(array) and "axes" not in place.flags:
+        return True
+    span = arrays.span(array)
+    if span is None:
+        return True
     axes = place.flags.get("axes", range(len(place.shape)))
     steps = [abs(span.strides[axis]) for axis in axes if place.shape[axis] > 1]
     if 0 in steps or span.high - span.low < place.nbytes:
         return False  # broadcast: its elements share memory
-    if offer.pinned or place.nbytes > memory.SMALL or "view" in place.flags:
-        return True
-    if offer.rebinds and getattr(offer.array, "base", None) is None:
-        return False
     # Sums depend on the order in memory. One with gaps is a view of something else, and must stay one.
-    return steps == sorted(steps, reverse=True) or span.high - span.low > place.nbytes
+    return needed or steps == sorted(steps, reverse=True) or span.high - span.low > place.nbytes
 
 
 def _untangle(group: list[tuple[Span, Place]]) -> list[str]:
@@ -145,7 +148,7 @@ def _untangle(group: list[tuple[Span, Place]]) -> list[str]:
 
 def allocate(places: list[Place]) -> None:
     """Give each place its array. A new NumPy array that was saved as a view of another becomes one again."""
-    bases: dict[int, np.ndarray] = {}
+    bases: dict[Any, np.ndarray] = {}
     for place in sorted(places, key=lambda place: -place.nbytes):
         group, offset, strides = place.flags.get("view") or (None, 0, ())
         span = None if group is None else memory.span(offset, place.shape, strides, place.dtype.itemsize)

@@ -25,6 +25,7 @@ from rlstash.tree.nodes import (
     SPACES,
     Fill,
     Reader,
+    class_name,
     distrust,
     join,
     short_name,
@@ -101,6 +102,8 @@ class DataPlan:
         self.places: dict[int, Place] = {}
         self.claimed: dict[int, tuple[Any, str]] = {}  # the target's objects that have been given a node
         self.dropped: list[tuple[Any, str, str]] = []  # parts of the target that get none, and why
+        self.constants: set[int] = set()  # arrays that belong to a class, which instances may start from
+        self.made: list[Any] = []  # nodes made on the way, kept so that their ids are not used again
         self.postponed: list[tuple[Any, str, Mode]] = []
         self.ranges: dict[int, slice] = {}  # the steps of each postponed node
         self.preparations: list[Callable[[], Any]] = []
@@ -155,7 +158,7 @@ class DataPlan:
     def visit(self, link: Any, target: Any, path: str, mode: Mode) -> Any:
         """Plan one node. Returns its value, or a `Later`."""
         tag, node = self.reader.resolve(link)
-        if tag in ("code", "reference") or is_code(target):
+        if tag in ("code", "reference") or (type(target) is not np.ndarray and is_code(target)):
             return self.kept(tag, node, target, path)
         if tag == "array":
             return self.array(node, target, path, mode)
@@ -178,8 +181,11 @@ class DataPlan:
             result = self.object(node, target, path, mode)
         elif tag in MAPS and is_live(target) and (self.foreign or adapter_for(type(target)).kind.startswith("torch.")):
             result = self.object(node, target, path, mode, node)
+        elif self.foreign and (like := self.like(node, target)):
+            result = self.results[id(node)] = self.sequence(like, target, path, mode)
         elif tag in MAPS:
-            result = self.mapping(node, target, path, mode, tag)
+            own = data_tag(type(target)) if self.foreign else None
+            result = self.mapping(node, target, path, mode, own if own in MAPS else tag)
         elif tag in SEQUENCES or tag in ("namedtuple", "objects"):
             result = self.sequence(node, target, path, mode)
         else:
@@ -189,6 +195,26 @@ class DataPlan:
             self.ranges[id(node)] = slice(first, len(self.steps))
         self.depth -= 1
         return result
+
+    def like(self, node: Any, target: Any) -> Any:
+        """The node as a sequence of the target's kind, if it fits: other tools store tuples as lists or dicts."""
+        tag = data_tag(type(target))
+        if tag not in ("list", "tuple", "namedtuple") or node[0] not in ("list", "tuple", *MAPS):
+            return None
+        names = list(getattr(target, "_fields", map(str, range(len(target)))))
+        children = dict(paths.node_children(self.reader, node) or ())
+        if len(children) != len(names) or (node[0] in MAPS and set(children) != set(names)):
+            return None
+        items = [children[name] for name in names] if node[0] in MAPS else node[2]
+        self.made.append([tag, class_name(type(target)), items, names] if tag == "namedtuple" else [tag, None, items])
+        return self.made[-1]
+
+    def holds_objects(self, node: Any) -> bool:
+        """Whether a key or a set's item has parts that `load` would make unhashable."""
+        tag, node = self.reader.resolve(node)
+        if tag in ("tuple", "frozenset", "namedtuple"):
+            return any(map(self.holds_objects, node[2]))
+        return tag in ("object", "array", "code")
 
     def object(self, node: Any, target: Any, path: str, mode: Mode, bare: Any = None) -> Any:
         self.results[id(node)] = Later(lambda: now(state))
@@ -261,11 +287,16 @@ class DataPlan:
             # A JAX scalar changes its dtype in the first step, when a weak type meets a strong one.
             if pinned or (mode.strict and (place.shape or arrays.shape(target) or arrays.kind != "jax")):
                 self.problems += place.compare(offer)
-            place.offers.append(offer)
+            if pinned:
+                self.claimed[id(target)] = target, path
+            if pinned or id(target) not in self.constants:
+                place.offers.append(offer)
         return self.results.get(id(node))
 
     def sequence(self, node: Any, target: Any, path: str, mode: Mode) -> Any:
         tag, info, nodes = node[:3]
+        if self.plain and tag in ("set", "frozenset") and any(map(self.holds_objects, nodes)):
+            tag = "list"
         items: list[Any] = []
         result: Any
         if tag in ("tuple", "frozenset", "namedtuple"):
@@ -352,7 +383,7 @@ class DataPlan:
             name = mine = key
             if type(key) not in SCALARS:
                 name = paths.label(self.reader, key)
-                by_position = self.reader.resolve(key)[0] in ("object", "array", "code")
+                by_position = self.holds_objects(key)
                 mine = known[index] if index < len(known) and (by_position or data_tag(type(known[index]))) else ABSENT
                 if by_position and self.plain:
                     key = f"<key {index}>"

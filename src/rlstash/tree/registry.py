@@ -107,8 +107,7 @@ def adapter_for(cls: type) -> Adapter:
     return adapter
 
 
-@functools.lru_cache(maxsize=4096)
-def data_tag(cls: Any) -> str | None:
+def _data_tag(cls: Any) -> str | None:
     """The tag of the nodes that hold this class's instances, if they are plain data that needs no adapter."""
     name = cls.__name__
     if cls in SCALARS:
@@ -124,6 +123,9 @@ def data_tag(cls: Any) -> str | None:
     if issubclass(cls, np.generic):
         return "scalar"
     return "value" if value_kind(cls) else None
+
+
+data_tag: Any = functools.lru_cache(maxsize=4096)(_data_tag)
 
 
 def find_class(name: str) -> type | None:

@@ -36,7 +36,7 @@ class Hint:
         self.witnesses = [] if self.owner else [weakref.ref(array, forget) for array in self.arrays(obj)]
 
     def arrays(self, obj: Any) -> list[Any]:
-        found = []
+        found: list[Any] = []
         for name in self.names:
             try:
                 found += leaves(_entry(obj, name))

@@ -30,6 +30,10 @@ def is_live(value: Any) -> bool:
     return has_adapter(value) and not isinstance(adapter_for(type(value)), Code | Arrays)
 
 
+def is_parameter(value: Any) -> bool:
+    return has_adapter(value) and isinstance(arrays := adapter_for(type(value)), Arrays) and arrays.is_parameter(value)
+
+
 def items_of(target: Any) -> list[Any] | None:
     """The items, if it is a sequence or set."""
     if type(target) in QUEUES.values():
@@ -47,7 +51,7 @@ def entries_of(target: Any) -> dict[Any, Any] | None:
 
 
 def live_parts(value: Any, path: str, known: Container[int]) -> Iterator[tuple[str, Any]]:
-    """The live objects in a part of the target, but for those whose ids are `known`."""
+    """The live objects and parameters in a part of the target, but for those whose ids are `known`."""
     todo, seen = [(path, value)], set()
     while todo:
         path, value = todo.pop()
@@ -55,7 +59,7 @@ def live_parts(value: Any, path: str, known: Container[int]) -> Iterator[tuple[s
             continue
         seen.add(id(value))
         entries, items = entries_of(value), items_of(value)
-        if entries is None and items is None and is_live(value) and id(value) not in known:
+        if entries is None and items is None and (is_live(value) or is_parameter(value)) and id(value) not in known:
             yield path, value
         below = [*(entries or {}).items(), *enumerate(items or ())]
         todo += [(join(path, key), item) for key, item in below if type(item) not in SCALARS]

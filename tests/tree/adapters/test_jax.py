@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import linen, nnx, struct
+from flax import linen, nnx, serialization, struct
 from flax.core import freeze
 from flax.training.train_state import TrainState
 from tree_helpers import Stored, again
@@ -82,6 +82,9 @@ def test_train_state():
     assert jax.tree.structure(new) == jax.tree.structure(fresh)
     assert numbers(step(new)) == numbers(step(old))
     assert "params/params/kernel" in tree.arrays(stored.load())
+    foreign = tree.restore_plain(tree.plain(serialization.to_state_dict(old)), fresh)
+    assert jax.tree.structure(foreign) == jax.tree.structure(fresh)
+    assert numbers(foreign) == numbers(old)
     with pytest.raises(StateMismatch, match=r"kernel': stored float32 \(2, 2\), but the target has float32 \(2, 3\)"):
         stored.restore(make(1, 3))
 

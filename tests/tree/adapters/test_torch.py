@@ -120,6 +120,8 @@ def test_kinds_must_match():
         (model, adam),
         (model, None),
         (None, model),
+        (None, model[0].weight),
+        (torch.amp.GradScaler("cpu", enabled=False), torch.amp.GradScaler("cpu")),
     ):
         with pytest.raises(StateMismatch, match="'x'"):
             again(stored, target)

@@ -5,7 +5,6 @@ packages in its MRO are asked in that order, and the first answer is cached. If 
 """
 
 import importlib
-import importlib.util
 from collections.abc import Iterable
 from typing import Any
 
@@ -37,7 +36,7 @@ def module(file: str) -> Any:
 
 def find(cls: type, packages: Iterable[str]) -> Adapter | None:
     for package in packages:
-        if package in FILES and importlib.util.find_spec(f"{__name__}.{FILES[package]}"):
+        if package in FILES:
             adapter: Adapter | None = module(FILES[package]).adapter_for(cls)
             if adapter is not None:
                 return adapter
@@ -60,5 +59,6 @@ def arrays(kind: str) -> Any:
     """The adapter for a framework's arrays."""
     if kind not in ("torch", "jax"):
         raise ValueError(f"unknown kind of array {kind!r}")
-    load_kind(kind)
+    if kind not in _modules:
+        load_kind(kind)
     return module(kind).ARRAYS

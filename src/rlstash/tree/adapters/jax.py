@@ -1,6 +1,7 @@
 """JAX: arrays, typed keys, registered pytrees, and flax's nnx objects."""
 
 import dataclasses
+import itertools
 from typing import Any
 
 import jax
@@ -49,6 +50,9 @@ class Arrays(memory.Arrays):
             return None  # a whole copy on the host would stay cached on the array
         return np.asarray(array)
 
+    def contiguous(self, array: Any) -> bool:
+        return False
+
     def span(self, array: Any) -> None:
         return None
 
@@ -93,8 +97,8 @@ class Pytree(Adapter):
     immutable = strict = True
 
     def flatten(self, obj: Any) -> tuple[dict[Any, Any], Any]:
-        met: list[None] = []
-        pairs, treedef = jax.tree_util.tree_flatten_with_path(obj, lambda _: bool(met) or bool(met.append(None)))
+        calls = itertools.count()  # the first is for `obj` itself, and all that lies below counts as a leaf
+        pairs, treedef = jax.tree_util.tree_flatten_with_path(obj, lambda _: next(calls) > 0)
         return {_name(path[0]): child for path, child in pairs}, treedef
 
     def get(self, obj: Any) -> Any:

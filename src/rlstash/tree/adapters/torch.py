@@ -1,10 +1,11 @@
-"""torch: tensors, modules, optimizers and generators. Schedulers and scalers need only their `state_dict`."""
+"""torch: tensors, modules, optimizers and generators. Schedulers need only their `state_dict`."""
 
 import functools
 import threading
 import warnings
 from collections import OrderedDict
 from collections.abc import Iterator
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import torch
 
 from rlstash.errors import UnsupportedState
 from rlstash.tree import memory, registry
-from rlstash.tree.adapter import Adapter, Code, Saved, Value, attributes, set_attributes
+from rlstash.tree.adapter import Adapter, Code, Methods, Saved, Value, attributes, set_attributes
 from rlstash.tree.nodes import decode_dtype
 
 _MACHINERY = frozenset(vars(torch.nn.Module())) - {"training"} | {"_compiled_call_impl", "_flat_weight_refs"}
@@ -44,6 +45,10 @@ def _tensor(array: np.ndarray) -> Any:
     return torch.from_numpy(array)
 
 
+def _is_parameter(tensor: Any) -> bool:
+    return type(tensor) is not torch.Tensor and isinstance(tensor, torch.nn.Parameter)  # isinstance is slow here
+
+
 def _device(name: str) -> Any:
     """The stored device, or the CPU if this machine lacks it."""
     kind, _, index = name.partition(":")
@@ -66,7 +71,7 @@ class Tensors(memory.Arrays):
             flags["device"] = str(array.device)
         if array.requires_grad and array.is_leaf:
             flags["requires_grad"] = True
-        if isinstance(array, torch.nn.Parameter):
+        if _is_parameter(array):
             flags["parameter"] = True
         return flags
 
@@ -82,7 +87,13 @@ class Tensors(memory.Arrays):
         dtype = _numpy_dtype(array.dtype)
         if dtype.isbuiltin == 2:
             return array.detach().view(_INTEGERS[dtype.itemsize]).numpy().view(dtype)
-        return array.numpy(force=True)
+        return array.numpy(force=array.requires_grad or array.is_conj() or array.is_neg())
+
+    def contiguous(self, array: Any) -> bool:
+        return bool(array.is_contiguous())
+
+    def address(self, array: Any) -> int:
+        return int(array.data_ptr())
 
     def span(self, array: Any) -> memory.Span | None:
         size = array.element_size()
@@ -93,7 +104,7 @@ class Tensors(memory.Arrays):
         return plain and array.grad_fn is None
 
     def is_parameter(self, array: Any) -> bool:
-        return isinstance(array, torch.nn.Parameter) or bool(array.requires_grad and array.is_leaf)
+        return _is_parameter(array) or bool(array.requires_grad and array.is_leaf)
 
     def scratch(self, size: int) -> np.ndarray:
         if len(getattr(_pinned, "bytes", ())) < size:
@@ -119,7 +130,7 @@ class Tensors(memory.Arrays):
         elif array is target:
             torch.autograd.graph.increment_version(array)  # it was written behind autograd's back
         # A bare state_dict or another tool's array says nothing of training, so a parameter keeps its own setting.
-        if flags.get("parameter") or (flags.get("kind") == "torch" and not isinstance(array, torch.nn.Parameter)):
+        if flags.get("parameter") or (flags.get("kind") == "torch" and not _is_parameter(array)):
             array.requires_grad_(wanted)
             if isinstance(grad, tuple):
                 grad = torch.sparse_coo_tensor(*grad, array.shape, check_invariants=True)
@@ -297,6 +308,12 @@ class Generator(Adapter):
             )
 
 
+class Scaler(Methods):
+    def check(self, obj: Any, saved: Saved) -> Iterator[str]:
+        if obj.is_enabled() and not saved.keys:
+            yield "stored a disabled GradScaler, but the target's is enabled"
+
+
 class Distribution(Adapter):
     """Policies keep their last one as an attribute, which a fresh policy lacks."""
 
@@ -344,6 +361,8 @@ def adapter_for(cls: type) -> Adapter | None:
         return Module()
     if issubclass(cls, torch.optim.Optimizer):
         return Optimizer()
+    if issubclass(cls, torch.amp.GradScaler):
+        return Scaler("state_dict", methodcaller("state_dict"), lambda obj, state: obj.load_state_dict(state))
     if issubclass(cls, torch.Generator):
         return Generator()
     if issubclass(cls, torch.distributions.Distribution | torch.distributions.Transform):
