@@ -12,7 +12,7 @@ import numpy as np
 
 from rlstash.foreign.files import File, Stream
 from rlstash.foreign.folders import Folder
-from rlstash.foreign.limits import MAX_TEXT, OverLimit, check_depth
+from rlstash.foreign.limits import OverLimit, check_depth
 from rlstash.foreign.result import Foreign, described, fields
 from rlstash.foreign.unpickle import Unpickler, loads
 from rlstash.foreign.values import Lazy, checked_shape, lazy_range, named_dtype, owned, view_bytes
@@ -32,11 +32,15 @@ def read_npy_records(file: File) -> list[Any]:
     """Return the arrays of a file that holds npy records in a row."""
     with file.open() as stream:
         first, end = _npy_record(file, stream)
-    if end % (1 << 32) == file.size_hint:  # it is whole and alone, which is known without unpacking gigabytes
-        return [first]
+        if end % (1 << 32) == file.size_hint:  # it is whole and alone, which is known without unpacking gigabytes
+            return [first]
+        stream.seek(end - 1)
+        if not (after := stream.read(2)):
+            raise EOFError("it ends in the middle of an array")
+        if after[1:] != NPY_MAGIC[:1]:
+            return [first]
     file, records = file.seekable(), [first]
     with file.open() as stream:
-        file.expect(end, "its first array")
         while end < file.measure():
             stream.seek(end)
             file.budget.count(20)
@@ -90,8 +94,7 @@ def read_safetensors(file: File) -> Foreign:
     with file.open() as stream:
         (length,) = struct.unpack("<Q", file.take(stream, 8))
         file.expect(8 + length, "its header")
-        if length > MAX_TEXT:
-            raise OverLimit(f"its header is longer than the limit of {MAX_TEXT:,} bytes")
+        file.budget.count(length // 10)
         header = json.loads(file.take(stream, length))
     metadata, data = fields(header.pop("__metadata__", None)), {}
     for name, entry in header.items():
@@ -124,7 +127,7 @@ def read_msgpack(file: File) -> Any:
         return array if code == 1 else array[()]
 
     try:
-        return _unpacked(file, msgspec.msgpack.decode(file.read(), ext_hook=extension), 0)
+        return _unpacked(file, msgspec.msgpack.decode(file.read(file.budget.max_text), ext_hook=extension), 0)
     except msgspec.DecodeError as error:
         if "truncated" in str(error):
             raise EOFError("its msgpack has no end") from None

@@ -1,5 +1,6 @@
 """Choosing the reader: for a file by its content, and for a folder or an archive by what is in it."""
 
+import codecs
 import re
 import warnings
 from collections.abc import Callable
@@ -7,12 +8,12 @@ from dataclasses import replace
 from typing import Any
 
 from rlstash.errors import CheckpointNotFound, CorruptCheckpoint, UnsupportedFormat
-from rlstash.foreign import arrays, dopamine, hdf5, numbered, pytorch, rllib, stable_baselines, tf_bundle
+from rlstash.foreign import arrays, dopamine, hdf5, numbered, nxdo, pytorch, rllib, stable_baselines, tf_bundle
 from rlstash.foreign.files import File
 from rlstash.foreign.folders import Folder, open_tar, open_zip
 from rlstash.foreign.layouts import recognise
 from rlstash.foreign.limits import reading
-from rlstash.foreign.result import Foreign, described, find_step, numbers
+from rlstash.foreign.result import Foreign, described
 from rlstash.foreign.unpickle import Unpickler
 from rlstash.foreign.values import Lazy, named_dtype
 
@@ -26,13 +27,13 @@ _SIGNATURES = {  # tried in order, on a file's first bytes
     "tar": rb".{257}ustar",
     "zlib": rb"x[\x01\x5e\x9c\xda]",
     "bz2": rb"BZh[1-9]1AY&SY",
-    "xz": rb"\xfd7zXZ\0|\x5d\0\0..\0\xff{8}",
+    "xz": rb"\xfd7zXZ\0|\x5d\0\0..\xff{8}",
     "lfs": rb"version https://(git-lfs|hawser)",
     "html": rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml|!--|error)",
     # Protocols 0 and 1 have no mark, so these are the ways that one can start.
     "pickle": rb"\x80[\x02-\x05]|\(*([ci][\w.]+\n[\w.]+\n|[}\]]q|[ILF]-?\d\S*\n[^\n]|S['\"]|V[^\n]*\np\d|N\.|\)\.)"
     rb"|\(+([dl][p.(SVI]|[KMJGUTX\x88\x89N)].*t)",
-    "msgpack": rb"([\x81-\x8f]|\xde..|\xdf....)[\xa1-\xbf\xd9]|\x80\Z",
+    "msgpack": rb"([\x81-\x8f]|\xde..|\xdf....)[\xa1-\xbf\xd9]",
     "json": rb'(\xef\xbb\xbf)?\s*\{\s*"',
     "pointer": rb"model_checkpoint_path:",
     "index": rb"\0\0[\x02-\x20]\x08",  # a TensorFlow index has its mark at the end, but this is its first entry
@@ -77,7 +78,7 @@ def read_file(file: File, beside: Folder = _NOTHING, step: int | None = None) ->
             case "pointer":
                 return read_entry(beside, _pointed_at(file))
             case "json" if isinstance((spec := file.json()).get("metadata"), dict) and "id" in spec:
-                return _read_strategy(file, spec, beside)
+                return nxdo.read_strategy(file, spec, beside, read_file)
         raise _unreadable(file, kind)
 
 
@@ -198,34 +199,8 @@ def _with_normaliser(result: Foreign, folder: Folder, mark: str) -> Foreign:
 
 def _pointed_at(file: File) -> str:
     """Return the base name in TensorFlow's `checkpoint` file, whose paths are those of the training machine."""
-    return _base_name(re.findall(r'"(.*)"', file.read(1 << 24).decode(errors="replace"))[0])
-
-
-def _base_name(path: str) -> str:
-    return re.split(r"[/\\]", path)[-1]
-
-
-def _read_strategy(file: File, spec: dict[str, Any], beside: Folder) -> Foreign:
-    """Read the policy of an NXDO strategy spec. It is sought by name, so a spec leads nowhere outside its folder."""
-    metadata, level = spec["metadata"], [beside]
-    path = metadata.get("checkpoint_path")
-    if not isinstance(path, str):
-        raise UnsupportedFormat(f"The strategy spec {file.where} has no metadata.checkpoint_path, so it has no policy.")
-    name = _base_name(path)
-    for _ in range(4):
-        if homes := [folder for folder in level if name in folder]:
-            home = max(homes, key=lambda folder: folder.name in re.split(r"[/\\]", path))
-            result = read_file(home.file(name))
-            result.config.update(metadata, id=spec["id"], metadata=metadata)
-            result.config["pure_strategy_indexes"] = spec.get("pure_strategy_indexes")
-            result.step = find_step(metadata) if result.step is None else result.step
-            result.metrics.update(numbers({"average_br_reward": metadata.get("average_br_reward")}))
-            return result
-        level = [inner for folder in level for inner in folder.subfolders()]
-    raise CheckpointNotFound(
-        f"The strategy spec {file.where} names the policy file {path!r}, but {name!r} is not in the spec's folder or "
-        "below it. Put it there, or open the policy file itself."
-    )
+    path = codecs.escape_decode(re.findall(rb'"(.*)"', file.read(file.budget.max_text))[0])[0]
+    return re.split(r"[/\\]", path.decode(errors="replace"))[-1]
 
 
 def _add_trax_arrays(data: Any, file: File, beside: Folder) -> None:

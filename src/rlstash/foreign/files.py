@@ -14,13 +14,13 @@ from typing import IO, Any
 import numpy as np
 
 from rlstash.errors import CorruptCheckpoint
-from rlstash.foreign.limits import MAX_LAYERS, MAX_TEXT, Budget, OverLimit, reading
+from rlstash.foreign.limits import MAX_LAYERS, Budget, OverLimit, reading
 from rlstash.storage import Storage
 
 Stream = IO[bytes]
 _SMALL = 8 << 20  # read at once, so that it outlives its deletion and costs a bucket one request
 _CHUNK = 4 << 20
-_MAX_HELD = 2 << 30
+_MAX_HELD = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class File:
     def json(self) -> Any:
         with reading(self.where):
             try:
-                return json.loads(self.read(MAX_TEXT))
+                return json.loads(self.read(self.budget.max_text))
             except json.JSONDecodeError as error:
                 raise ValueError(f"its JSON is cut off or malformed ({error})") from None
 
@@ -134,6 +134,9 @@ class File:
             return result
 
     def decompressed(self, codec: str) -> "File":
+        if self.size is None:  # compressed data that itself compresses well may be an endless run of nothing
+            self.measure(self.budget.max_nodes)
+
         @contextmanager
         def opener() -> Iterator[Stream]:
             with self.opener() as raw, _CODECS[codec](raw) as stream:

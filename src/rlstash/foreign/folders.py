@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from typing import Any
 
 from rlstash.errors import CorruptCheckpoint, UnsupportedFormat
 from rlstash.foreign.files import File, Stream, stored_file
@@ -23,6 +24,7 @@ class Folder:
     path: str  # empty, or ends in a slash
     lister: Callable[[str], list[str]]
     getter: Callable[[str], File]
+    on_disk: bool = False  # if so, `where` is its path
     members: dict[str, File] = field(default_factory=dict)  # of an archive's root: all its files, by their own names
 
     @property
@@ -50,7 +52,7 @@ class Folder:
     def folder(self, name: str) -> "Folder":
         name = name.rstrip("/")
         check_depth(10 * self.path.count("/"))  # links can make a folder hold itself
-        return Folder(f"{self.where}/{name}", f"{self.path}{name}/", self.lister, self.getter)
+        return Folder(f"{self.where}/{name}", f"{self.path}{name}/", self.lister, self.getter, self.on_disk)
 
     def subfolders(self) -> list["Folder"]:
         return [self.folder(name) for name in self.names if name.endswith("/") and not name.startswith(".")]
@@ -58,7 +60,9 @@ class Folder:
 
 def stored_folder(storage: Storage, name: str) -> Folder:
     where = f"{storage.url.rstrip('/')}/{name}".rstrip("/")
-    return Folder(where, f"{name}/" if name else "", storage.list, partial(stored_file, storage))
+    return Folder(
+        where, f"{name}/" if name else "", storage.list, partial(stored_file, storage), "://" not in storage.url
+    )
 
 
 def open_zip(file: File) -> Folder:
@@ -74,8 +78,6 @@ def open_zip(file: File) -> Folder:
             file.expect(member.header_offset + member.compress_size, f"the member {member.filename!r}")
             if member.file_size > member.compress_size * (1040 if member.compress_type else 1):
                 raise ValueError(f"the member {member.filename!r} claims more bytes than it can hold")
-            if not member.CRC:  # torch can be told to write none
-                del member.CRC
         if sum(member.compress_size for member in members) > file.measure():
             raise ValueError("its members overlap")
         file.budget.check(sum(member.file_size for member in members))
@@ -89,7 +91,10 @@ def open_zip(file: File) -> Folder:
             if magic != b"PK\3\4":
                 raise ValueError("its header in the zip is not where it should be")
             raw.seek(sum(lengths), io.SEEK_CUR)
-            yield zipfile.ZipExtFile(raw, "r", member)  # type: ignore[misc]
+            stream: Any = zipfile.ZipExtFile(raw, "r", member)
+            if not member.CRC:  # torch can be told to write none
+                stream._expected_crc = None
+            yield stream
 
     return _archive(file, {m.filename: (partial(opener, m), m.file_size) for m in members})
 
@@ -127,7 +132,7 @@ def _checked_header(file: File) -> type[tarfile.TarInfo]:
     return Header
 
 
-def _archive(file: File, members: dict[str, tuple[partial, int]]) -> Folder:  # type: ignore[type-arg]
+def _archive(file: File, members: dict[str, tuple[Any, int]]) -> Folder:
     files: dict[str, File] = {}
     named: dict[str, File] = {}
     listings: dict[str, set[str]] = {}
@@ -141,4 +146,4 @@ def _archive(file: File, members: dict[str, tuple[partial, int]]) -> Folder:  # 
             files[path] = named[name] = file.inner(opener, size, name=parts[-1], where=f"{file.where}/{path}")
             for depth, part in enumerate(parts):
                 listings.setdefault("/".join(parts[:depth]), set()).add(part + "/" * (depth < len(parts) - 1))
-    return Folder(file.where, "", lambda path: list(listings.get(path, ())), files.__getitem__, named)
+    return Folder(file.where, "", lambda path: list(listings.get(path, ())), files.__getitem__, members=named)

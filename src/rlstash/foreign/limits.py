@@ -14,8 +14,7 @@ import msgspec
 from rlstash.errors import CheckpointNotFound, CorruptCheckpoint, Error, StorageError, UnsupportedFormat
 
 MAX_DEPTH = 200
-MAX_LAYERS = 6  # of archives and compression, one inside another
-MAX_TEXT = 256 << 20  # of JSON or an index, which take several times their size once parsed
+MAX_LAYERS = 8  # of archives and compression, one inside another
 
 _MALFORMED = (
     *(ValueError, TypeError, LookupError, ArithmeticError, AttributeError, NotImplementedError, SyntaxError),
@@ -32,6 +31,7 @@ class Budget:
 
     def __init__(self, stored: int) -> None:
         self.max_nodes = 3_000_000 + 10 * stored
+        self.max_text = 10 * self.max_nodes  # bytes of JSON and the like, which grow several times once parsed
         # Deflate shrinks the zeros of an unfilled replay buffer 1,030 times.
         self.max_bytes = max(min((1 << 30) + 4000 * stored, 64 << 30), 4 * stored)
         self.nodes = self.bytes = self.depth = 0

@@ -45,7 +45,6 @@ _SET, _FROZENSET = Name("builtins.set"), Name("builtins.frozenset")
 _RENAMED = {"__builtin__": "builtins", "copy_reg": "copyreg", "dill.dill": "dill._dill"}
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _TUPLES = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
-_MAX_LINE = 1 << 30
 _MAX_WAITING = 2_000_000  # picklers empty the stack every 1,000 items, except in a tuple
 
 
@@ -64,7 +63,9 @@ class _Input:
         return data
 
     def readline(self) -> bytes:
-        line = self.stream.readline(_MAX_LINE)
+        line = self.stream.readline(limit := self.file.budget.max_text)
+        if len(line) == limit:
+            raise OverLimit(f"a line of its pickle is longer than {limit:,} bytes, the limit for a file of its size")
         self.file.budget.spend(len(line))
         if not line.endswith(b"\n"):
             raise EOFError("its pickle ends in the middle of a line")

@@ -57,7 +57,7 @@ def _array(reader: Unpickler, shape: Any, dtype: Any, fortran: Any, raw: Any) ->
         for index, item in enumerate(raw):
             flat[index] = item
         return flat.reshape(shape)
-    array = view_bytes(as_bytes(raw), dtype, shape, bool(fortran))
+    array = view_bytes(raw if type(raw) is bytearray else as_bytes(raw), dtype, shape, bool(fortran))
     reader.budget.spend(array.nbytes or array.size)
     return array if dtype.isnative else array.astype(dtype.newbyteorder("="))
 

@@ -17,7 +17,7 @@ _MOMENTS = {f"datetime.{name}": getattr(datetime, name) for name in ("datetime",
 _VALUES = {
     f"{kind.__module__}.{kind.__name__}": kind
     for kind in (complex, range, slice, decimal.Decimal, datetime.timedelta, datetime.timezone)
-}
+} | {"builtins.xrange": range}
 
 
 @rule("collections.OrderedDict", "collections.Counter", "collections.defaultdict", "builtins.dict")

@@ -37,11 +37,17 @@ class Foreign:
         with reading(self.where):
             return owned(selected)
 
+    def restore(self, target: Any, part: str | None = None) -> Any:
+        selected = self._select(part)
+        with reading(self.where):
+            data = owned(selected, plain=True)
+        return tree.restore_plain(data, target)
+
     def outline(self, part: str | None = None) -> list[tree.Entry]:
         selected = self._select(part)
         with reading(self.where):
             sketch = owned(selected, read=False)
-        return [entry._replace(blob=None) for entry in tree.outline(tree.capture(sketch).structure)]
+        return tree.outline(tree.capture(sketch).structure)
 
     def _select(self, part: str | None) -> Any:
         """Many formats keep flat names, so a part may also be the start that some names share, as `Online` is."""

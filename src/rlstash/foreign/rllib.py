@@ -4,6 +4,7 @@ import base64
 from collections.abc import Callable
 from typing import Any
 
+from rlstash.errors import CorruptCheckpoint
 from rlstash.foreign.arrays import read_npy
 from rlstash.foreign.files import File
 from rlstash.foreign.folders import Folder
@@ -16,49 +17,53 @@ _SPACES = {"box": "Box", "discrete": "Discrete", "multi-discrete": "MultiDiscret
 
 
 def is_checkpoint(folder: Folder) -> bool:
-    stems = ("algorithm_state", "policy_state", "module_state")
-    return "learner_group/" in folder or any(f"{stem}.{suffix}" in folder for stem in stems for suffix in _SUFFIXES)
+    if "learner_group/" in folder or "rl_module/" in (folder.folder("learner") if "learner/" in folder else folder):
+        return True
+    return any(_state_name(folder, stem) for stem in ("algorithm_state", "policy_state", "module_state"))
+
+
+def _state_name(folder: Folder, stem: str) -> str | None:
+    return next((name for suffix in _SUFFIXES if (name := f"{stem}.{suffix}") in folder), None)
 
 
 def read_folder(folder: Folder, read_file: Callable[[File], Foreign]) -> Foreign:
-    def state(folder: Folder, stem: str) -> Any:
-        name = next((name for suffix in _SUFFIXES if (name := f"{stem}.{suffix}") in folder), None)
-        return name and read_file(folder.file(name)).data
+    """Read an algorithm's folder, or any of those inside it that lead to weights."""
 
-    if (policy := state(folder, "policy_state")) is not None:
-        return read_policy(folder.file(next(n for n in folder.names if n.startswith("policy_state."))), policy)
-    algorithm = fields(state(folder, "algorithm_state") or state(folder, "state"))
-    data: dict[str, Any] = {"algorithm": algorithm} if algorithm else {}
-    policies = {each.name: state(each, "policy_state") for each in folder.folder("policies").subfolders()}
-    learner = folder.folder("learner_group").folder("learner")
-    modules = learner.folder("rl_module") if "learner_group/" in folder else folder
-    own = {} if policies or "learner_group/" in folder else state(folder, "module_state")
-    arguments = {}
-    for module in [folder] if own else [] if policies else modules.subfolders():
-        if (weights := state(module, "module_state")) is not None:
-            policies[module.name] = {"weights": weights}
-            arguments = fields(state(module, "class_and_ctor_args")).get("ctor_args_and_kwargs", ((), {}))[1]
-    if (optimizers := state(learner, "state")) is not None:
-        data["learner"] = optimizers
-    if None in policies.values() or not policies:
-        folder.file("policies/*/policy_state.pkl")  # says that it is missing
-    if own:
-        return Foreign("rllib", folder.where, {"weights": own}, None, owned(fields(arguments)), weights="weights")
-    result = _assemble(folder.file(next(name for name in folder.names if "/" not in name)), data, policies, algorithm)
-    result.where = folder.where
-    if len(policies) == 1:
-        result.config.update(owned(fields(arguments)))
-    return result
+    def state(folder: Folder, stem: str) -> Any:
+        name = _state_name(folder, stem)
+        return read_file(folder.file(name)).data if name else {}
+
+    def policy(folder: Folder) -> tuple[Any, dict[str, Any]]:
+        """Return a policy's state and its settings."""
+        if _state_name(folder, "module_state"):
+            _, settings = fields(state(folder, "class_and_ctor_args")).get("ctor_args_and_kwargs", ((), {}))
+            return {"weights": state(folder, "module_state")}, owned(fields(settings))
+        file = folder.file(_state_name(folder, "policy_state") or "policy_state.pkl")
+        return (data := read_file(file).data), read_policy(file, data).config
+
+    data = {"algorithm": state(folder, "algorithm_state")}
+    home = folder
+    for name in ("policies/", "learner_group/", "learner/", "rl_module/"):
+        if name == "rl_module/" and name in home:
+            data["learner"] = state(home, "state")  # its optimizers
+        home = home.folder(name) if name in home else home
+    if home is folder and not data["algorithm"] and (_state_name(folder, "policy_state") or not folder.subfolders()):
+        own, config = policy(folder)
+        return Foreign("rllib", folder.where, own, as_step(own.get("global_timestep")), config, weights="weights")
+    policies = {each.name: policy(each) for each in home.subfolders()}
+    if not policies:
+        raise CorruptCheckpoint(f"{folder.where} is incomplete: its policies, which hold the weights, are missing.")
+    return _assemble(folder.where, {key: part for key, part in data.items() if part}, policies, data["algorithm"])
 
 
 def read_single(file: File, data: dict[str, Any]) -> Foreign:
     """Up to Ray 2.0, one pickle holds the worker's state as a second pickle."""
     worker = fields(loads(file, data["worker"]))
-    policies = {
-        name: state if isinstance(state, dict) and "weights" in state else {"weights": state}
-        for name, state in fields(worker.pop("state")).items()
-    }
-    return _assemble(file, {**data, "worker": worker}, policies, {"config": worker.get("policy_config"), **data})
+    policies = {}
+    for name, state in fields(worker.pop("state")).items():
+        state = state if isinstance(state, dict) and "weights" in state else {"weights": state}
+        policies[name] = state, read_policy(file, state).config
+    return _assemble(file.where, {**data, "worker": worker}, policies, {"config": worker.get("policy_config"), **data})
 
 
 def read_policy(file: File, state: dict[str, Any]) -> Foreign:
@@ -69,15 +74,14 @@ def read_policy(file: File, state: dict[str, Any]) -> Foreign:
     return Foreign("rllib", file.where, state, as_step(state.get("global_timestep")), config, weights=weights)
 
 
-def _assemble(file: File, data: dict[str, Any], policies: dict[str, Any], algorithm: dict[str, Any]) -> Foreign:
-    result = Foreign("rllib", file.where, {"policies": policies, **data}, as_step(algorithm.get("training_iteration")))
-    result.config = owned(fields(algorithm.get("config")))
-    if len(policies) == 1:
-        ((name, state),) = policies.items()
-        policy = read_policy(file, state)
-        result.config.update(policy.config)
-        result.weights = policy.weights and f"policies/{name}/weights"
-    return result
+def _assemble(where: str, rest: dict[str, Any], policies: dict[str, Any], algorithm: dict[str, Any]) -> Foreign:
+    data = {"policies": {name: state for name, (state, _) in policies.items()}, **rest}
+    step, config = as_step(algorithm.get("training_iteration")), owned(fields(algorithm.get("config")))
+    if len(policies) != 1:
+        return Foreign("rllib", where, data, step, config)
+    ((name, (state, settings)),) = policies.items()
+    weights = None if state.get("weights") is None else f"policies/{name}/weights"
+    return Foreign("rllib", where, data, step, config | settings, weights=weights)
 
 
 def _space(file: File, space: Any) -> Any:

@@ -12,7 +12,7 @@ from rlstash.errors import CorruptCheckpoint
 from rlstash.foreign.crc32c import masked_crc32c
 from rlstash.foreign.files import File
 from rlstash.foreign.folders import Folder
-from rlstash.foreign.limits import MAX_TEXT, Budget, OverLimit, reading
+from rlstash.foreign.limits import Budget, reading
 from rlstash.foreign.result import Foreign, as_step
 from rlstash.foreign.values import Lazy, checked_shape, named_dtype, view_bytes
 
@@ -91,7 +91,7 @@ def _strings(raw: bytes, shape: tuple[int, ...], checksum: int) -> Any:
     if masked_crc32c(struct.pack(f"<{len(lengths)}I", *lengths) + raw[cursor.at :]) != checksum:
         raise ValueError("a string tensor fails its checksum")
     cursor.take(4)
-    return np.array([cursor.take(length) for length in lengths], object).reshape(shape)
+    return np.array([cursor.take(length) for length in lengths], object).reshape(shape)[()]
 
 
 def _joined(key: bytes, entry: Message, entries: dict[bytes, Message], tensor: Callable[[str, Message], Lazy]) -> Lazy:
@@ -171,7 +171,7 @@ def _first(message: Message, number: int, default: Any = 0) -> Any:
 
 
 def _table(file: File) -> Iterator[tuple[bytes, bytes]]:
-    data = file.read(MAX_TEXT)
+    data = file.read(file.budget.max_text)
     if not data.endswith(MAGIC):
         raise EOFError("the footer of a TensorFlow index is not at its end")
     footer = _Cursor(data[-48:])
@@ -190,7 +190,7 @@ def _block(table: bytes, start: int, size: int, budget: Budget) -> Iterator[tupl
     block = table[start : start + size + 5]
     if len(block) < size + 5 or masked_crc32c(block[:-4]) != int.from_bytes(block[-4:], "little"):
         raise ValueError("a block fails its checksum")
-    block = _unsnap(block[:-5]) if block[-5] else block[:-5]
+    block = _unsnap(block[:-5], budget) if block[-5] else block[:-5]
     cursor, key = _Cursor(block[: -4 - 4 * int.from_bytes(block[-4:], "little")]), b""
     while cursor:
         shared, fresh, length = cursor.varint(), cursor.varint(), cursor.varint()
@@ -199,11 +199,10 @@ def _block(table: bytes, start: int, size: int, budget: Budget) -> Iterator[tupl
         yield key, cursor.take(length)
 
 
-def _unsnap(data: bytes) -> bytes:
+def _unsnap(data: bytes, budget: Budget) -> bytes:
     """Undo Snappy, which alternates literal bytes with copies of earlier ones."""
     cursor, result = _Cursor(data), bytearray()
-    if (size := cursor.varint()) > MAX_TEXT:
-        raise OverLimit(f"a block is longer than the limit of {MAX_TEXT:,} bytes")
+    budget.count((size := cursor.varint()) // 10)
     while cursor and len(result) < size:
         length, kind = divmod(cursor.number(1), 4)
         if kind == 0:

@@ -3,6 +3,7 @@
 A name in a file only ever selects a rule. It is never imported or called.
 """
 
+import io
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -50,34 +51,28 @@ def as_bytes(value: Any) -> bytes:
 
 def name_of(node: Any, depth: int = 0) -> str:
     """Name the class or function that a node stands for, even if cloudpickle or dill stored its code."""
-    check_depth(depth)
-    if type(node) is not Call:
+    if type(node) is not Call or depth > 3:
         return node.text if type(node) is Name else ""
     maker = name_of(node.maker, depth + 1)
     tool = _BY_VALUE.fullmatch(maker)
     match tool[1] if tool else maker, node.args:
         case (("_builtin_type" | "_load_type"), (str(name),)):
-            return f"builtins.{name[:200]}"
+            return f"builtins.{name[:200].removesuffix('Type').lower()}"
         case (("subimport" | "_import_module"), (str(name), *_)):
             return name[:200].replace("numpy._core", "numpy.core").replace("_multiarray_umath", "multiarray")
         case (("_get_attr" | "builtins.getattr"), (owner, str(name), *_)) if type(owner) is Name or tool:
-            return f"{_argument_name(node, owner, depth)}.{name[:200]}"
+            return f"{name_of(owner, depth + 1)}.{name[:200]}"
         case (("_make_skeleton_class" | "_create_type" | "_make_skeleton_enum"), (_, str(name), *_)):
             return f"__main__.{name[:200]}"
-        case (("_create_namedtuple" | "collections.namedtuple"), (str(name), *_)):
+        case (("_create_namedtuple" | "builtins.type" | "builtins.class"), (str(name), _, _, *_)):
             return f"__main__.{name[:200]}"
-        case (("_rehydrate_skeleton_class" | "_class_setstate"), (skeleton, *_)):
-            return _argument_name(node, skeleton, depth)
+        case (("_rehydrate_skeleton_class" | "_class_setstate"), (cls, *_)):
+            return name_of(cls, depth + 1)
         case "persistent id", (("module", cls, *_),):  # torch's legacy format keeps a class with its source
-            return _argument_name(node, cls, depth)
+            return name_of(cls, depth + 1)
         case name, _ if name in _FUNCTIONS:
             return "builtins.function"
     return ""
-
-
-def _argument_name(call: Call, argument: Any, depth: int) -> str:
-    # Only a plain name may lead here, so that naming follows one branch of the graph and never two.
-    return name_of(argument, depth + 1) if type(call.maker) is Name else ""
 
 
 class Unpickler:
@@ -91,7 +86,7 @@ class Unpickler:
         self._built: dict[int, tuple[Any, Any, int]] = {}  # the node (which keeps its id taken), its value, its size
 
     def load_file(self) -> Any:
-        with self.file.open() as stream:
+        with self.file.open() as raw, io.BufferedReader(raw) as stream:  # type: ignore[type-var]
             value = self.load(stream)
             stream.read(1)  # at the end of a compressed stream, this runs its checksum
             return value
@@ -144,7 +139,10 @@ class Unpickler:
         keys = [self.key(self.build(key), index) for index, key in enumerate(pairs[::2])]
         check_hashes(keys)
         for key, value in zip(keys, pairs[1::2], strict=True):
+            before = self.budget.nodes
             target[key] = self.build(value)
+            if type(key) is str and len(key) > 100:  # it is part of every path below it
+                self.budget.spend(len(key) * (self.budget.nodes - before))
         return target
 
     def key(self, value: Any, index: int) -> Any:
@@ -164,17 +162,21 @@ class Unpickler:
         return Placeholder({TYPE: name, **dict(fields)})
 
     def call(self, call: Call) -> Any:
-        name = name_of(call.maker)
-        made = call
-        if name in ("copyreg._reconstructor", "copyreg.__newobj__"):  # as protocols 0 and 1 spell an instance
-            args = call.args[1:] if name == "copyreg.__newobj__" else call.args[2:] * (call.args[2] is not None)
-            made = replace(call, maker=call.args[0], args=args, bare=True)
-            if name_of(call.args[1] if name == "copyreg._reconstructor" else None) == "builtins.dict":
-                made = replace(made, args=(), pairs=[*args[0], *call.pairs])
-            name = name_of(made.maker)
         if call.maker is opcodes.PERSISTENT:
             return self.persistent(self.build(call.args[0]))
-        return self.instance(name, made, call)
+        made, name = call, name_of(call.maker)
+        if name == "copyreg.__newobj__":
+            made = replace(call, maker=call.args[0], args=call.args[1:], bare=True)
+        elif name == "copyreg._reconstructor":  # protocols 0 and 1 give a class, its built-in base and that one's value
+            cls, _, value = call.args
+            made = replace(call, maker=cls, args=(), bare=True)
+            if type(value) is Pairs:
+                made.pairs = [*value, *call.pairs]
+            elif type(value) is list:
+                made.items = [*value, *call.items]
+            elif value is not None:
+                made.args = value if type(value) is tuple else (value,)
+        return self.instance(name if made is call else name_of(made.maker), made, call)
 
     def instance(self, name: str, made: Call, node: Call) -> Any:
         if name in RULES and (value := RULES[name](self, made)) is not NotImplemented:

@@ -94,8 +94,11 @@ def lazy_range(file: File, start: int, dtype: np.dtype[Any], shape: tuple[int, .
     return Lazy(dtype, shape, lambda: view_bytes(file.read_range(start, size), dtype, shape, fortran))
 
 
-def owned(data: Any, read: bool = True) -> Any:
-    """Copy data, keeping what is shared. Without `read`, arrays are stand-ins that take no memory."""
+def owned(data: Any, read: bool = True, plain: bool = False) -> Any:
+    """Copy data, keeping what is shared. Without `read`, arrays are stand-ins that take no memory.
+
+    With `plain`, a placeholder is an ordinary dict of its fields.
+    """
     done: dict[int, Any] = {}
 
     def copy(value: Any) -> Any:
@@ -115,10 +118,12 @@ def owned(data: Any, read: bool = True) -> Any:
         elif isinstance(value, np.ndarray | np.void):
             result = value.copy("K") if read else value
         elif isinstance(value, dict):
-            kind = type(value) if read else dict
+            kind = dict if isinstance(value, Placeholder) and (plain or not read) else type(value)
             result = done[key] = defaultdict(value.default_factory) if kind is defaultdict else kind()  # type: ignore[attr-defined]
             for name, item in value.items():
                 result[name] = copy(item)
+            if plain and kind is not type(value):
+                result.pop(TYPE, None)
             if isinstance(result, Placeholder):
                 result._attributes = copy(value._attributes)  # type: ignore[attr-defined]
         elif type(value) in (Namespace, SimpleNamespace):

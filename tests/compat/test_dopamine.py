@@ -1,0 +1,133 @@
+import dataclasses
+import enum
+import os
+import pickle
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import rlstash
+from rlstash.compat import dopamine
+from rlstash.compat.dopamine import Checkpointer, get_latest_checkpoint_number
+
+
+def numbers(folder, prefix):
+    return sorted(int(path.suffix[1:]) for path in folder.glob(f"{prefix}.*"))
+
+
+@pytest.mark.parametrize(
+    ("args", "options", "kept"),
+    [
+        ((), {}, [9, 10, 11, 12]),
+        ((), {"checkpoint_frequency": 2, "checkpoint_duration": 2}, [10, 12]),
+        (("ckpt", 3), {}, [3, 6, 9, 12]),
+        ((), {"checkpoint_frequency": 2, "checkpoint_duration": 1, "keep_every": 2}, [0, 4, 8, 12]),
+    ],
+)
+def test_retention(tmp_path, args, options, kept):
+    checkpointer = Checkpointer(tmp_path / "a/b", *args, **options)
+    for iteration in range(13):
+        assert checkpointer.save_checkpoint(iteration, {"n": iteration}) is None
+    assert numbers(tmp_path / "a/b", "ckpt") == numbers(tmp_path / "a/b", "sentinel_checkpoint_complete") == kept
+    assert len(os.listdir(tmp_path / "a/b")) == 2 * len(kept)
+    assert [checkpointer.load_checkpoint(n) for n in (1, 12)] == [None, {"n": 12}]
+    assert dopamine.CHECKPOINT_DURATION == 4
+
+
+def test_files_are_those_of_dopamine(tmp_path):
+    checkpointer = Checkpointer(str(tmp_path), "agent", "mine")
+    for value in (1, 2):
+        checkpointer.save_checkpoint(7, {"value": value})
+    assert pickle.loads((tmp_path / "agent.7").read_bytes()) == {"value": 2}
+    assert (tmp_path / "sentinel_mine_complete.7").read_bytes() == b"done"
+    (tmp_path / "sentinel_mine_complete.9.tmp").touch()
+    assert get_latest_checkpoint_number(tmp_path, sentinel_file_identifier="mine") == 7
+    assert get_latest_checkpoint_number(tmp_path) == get_latest_checkpoint_number(tmp_path / "absent") == -1
+    assert get_latest_checkpoint_number("/ignored", override_number=0) == 0
+    assert rlstash.open(tmp_path).load("bundle") == {"value": 2}
+
+
+def test_it_reads_what_dopamine_wrote(samples):
+    folder = samples / "dopamine/gen-dqn-complete"
+    bundle = Checkpointer(folder).load_checkpoint(get_latest_checkpoint_number(folder))
+    assert (bundle["current_iteration"], bundle["state"].flags.writeable) == (5, True)
+
+
+def test_unusable_paths(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(ValueError, match=r"^No path provided to Checkpointer\.$"):
+        Checkpointer("")
+    with pytest.raises(ValueError, match=rf"^Unable to create checkpoint path: {tmp_path}/file/a\.$"):
+        Checkpointer(f"{tmp_path}/file/a")
+
+
+def test_own_classes_need_registering_or_trust(tmp_path, monkeypatch):
+    classes = {
+        "Memory": dataclasses.make_dataclass("Memory", ["rows", "mode"], frozen=True),
+        "Slotted": dataclasses.make_dataclass("Slotted", ["x"], slots=True),
+        "Mode": enum.Enum("Mode", "FAST"),
+    }
+    for name, cls in classes.items():
+        cls.__module__ = "__main__"
+        monkeypatch.setattr(sys.modules["__main__"], name, cls, raising=False)
+    data = {"memory": classes["Memory"]([classes["Slotted"](1)], {classes["Mode"].FAST: 2})}
+    checkpointer = Checkpointer(tmp_path)
+    checkpointer.save_checkpoint(0, data)
+    assert checkpointer.load_checkpoint(0, trust=True) == Checkpointer(tmp_path, trust=True).load_checkpoint(0) == data
+    for name, cls in classes.items():
+        with pytest.raises(rlstash.UnsupportedState, match=rf"__main__\.{name}.*register.*trust=True"):
+            checkpointer.load_checkpoint(0)
+        rlstash.register(cls)
+    assert checkpointer.load_checkpoint(0) == data
+
+
+def test_the_state_of_jax_and_torch_agents(tmp_path):
+    import flax
+    import jax
+    import optax
+    import torch
+
+    params = flax.core.freeze({"w": jax.numpy.ones(2)})
+    agent, tensor = {"params": params, "opt": optax.adam(1).init(params)}, torch.arange(3, dtype=torch.bfloat16)
+    checkpointer = Checkpointer(tmp_path)
+    checkpointer.save_checkpoint(0, (agent, tensor, torch.nn.Linear(2, 2).state_dict()))
+    loaded = checkpointer.load_checkpoint(0)
+    assert jax.tree.all(jax.tree.map(np.array_equal, loaded[0], agent))
+    assert torch.equal(loaded[1], tensor)
+    torch.nn.Linear(2, 2).load_state_dict(loaded[2])
+
+
+def test_a_killed_writer_leaves_the_old_file_whole(tmp_path):
+    checkpointer = Checkpointer(tmp_path)
+    checkpointer.save_checkpoint(0, "old")
+    script = """
+import os, sys
+from rlstash.compat.dopamine import Checkpointer
+class Dies:
+    def __reduce__(self):
+        os.kill(os.getpid(), 9)
+Checkpointer(sys.argv[1]).save_checkpoint(0, [bytes(1 << 20), Dies()])
+"""
+    assert subprocess.run([sys.executable, "-c", script, tmp_path]).returncode == -signal.SIGKILL
+    assert (checkpointer.load_checkpoint(0), len(os.listdir(tmp_path))) == ("old", 3)
+    checkpointer.save_checkpoint(0, "new")
+    assert (checkpointer.load_checkpoint(0), len(os.listdir(tmp_path))) == ("new", 2)
+
+
+def test_each_file_is_synced_before_it_is_named_and_the_data_before_the_sentinel(tmp_path, monkeypatch):
+    checkpointer, events, replace = Checkpointer(tmp_path), [], os.replace
+    monkeypatch.setattr("rlstash.compat._files.sync_file", lambda descriptor: events.append("file"))
+    monkeypatch.setattr("rlstash.compat._files.sync_folder", lambda path: events.append("folder"))
+    monkeypatch.setattr(os, "replace", lambda old, new: (events.append(os.path.basename(new)), replace(old, new)))
+    checkpointer.save_checkpoint(0, 1)
+    assert events == ["file", "ckpt.0", "folder", "file", "sentinel_checkpoint_complete.0", "folder"]
+
+
+@pytest.mark.parametrize("trust", [False, True])
+def test_a_cut_off_bundle(tmp_path, trust):
+    (tmp_path / "ckpt.0").write_bytes(pickle.dumps(np.ones(99))[:-30])
+    with pytest.raises(rlstash.CorruptCheckpoint, match="cut off"):
+        Checkpointer(tmp_path).load_checkpoint(0, trust=trust)
