@@ -70,6 +70,12 @@ def test_tables_that_differ_only_in_plain_values_are_different(pool):
         pool.add({"s": [0.5, 0.25], ("t", 1): {0, 1}}, name="a")
 
 
+def test_a_policy_that_refers_to_itself(pool):
+    live = policy(1)
+    live["self"] = live
+    assert pool.add(live, name="a") == pool.add(live, name="a")
+
+
 def test_any_text_is_a_name(pool, folder, tmp_path):
     odd = ["a/b", "../../x", "Bob", "bob", "\u00e9", "e\u0301", "\ud800", "x" * 5000, "a\0b\n", "CON", ".", "a@1"]
     for value, name in enumerate(odd):

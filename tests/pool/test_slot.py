@@ -104,6 +104,20 @@ def test_the_same_weights_from_a_module_and_from_its_checkpoint_are_the_same_con
     assert pool.add(net(0), name="a") == pool.add(tmp_path / "run", part="model", name="a")
 
 
+def test_a_slot_in_a_state_gets_its_member_back(pool, nets, tmp_path):
+    (first, model), (second, _) = nets.items()
+    slot, fresh = pool.slot(net(9)), pool.slot(target := net(8))
+    slot.load(first)
+    fresh.load(second)
+    with rlstash.Run(tmp_path / "run") as run:
+        with pytest.raises(rlstash.UnsupportedState, match=r"'opponent'.*member\.name"):
+            run.save(0, {"opponent": first})
+        run.save(0, {"slot": slot})
+    rlstash.open(tmp_path / "run").restore({"slot": fresh})
+    assert fresh.member == first
+    assert_holds(target, model)
+
+
 class Keras:
     def __init__(self, value):
         self.weights = [np.full(3, value, np.float32), np.full((2, 2), value, np.float32)]

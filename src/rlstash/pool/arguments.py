@@ -43,7 +43,7 @@ def result(names: Any, payoffs: Any) -> tuple[tuple[str, ...], tuple[float, ...]
         )
     try:
         finite = all(map(math.isfinite, paid))
-    except TypeError:
+    except (TypeError, OverflowError):
         raise TypeError(f"The payoffs of {seated!r} must be real numbers, not {paid!r}.") from None
     if not finite:
         raise ValueError(f"The payoffs of {seated!r} must be finite (no NaN or infinity), not {paid!r}.")

@@ -3,7 +3,7 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -12,7 +12,7 @@ import xxhash
 
 from rlstash import store, tree
 from rlstash.checkpoint import Config, TreeCheckpoint
-from rlstash.errors import CorruptCheckpoint
+from rlstash.errors import CorruptCheckpoint, UnsupportedState
 from rlstash.pool.results import to_text
 from rlstash.pool.roster import Added, Inline
 from rlstash.storage import Storage
@@ -93,17 +93,20 @@ def inline(value: Any) -> Inline:
     ]
 
 
-def digest(data: Any) -> bytes:
+def digest(data: Any, above: tuple[int, ...] = ()) -> bytes:
     """Hash plain data, whatever the kinds and the order of its mappings."""
-    if isinstance(data, Mapping):
-        parts = [b"map", *sorted(digest(key) + digest(value) for key, value in data.items())]
+    inner = partial(digest, above=(*above, id(data)))
+    if id(data) in above:
+        parts = [b"cycle %d" % above.index(id(data))]
+    elif isinstance(data, Mapping):
+        parts = [b"map", *sorted(inner(key) + inner(value) for key, value in data.items())]
     elif isinstance(data, set | frozenset):
-        parts = [b"set", *sorted(map(digest, data))]
+        parts = [b"set", *sorted(map(inner, data))]
     elif isinstance(data, np.ndarray) and not data.dtype.hasobject:
         parts = [repr((data.dtype, data.shape)).encode(), xxhash.xxh3_128_digest(data.tobytes())]
     elif isinstance(data, list | tuple):
-        parts = [b"list", *map(digest, data)]
-    elif type(data) in (str, float, bool, type(None)):
+        parts = [b"list", *map(inner, data)]
+    elif type(data) in (str, float, bool, type(None)) or (type(data) is int and data.bit_length() < 64):
         parts = [ascii(data).encode()]
     else:
         parts = [msgspec.msgpack.encode(inline(data))]
@@ -158,6 +161,13 @@ class Member:
 
     def __repr__(self) -> str:
         return f"Member({self.name!r}, player={self.player})"
+
+
+def _refuse(*_: object) -> None:
+    raise UnsupportedState("a member is a handle, not state. Keep member.name, and look it up with pool[name]")
+
+
+tree.register(Member, get=_refuse, set=_refuse)  # else a restore would rewrite a handle that others hold
 
 
 class Frozen(TreeCheckpoint):

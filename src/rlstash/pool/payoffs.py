@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -10,13 +10,29 @@ from rlstash.errors import Error, import_extra
 from rlstash.pool.results import Cells, Floats, Ints, Results
 
 
-@dataclass(frozen=True, eq=False)
 class Payoffs:
-    """A table with one axis per player, along which `names[i]` are player i's."""
+    """A table with one axis per player, along which `names[i]` are player i's. Each array is built when first read."""
 
-    names: list[list[str]]
-    mean: Floats  # mean[i] is player i's mean payoff; NaN where unplayed
-    games: Ints
+    def __init__(self, cells: Cells, names: list[list[str]]) -> None:
+        self.names = names
+        self._cells, self._shape, self._index = cells, tuple(map(len, names)), tuple(cells.seats.T)
+
+    @cached_property
+    def mean(self) -> Floats:
+        """`mean[i]` is player i's mean payoff, or NaN where unplayed."""
+        mean = np.full((len(self._shape), *self._shape), np.nan)
+        for player, totals in enumerate(self._cells.totals.T):
+            mean[player][self._index] = totals / self._cells.games
+        return mean
+
+    @cached_property
+    def games(self) -> Ints:
+        games = np.zeros(self._shape, np.int64)
+        games[self._index] = self._cells.games
+        return games
+
+    def __repr__(self) -> str:
+        return f"<Payoffs {' x '.join(map(str, self._shape))}, {len(self._cells.games)} match-ups played>"
 
 
 def played(results: Results, axes: list[list[str]]) -> Cells:
@@ -39,15 +55,6 @@ def with_guests(results: Results, axes: list[list[str]]) -> list[list[str]]:
     return [axis + sorted(names.difference(axis)) for axis, names in zip(axes, sat, strict=True)]
 
 
-def table(cells: Cells, axes: list[list[str]]) -> Payoffs:
-    shape, index = tuple(map(len, axes)), tuple(cells.seats.T)
-    mean, games = np.full((len(axes), *shape), np.nan), np.zeros(shape, np.int64)
-    games[index] = cells.games
-    for player, totals in enumerate(cells.totals.T):
-        mean[player][index] = totals / cells.games
-    return Payoffs(axes, mean, games)
-
-
 def nash(results: Results, axes: list[list[str]]) -> list[dict[str, float]]:
     if len(axes) != 2:
         raise ValueError(f"A Nash mixture is computed for games of two players, but this pool's have {len(axes)}.")
@@ -60,7 +67,7 @@ def nash(results: Results, axes: list[list[str]]) -> list[dict[str, float]]:
             f"A Nash mixture needs every match-up, but {lacking} are unplayed: {shown}{', ...' * (lacking > 10)}. "
             "Play them with pool.fill()."
         )
-    mean = table(cells, axes).mean
+    mean = Payoffs(cells, axes).mean
     sums = mean.sum(axis=0)
     if np.ptp(sums) > 1e-5 * np.abs(mean).max():  # loose enough for payoffs that were computed in float32
         low, high = (divmod(int(flat), len(axes[1])) for flat in (sums.argmin(), sums.argmax()))

@@ -21,7 +21,7 @@ from rlstash.pool import arguments
 from rlstash.pool.fill import Play, fill
 from rlstash.pool.ledger import Ledger
 from rlstash.pool.member import Cache, Member, digest, inline, write_policy
-from rlstash.pool.payoffs import Payoffs, nash, played, table, with_guests
+from rlstash.pool.payoffs import Payoffs, nash, played, with_guests
 from rlstash.pool.ratings import ratings
 from rlstash.pool.results import Floats, to_bytes
 from rlstash.pool.roster import Added, Roster
@@ -210,7 +210,7 @@ class Pool:
     def _table(self, axes: list[list[str]]) -> Payoffs:
         """Return the table for some names only, as last refreshed. That of a large pool does not fit in memory."""
         with self._ledger.lock:
-            return table(played(self._ledger.results, axes), axes)
+            return Payoffs(played(self._ledger.results, axes), axes)
 
     def fill(
         self,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import xxhash
 
-from rlstash import sources, weights
+from rlstash import sources, tree, weights
 from rlstash.errors import StateMismatch
 from rlstash.pool.member import Frozen, Member, Unsaved
 
@@ -35,7 +35,8 @@ def freeze(policy: Any, part: str | None, rename: Any) -> tuple[Any, dict[str, A
 
 
 def _check_has_state(policy: Any) -> None:
-    if isinstance(policy, NoneType | int | float | bytes | type | FunctionType | MethodType | partial):
+    stateless = (NoneType, int, float, bytes, type, FunctionType, MethodType, partial, Slot)
+    if isinstance(policy, stateless) or hasattr(policy, "__rlstash_reference__"):
         raise TypeError(
             f"A policy is a module, a pytree, a table or another object with state, not {policy!r:.80}. "
             "Code is never stored: for a scripted player, add its settings, or an empty dict."
@@ -99,6 +100,15 @@ class Slot:
                 if not _only_arrays(source):
                     raise
                 self._target = weights.load_weights(target, source).target  # named weights from a source
+
+
+def _resume(slot: Slot, name: str | None) -> None:
+    slot.member = None
+    if name is not None:
+        slot.load(name)
+
+
+tree.register(Slot, get=lambda slot: slot.member and slot.member.name, set=_resume)
 
 
 def _only_arrays(source: Frozen) -> bool:
