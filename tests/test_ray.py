@@ -2,10 +2,15 @@
 
 import concurrent.futures
 import os
+import pickle
 import signal
+import subprocess
+import sys
 import threading
 import time
 import traceback
+from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -139,3 +144,90 @@ def test_wrong_options_fail_at_once():
         rlstash.ray.Executor(num_cpu=1)
     with pytest.raises(TypeError, match="num_returns"):
         rlstash.ray.Executor(num_returns=2)
+
+
+def test_evaluate_scores_every_checkpoint_on_the_cluster(executor, s3):
+    with rlstash.Run(s3) as run:
+        for step in range(5):
+            run.save(step, {"weights": np.full(1 << 16, step + 0.5)})
+        run.finish()
+
+    def score(checkpoint):
+        return {"mean": checkpoint.load("weights").mean(), "pid": os.getpid()}
+
+    rlstash.evaluate(s3, score, executor=executor)
+    checkpoints = rlstash.checkpoints(s3)
+    assert [each.metrics["mean"] for each in checkpoints] == [0.5, 1.5, 2.5, 3.5, 4.5]
+    assert os.getpid() not in [each.metrics["pid"] for each in checkpoints]
+    assert len(pickle.dumps(checkpoints[0])) < 2000
+
+
+def test_each_worker_fetches_a_member_once(cluster, minio, s3):
+    pool = rlstash.Pool(s3)
+    member = pool.add({"weights": np.arange(1 << 16)}, name="a")
+    assert len(pickle.dumps(member)) < 2000
+    with rlstash.ray.Executor(resources={"head": 1}) as executor:
+
+        def total():
+            return os.getpid(), rlstash.open(member).load()["weights"].sum()
+
+        first = executor.submit(total).result()
+        for each in minio.list_objects_v2(Bucket="test", Prefix=s3.removeprefix("s3://test/") + "/packs/")["Contents"]:
+            minio.delete_object(Bucket="test", Key=each["Key"])
+        assert executor.submit(total).result() == first
+    assert first[1] == sum(range(1 << 16))
+
+
+def test_the_league_example_survives_a_kill(cluster, s3):
+    example = Path(__file__).parents[1] / "examples" / "league_ray.py"
+    command = [sys.executable, example, "--location", s3, "--generations", "3", "--games", "500"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as first:
+        before = next(line for line in first.stdout if line.startswith("generation 1"))
+        first.kill()
+    output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    assert "generation 0" not in output
+    assert "generation 1" not in output or before in output  # if it was not saved in time, it comes out the same
+    assert "generation 2" in output
+
+    table = rlstash.Pool(f"{s3}/pool").payoffs()
+    assert table.names[0] == ["uniform", *(f"gen{generation}-{n}" for generation in range(3) for n in range(2))]
+    assert (table.games[~np.eye(7, dtype=bool)] == 500).all()
+    assert (table.mean[0][1:3, 0] > 0.15).all()  # the first challengers learned to beat the uniform policy
+    assert rlstash.open(f"{s3}/challengers/gen2-1").step == 199
+
+
+def test_a_table_is_complete_and_counted_once_though_a_node_is_lost(cluster, s3, tmp_path):
+    import ray
+
+    (node,) = cluster.worker_nodes
+    strengths = [0.0, 0.125, 0.25, 0.5, 1.0]
+    pool = rlstash.Pool(s3)
+    for index, strength in enumerate(strengths):
+        pool.add({"strength": np.array(strength)}, name=f"m{index}")
+
+    def play(members, games):
+        """The spare node plays two match-ups, and is lost during its third. The head waits for that after its own."""
+        here = "spare" if ray.get_runtime_context().get_node_id() == doomed else "head"
+        first, second = (float(rlstash.open(member).load()["strength"]) for member in members)
+        (tmp_path / f"{here}.{members[0].name}{members[1].name}.{os.urandom(4).hex()}").touch()
+        while len(list(tmp_path.glob(f"{here}.*"))) > 2 and not (here == "head" and (tmp_path / "removed").exists()):
+            time.sleep(0.02)
+        return first - second, second - first
+
+    def remove():
+        wait_for(lambda: len(list(tmp_path.glob("spare.*"))) > 2)
+        cluster.remove_node(node, allow_graceful=False)
+        (tmp_path / "removed").touch()
+
+    doomed = node.node_id
+    threading.Thread(target=remove, daemon=True).start()
+    try:
+        pool.fill(play, games=10, executor=rlstash.ray.Executor(scheduling_strategy="SPREAD"))
+    finally:
+        cluster.add_node(resources={"spare": 1}, node_ip_address="127.0.0.1", wait=False)
+
+    plays = Counter(path.name.split(".")[1] for path in tmp_path.glob("*.*"))
+    assert (len(plays), max(plays.values())) == (25, 2)
+    table = rlstash.Pool(s3).payoffs()
+    assert (table.games == 10).all()
+    assert (table.mean[0] == np.subtract.outer(strengths, strengths)).all()

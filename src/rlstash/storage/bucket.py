@@ -6,6 +6,7 @@ obstore's and boto's messages can quote credentials, so errors repeat a status a
 
 import errno
 import functools
+import io
 import itertools
 import os
 import random
@@ -15,17 +16,18 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import IO, Any, NamedTuple, TypeVar
 
 from rlstash.errors import StorageError, import_extra
-from rlstash.storage.base import Buffer, Stat, Storage
+from rlstash.storage.base import Buffer, Stat, Storage, _Ranges
 
 T = TypeVar("T")
 
 _ATTEMPTS = 10
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
 _PATIENCE_SECONDS = 180  # when attempts time out, fewer are made
-_LARGE = 1 << 20  # uploads beyond this get a long wait for their reply
+_LARGE_UPLOAD = 1 << 20
+_LEAST_AHEAD, _MOST_AHEAD = 64 << 10, 4 << 20
 _CLOUDS = {"s3": ("S3Store", "AWS_"), "gs": ("GCSStore", "GOOGLE_"), "az": ("AzureStore", "AZURE_")}
 # obstore stops reading these from the environment once it is given any of them.
 _CLIENT_OPTIONS = (
@@ -65,7 +67,7 @@ class Bucket(Storage):
         attempts = itertools.count()
 
         def put(clients: _Clients) -> bool:
-            client = clients.upload if sum(map(len, views)) > _LARGE else clients.usual
+            client = clients.upload if sum(map(len, views)) > _LARGE_UPLOAD else clients.usual
             first = next(attempts) == 0
             try:
                 client.put(self._key(name), iter(views) if views else b"", mode="create")
@@ -93,6 +95,9 @@ class Bucket(Storage):
             part, left = left[: len(target)], left[len(target) :]
             target[: len(part)] = part
         return len(data)
+
+    def open(self, name: str) -> IO[bytes]:
+        return io.BufferedReader(_ReadAhead(self, name), _MOST_AHEAD)
 
     def list(self, folder: str = "") -> list[str]:
         key = self._key(folder)
@@ -169,6 +174,18 @@ class Bucket(Storage):
             _connect.cache_clear()
         tries = f", {attempt} times" if attempt > 1 else ""
         raise StorageError(f"Cannot {action} {self._where(name)!r}: {failure.reason}{tries}. {failure.remedy}")
+
+
+class _ReadAhead(_Ranges):
+    """Fetches little after a seek, which may be for one header, and more as reading goes straight on."""
+
+    _end, _window = -1, 0
+
+    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
+        self._window = min(4 * self._window, _MOST_AHEAD) if self.position == self._end else _LEAST_AHEAD
+        count = super().readinto(buffer if len(buffer) > _MOST_AHEAD else buffer[: self._window])
+        self._end = self.position
+        return count
 
 
 def _ask(clients: "_Clients", key: str, start: int, size: int | None) -> Any:
