@@ -1,6 +1,7 @@
 import signal
 import threading
 import warnings
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -59,7 +60,8 @@ def test_a_half_done_step_is_not_saved(tmp_path, ending):
                     break
                 raise KeyError
 
-    loop() if ending == "break" else pytest.raises(KeyError, loop)
+    with nullcontext() if ending == "break" else pytest.raises(KeyError):
+        loop()
     assert steps_of(run) == [0, 1, 2]
     assert not finished(tmp_path)
     assert signal.getsignal(signal.SIGTERM) == before

@@ -1,0 +1,6 @@
+"""Stable-Baselines3: exact resume through one callback, and policies from runs or from its own zips."""
+
+from rlstash.sb3.policy import load_policy
+from rlstash.sb3.resume import Resume
+
+__all__ = ["Resume", "load_policy"]

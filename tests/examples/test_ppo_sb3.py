@@ -1,0 +1,80 @@
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import rlstash
+
+ROOT = Path(__file__).parents[2]
+BUDGET = ["--total-timesteps", "3072", "--every", "256", "--num-steps", "64"]
+
+
+@pytest.fixture
+def sbatch(tmp_path):
+    """Start the script as Slurm would, with an `scontrol` that notes its arguments."""
+    (tmp_path / "scontrol").write_text(f'#!/bin/sh\necho "$@" >> "{tmp_path}/requests"\n')
+    (tmp_path / "scontrol").chmod(0o755)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    (tmp_path / "requests").touch()
+    jobs = []
+
+    def start(id, python=sys.executable):
+        env = os.environ | {"SLURM_JOB_ID": id, "PYTHON": python, "PATH": f"{tmp_path}:{os.environ['PATH']}"}
+        command = ["bash", "examples/slurm.sh", *BUDGET]
+        jobs.append(subprocess.Popen(command, cwd=tmp_path, env=env, stdout=subprocess.PIPE, start_new_session=True))
+        return jobs[-1]
+
+    yield start
+    for job in jobs:
+        if job.poll() is None:
+            os.killpg(job.pid, signal.SIGKILL)
+        job.communicate()
+
+
+def wait_for_a_save(job, folder, after):
+    while not (saved := [each.step for each in rlstash.checkpoints(folder) if each.step > after]):
+        assert job.poll() is None
+        time.sleep(0.02)
+    return saved[-1]
+
+
+def test_a_job_that_runs_out_of_time_and_is_then_killed_ends_as_an_unbroken_one(sbatch, tmp_path):
+    unbroken, folder = sbatch("1"), tmp_path / "runs" / "ppo-2"
+
+    job = sbatch("2")
+    seen = wait_for_a_save(job, folder, 0)
+    job.send_signal(signal.SIGUSR1)
+    assert job.wait() == 0
+    assert (tmp_path / "requests").read_text() == "requeue 2\n"
+    assert seen <= (step := rlstash.open(folder).step) < 3072
+
+    job = sbatch("2")
+    wait_for_a_save(job, folder, step)
+    os.killpg(job.pid, signal.SIGKILL)
+    job.wait()
+    assert rlstash.open(folder).step < 3072
+
+    lines = sbatch("2").communicate()[0].decode().splitlines()
+    assert lines[0].startswith("step 3072, digest ")
+    assert lines == unbroken.communicate()[0].decode().splitlines()
+    assert float(lines[1].rpartition(" ")[2]) > 50  # random play scores about 22
+    assert (tmp_path / "requests").read_text() == "requeue 2\n"
+
+
+def test_the_script_waits_out_a_sigterm_and_requeues_neither_that_nor_a_failure(sbatch, tmp_path):
+    program = tmp_path / "program"
+    program.write_text(
+        "#!/bin/sh\ntrap 'sleep 0.2; touch saved; exit 7' TERM USR1\necho ready\nwhile true; do sleep 0.05; done\n"
+    )
+    program.chmod(0o755)
+    for number in signal.SIGTERM, signal.SIGUSR1:
+        job = sbatch("3", str(program))
+        assert job.stdout.readline() == b"ready\n"
+        job.send_signal(number)
+        assert job.wait() == 7
+        (tmp_path / "saved").unlink()
+    assert (tmp_path / "requests").read_text() == ""
