@@ -86,7 +86,8 @@ def _arguments(
 def _for_playing(policy: Any, device: Any) -> Any:
     torch = sys.modules.get("torch")
     if torch and isinstance(policy, torch.nn.Module):
-        return (policy if device is None else policy.to(device)).eval() or policy
+        policy.to(device).eval()
+        return policy
     if device is not None and callable(getattr(policy, "to", None)):
         policy = moved if (moved := policy.to(device)) is not None else policy
     elif device is not None and (jax := sys.modules.get("jax")):
@@ -104,31 +105,27 @@ def _for_playing(policy: Any, device: Any) -> Any:
 
 def real_spaces(value: Any) -> Any:
     """Turn a placeholder for a Gym or Gymnasium space into Gymnasium's own, if that is installed."""
-    if type(value) is dict:
-        return {key: real_spaces(item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(real_spaces, value))
-    foreign = sys.modules.get("rlstash.foreign")
-    name = foreign.type_name(value) if foreign else ""
-    if not name.startswith(("gym.spaces.", "gymnasium.spaces.")):
-        return value
+    name = value.get("__type__") if isinstance(value, dict) else None
+    if not isinstance(name, str) or not name.startswith(("gym.spaces.", "gymnasium.spaces.")):
+        if type(value) is dict:
+            return {key: real_spaces(item) for key, item in value.items()}
+        return type(value)(map(real_spaces, value)) if type(value) in (list, tuple) else value
     try:
         spaces = importlib.import_module("gymnasium.spaces")
     except ImportError:
         return value
-    match name.rpartition(".")[2]:
-        case "Box":
-            low, high = np.asarray(value.low), np.asarray(value.high)
-            dtype = np.dtype(value.get("dtype") or low.dtype)
-            return spaces.Box(low.astype(dtype), high.astype(dtype), dtype=dtype)
-        case "Discrete":
-            return spaces.Discrete(int(value.n), start=int(value.get("start", 0)))
-        case "MultiDiscrete" if "nvec" in value:
-            return spaces.MultiDiscrete(value.nvec, dtype=value.get("dtype") or np.int64, start=value.get("start"))
-        case "MultiBinary":
-            return spaces.MultiBinary(np.asarray(value.n).tolist())
-        case "Tuple":
-            return spaces.Tuple([real_spaces(each) for each in value.spaces])
-        case "Dict":
-            return spaces.Dict([(key, real_spaces(each)) for key, each in value.spaces.items()])
+    match name.rpartition(".")[2], value:
+        case "Box", {"low": low, "high": high}:
+            dtype = np.dtype(value.get("dtype") or np.asarray(low).dtype)
+            return spaces.Box(np.asarray(low, dtype), np.asarray(high, dtype), dtype=dtype)
+        case "Discrete", {"n": n}:
+            return spaces.Discrete(int(n), start=int(value.get("start", 0)))
+        case "MultiDiscrete", {"nvec": nvec}:
+            return spaces.MultiDiscrete(nvec, dtype=value.get("dtype") or np.int64, start=value.get("start"))
+        case "MultiBinary", {"n": n}:
+            return spaces.MultiBinary(np.asarray(n).tolist())
+        case "Tuple", {"spaces": inner}:
+            return spaces.Tuple([real_spaces(each) for each in inner])
+        case "Dict", {"spaces": inner}:
+            return spaces.Dict([(key, real_spaces(each)) for key, each in inner.items()])
     return value

@@ -65,6 +65,8 @@ class Stored:
         if self.part is not None or not wanted:
             return self.part or "", self.entries
         parts, matcher, scores = self.parts(), names.Matcher(wanted), {}
+        if "" in wanted:  # the target is one array
+            parts = {path: {"": entry} for path, entry in _arrays(self.entries).items()} or parts
         for part, entries in parts.items():
             try:
                 new, problems = names.renamed(entries, rename)
@@ -77,7 +79,7 @@ class Stored:
                 spare = len(_arrays(entries)) - sum(entries[new[found]].shape is not None for found in pairs.values())
                 scores[part] = (len(pairs), fit, not problems, not _OPTIMIZER.search(part), hinted, -spare)
         if not scores:
-            part = self._by_shapes(parts, wanted)
+            part = self._by_shapes(parts := self.parts(), wanted)
             return part, parts[part]
         top = max(scores.values())
         best = _distinct({part: parts[part] for part, score in scores.items() if score == top})

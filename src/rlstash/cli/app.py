@@ -1,0 +1,213 @@
+"""The commands and their options. Their help is their docstrings."""
+
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+import rlstash
+from rlstash.cli import listing, output, places
+
+Source = Annotated[str, typer.Argument(help="RUN, RUN@STEP, RUN@best, RUN@TAG, POOL@MEMBER, or another tool's file.")]
+Location = Annotated[str, typer.Argument(help="A run or a pool: a folder or a bucket's URL.")]
+PoolLocation = Annotated[str, typer.Argument(metavar="POOL", help="A folder or a bucket's URL.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Part = Annotated[str | None, typer.Option(help="Only this part, such as model or agent/actor.")]
+
+
+class Format(StrEnum):
+    safetensors = "safetensors"
+    npz = "npz"
+    torch = "torch"
+
+
+def _group(help: str) -> typer.Typer:
+    return typer.Typer(
+        help=help,
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+
+
+app = _group(
+    "Look at, check, copy and export checkpoints. Exits 0 on success, 1 on a finding or an error, 2 on misuse."
+)
+pool = _group("Look at a pool. `rlstash pool POOL` gives an overview.")
+app.add_typer(pool, name="pool")
+
+
+def run(arguments: list[str]) -> None:
+    words = [word for word in arguments if not word.startswith("-")]
+    if arguments[:1] == ["pool"] and words[1:] and words[1] not in [each.name for each in pool.registered_commands]:
+        arguments.insert(1, "overview")
+    app(arguments, prog_name="rlstash")
+
+
+def _version(wanted: bool) -> None:
+    if wanted:
+        output.say(f"rlstash {rlstash.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_version, help="Print the version.")] = False,
+) -> None:
+    """Holds the options that come before a command."""
+
+
+@app.command()
+def ls(
+    source: Source,
+    everything: Annotated[bool, typer.Option("--all", help="Also list set-aside checkpoints.")] = False,
+    json: Json = False,
+) -> None:
+    """List checkpoints: step, time, metrics, bytes, and why each is kept."""
+    if places.kind(source) == "pool":
+        return members(source, json)
+    raise typer.Exit(listing.ls(source, everything, json))
+
+
+@app.command()
+def show(
+    source: Source,
+    part: Part = None,
+    everything: Annotated[bool, typer.Option("--all", help="List long sequences in full.")] = False,
+    json: Json = False,
+) -> None:
+    """Show one checkpoint: its tree, config, versions and parent."""
+    listing.show(places.checkpoint(source), part, everything, json)
+
+
+@app.command()
+def diff(
+    old: Source,
+    new: Source,
+    part: Annotated[list[str] | None, typer.Option(help="Only this part. Give it twice for one on each side.")] = None,
+    json: Json = False,
+) -> None:
+    """Say what is added, removed and changed, and by how much. Exits 1 if anything is."""
+    from rlstash.cli.diff import diff
+
+    if part and len(part) > 2:
+        raise typer.BadParameter("give it once or twice", param_hint="--part")
+    first, second = (part[0], part[-1]) if part else (None, None)
+    raise typer.Exit(diff(places.checkpoint(old), first, places.checkpoint(new), second, json))
+
+
+@app.command()
+def verify(source: Source, json: Json = False) -> None:
+    """Reread every byte of a run, a checkpoint, a pool or a file. Exits 1 on damage."""
+    from rlstash.cli import upkeep
+
+    raise typer.Exit(upkeep.verify(source, json))
+
+
+@app.command()
+def gc(
+    location: Location,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be deleted.")] = False,
+    set_aside: Annotated[bool, typer.Option("--set-aside", help="Also delete set-aside and damaged ones.")] = False,
+    json: Json = False,
+) -> None:
+    """Delete what retention no longer keeps, and what killed processes left."""
+    from rlstash.cli import upkeep
+
+    upkeep.gc(location, dry_run, set_aside, json)
+
+
+@app.command()
+def cp(
+    source: Source,
+    destination: Annotated[str, typer.Argument(help="A new run, or an earlier copy to bring up to date.")],
+    step: Annotated[int | None, typer.Option(min=0, help="The step to give a single checkpoint or file.")] = None,
+) -> None:
+    """Copy a run, live or not, one checkpoint, or another tool's file or folder, into a run."""
+    from rlstash.cli.copying import copy
+
+    with output.progress("Copying") as progress:
+        steps = copy(source, destination, step=step, progress=progress)
+    if steps:
+        output.say(f"Copied {output.count(len(steps), 'checkpoint')} to {destination}, up to step {steps[-1]}.")
+    else:
+        output.say(f"{destination} is up to date.")
+
+
+@app.command()
+def export(
+    source: Source,
+    file: Annotated[str, typer.Argument(help="Ends in .safetensors, .npz, .pt or .pth.")],
+    part: Part = None,
+    format: Annotated[Format | None, typer.Option(help="For a file with another ending.")] = None,
+) -> None:
+    """Write the arrays of a checkpoint, or of a part, to a file for other tools."""
+    from rlstash.cli import export
+
+    if not (chosen := format or export.format_of(file)):
+        raise typer.BadParameter("end its name in .safetensors, .npz, .pt or .pth, or give --format", param_hint="FILE")
+    export.export(places.checkpoint(source), part, file, chosen)
+
+
+@app.command()
+def report(
+    location: Location,
+    file: Annotated[str, typer.Option("--output", "-o", help="Where to write it; - for stdout.")] = "report.html",
+) -> None:
+    """Write one self-contained HTML page about a run or a pool."""
+    from rlstash.cli.report import report
+
+    report(location, file)
+
+
+@pool.command("overview")
+def overview(location: PoolLocation, json: Json = False) -> None:
+    """Show the members with their ratings, the payoff table and the Nash mixture."""
+    from rlstash.cli import pools
+
+    pools.overview(places.pool(location), json)
+
+
+@pool.command("members")
+def members(location: PoolLocation, json: Json = False) -> None:
+    """List the members in order of arrival."""
+    from rlstash.cli import pools
+
+    pools.members(places.pool(location), json)
+
+
+@pool.command("ratings")
+def ratings(location: PoolLocation, json: Json = False) -> None:
+    """List ratings on the Elo scale, highest first."""
+    from rlstash.cli import pools
+
+    pools.ratings(places.pool(location), json)
+
+
+@pool.command("payoffs")
+def payoffs(location: PoolLocation, json: Json = False) -> None:
+    """Show the payoff table."""
+    from rlstash.cli import pools
+
+    pools.payoffs(places.pool(location), json)
+
+
+@pool.command("nash")
+def nash(location: PoolLocation, json: Json = False) -> None:
+    """Show each player's Nash mixture."""
+    from rlstash.cli import pools
+
+    pools.nash(places.pool(location), json)
+
+
+@pool.command("import")
+def import_table(
+    table: Annotated[str, typer.Argument(help="NXDO's payoff_table_checkpoint_*.json.")],
+    location: PoolLocation,
+    policies: Annotated[str | None, typer.Option(help="The folder that the policy files now lie under.")] = None,
+) -> None:
+    """Bring in an NXDO payoff table with its members."""
+    from rlstash.cli import pools
+
+    pools.import_table(table, location, policies)

@@ -1,0 +1,118 @@
+"""A run's page: metric curves, bytes per part, checkpoints and config."""
+
+import math
+from collections import defaultdict
+from contextlib import suppress
+
+from rlstash import tree
+from rlstash.checkpoint import Checkpoint, RunCheckpoint
+from rlstash.cli import listing, output, places
+from rlstash.cli.listing import Row
+from rlstash.cli.report import page
+from rlstash.cli.report.page import COLOURS, Html, section, tag
+from rlstash.errors import CheckpointNotFound, CorruptCheckpoint
+
+_CHARTS = 40
+_MARKERS = 300  # more plain points than this only thicken the line
+_ROWS = 2000
+_PARTS = 30
+# The reason for keeping, its symbol in the legend, its marker, colour and size. The first that applies is drawn.
+_MARKS = [
+    ("best", "★", "*", COLOURS[1], 14),
+    ("tagged", "◆", "D", COLOURS[2], 6),
+    ("kept", "●", "o", COLOURS[0], 4),
+    ("due for collection", "●", "o", "#94a3b8", 4),
+]
+
+
+def run_page(location: str) -> str:
+    rows, history = listing.rows(location)
+    summary = output.count(len(rows), "checkpoint") + ", finished" * bool(history and history.finished)
+    sections = [_curves(rows), _checkpoints(rows)] if rows else []
+    for checkpoint in reversed(places.checkpoints(location) if rows else []):
+        with suppress(CheckpointNotFound, CorruptCheckpoint):  # the table says which are damaged
+            sections += [_parts(checkpoint), _settings(checkpoint)]
+            sections[1:3] = sections[2], sections[1]
+            break
+    return page.document(history.storage.url if history else location, summary, *sections)
+
+
+def _curves(rows: list[Row]) -> Html:
+    names = list(dict.fromkeys(name for row in rows for name in row.metrics))
+    if not names:
+        return section("Metrics", "None were recorded. Add them with run.record(...) or run.save(..., metrics=...).")
+    charts = [tag("div", tag("h3", name), _curve(rows, name, len(names) == 1)) for name in names[:_CHARTS]]
+    note = "A checkpoint's metrics go when it is collected, so these are the points that remain."
+    note += f" The first {_CHARTS} metrics are drawn; the table has all." * (len(names) > _CHARTS)
+    used = set(map(_mark, rows))
+    keys = page.legend((symbol, colour, why) for why, symbol, _, colour, _ in _MARKS if why in used)
+    return section("Metrics", note, keys, tag("div", *charts, class_="charts"))
+
+
+def _mark(row: Row) -> str:
+    kept = "kept" if row.kept or row.time is None else "due for collection"
+    return next((why for why in ("best", "tagged") if why in row.kept), kept)
+
+
+def _curve(rows: list[Row], name: str, wide: bool) -> Html:
+    rows = [row for row in rows if abs(row.metrics.get(name, math.nan)) < 1e300]  # more overflows an axis
+    if not rows:
+        return tag("p", "No finite value.")
+    chart = page.axes(10.4 if wide else 5.2, 2.8)
+    chart.plot([row.step or 0 for row in rows], [row.metrics[name] for row in rows], color=COLOURS[0], linewidth=1.3)
+    for why, _, marker, colour, size in reversed(_MARKS):
+        points = [(row.step or 0, row.metrics[name]) for row in rows if _mark(row) == why]
+        if points and (len(points) <= _MARKERS or why != "kept"):
+            chart.plot(*zip(*points, strict=True), marker, color=colour, markersize=size)
+    chart.margins(0.04, 0.12)
+    chart.locator_params("x", nbins=6, integer=True, min_n_ticks=1)
+    chart.xaxis.set_major_formatter("{x:,.0f}")
+    return page.svg(chart, "step")
+
+
+def _checkpoints(rows: list[Row]) -> Html:
+    names = list(dict.fromkeys(name for row in rows for name in row.metrics))
+    shown = [row for at, row in enumerate(reversed(rows)) if at < _ROWS or _mark(row) in ("best", "tagged")]
+    lines = [
+        [
+            *("-" if row.step is None else f"{row.step:,}", output.moment(row.time)),
+            *(output.number(row.metrics.get(name)) for name in names),
+            *(output.size(row.new_bytes), output.size(row.total_bytes), row.why or row.problem or ""),
+        ]
+        for row in shown
+    ]
+    note = "Newest first." + f" {len(rows) - len(shown):,} older ones are left out." * (len(shown) < len(rows))
+    return section("Checkpoints", note, page.table(["step", "time", *names, "new", "total", "kept"], lines, (0, -1)))
+
+
+def _parts(checkpoint: Checkpoint) -> Html:
+    parts: dict[str, list[tree.Entry]] = defaultdict(list)
+    for entry in checkpoint._outline():
+        if entry.shape is not None:
+            parts[entry.path.partition("/")[0]].append(entry)
+    names = sorted(parts, key=lambda name: -listing.total_bytes(parts[name]))
+    groups = [(name or "(root)", parts[name]) for name in names[:_PARTS]]
+    if rest := names[_PARTS:]:
+        groups.append((output.count(len(rest), "other part"), [entry for name in rest for entry in parts[name]]))
+    sizes = [listing.total_bytes(entries) for _, entries in groups]
+    lines = [
+        (name, len(entries), output.size(size), _stored(checkpoint, entries), page.bar(size / (max(sizes) or 1)))
+        for (name, entries), size in zip(groups, sizes, strict=True)
+    ]
+    note = "" if checkpoint.step is None else f"At step {checkpoint.step:,}."
+    return section("Bytes per part", note, page.table(["part", "arrays", "in memory", "stored", ""], lines))
+
+
+def _stored(checkpoint: Checkpoint, entries: list[tree.Entry]) -> str:
+    if not isinstance(checkpoint, RunCheckpoint):
+        return ""
+    blobs = checkpoint._body.contents.blobs[checkpoint._body.trees["state"].first_blob :]
+    chunks = {chunk for entry in entries if entry.blob is not None for chunk in blobs[entry.blob].chunks}
+    return output.size(sum(chunk.length for chunk in chunks))
+
+
+def _settings(checkpoint: Checkpoint) -> Html:
+    lines = [(key, output.brief(value, 300)) for key, value in checkpoint.config.items()]
+    parent = checkpoint._body.parent if isinstance(checkpoint, RunCheckpoint) else None
+    table = page.table(["name", "value"], lines, (0, 1)) if lines else ""
+    return section("Config", f"Started from {parent}." if parent else "", table) if lines or parent else Html()
