@@ -123,7 +123,8 @@ def test_saves_that_scan_everything(tmp_path, monkeypatch, occasion):
         with monkeypatch.context() as patch:
             patch.setattr("rlstash.store.packing.Save.write", lambda self: 1 / 0)
             run.save(1, state)
-            pytest.raises(ZeroDivisionError, run.flush)
+            with pytest.raises(ZeroDivisionError):
+                run.flush()
     elif occasion == "added fell":
         old.added -= 1
     elif occasion == "another buffer":

@@ -16,7 +16,7 @@ from rlstash.threads import CORES, parallel
 
 MIN_CHUNK = 8 << 10
 _LIVE_SHARE = 0.55  # a pack with less than this in use is abandoned, which keeps the disk within 2x
-_RECHECK_BYTES = 4 << 20  # of rows that a ring hint says are unchanged, per save
+_RECHECK_BYTES = 2 << 20  # of rows that a ring hint says are unchanged, per save, beside those being audited
 _SCAN_BYTES = 4 << 20  # one thread's share at a time
 
 

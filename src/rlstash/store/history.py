@@ -4,6 +4,7 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
@@ -59,6 +60,12 @@ def replaced(manifests: list[File]) -> set[Id]:
     return found
 
 
+class lazy(cached_property[T]):
+    """Drops the lock that Python 3.11 shares among all instances: a forked child could inherit it, held for ever."""
+
+    lock = property(lambda self: nullcontext(), lambda self, lock: None)
+
+
 class History:
     """A listing is not a snapshot: a file that it names may be gone, and then reading it is a `FileNotFoundError`."""
 
@@ -81,7 +88,7 @@ class History:
     def again(self) -> "History":
         return History(self.storage, self)
 
-    @cached_property
+    @lazy
     def start(self) -> tuple[int, Base]:
         """The latest epoch that began, and its base. A claim with no base is skipped."""
         epochs = {each.id[0] for each in (*self.files["base"], *self.files["manifest"])}
@@ -103,13 +110,13 @@ class History:
     def epoch(self) -> int:
         return self.start[0]
 
-    @cached_property
+    @lazy
     def lineage(self) -> list[File]:
         """The manifests that led to the run's present, oldest first. The others are set aside."""
         cuts = dict(self.start[1].lineage)
         return [each for id, each in self.manifests.items() if id[0] == self.epoch or id[1] <= cuts.get(id[0], 0)]
 
-    @cached_property
+    @lazy
     def current(self) -> list[File]:
         """The run's checkpoints: its lineage, with one manifest for each step."""
         old = replaced(self.lineage)
@@ -155,7 +162,7 @@ class History:
         steps: Iterable[object] = [each.number for each in self.current][-limit:]
         return ", ".join(map(str, ["...", *steps] if len(self.current) > limit else steps)) or "none"
 
-    @cached_property
+    @lazy
     def _pinned(self) -> dict[tuple[str, Id], list[File]]:
         pinned = defaultdict(list)
         for kind in ("score", "tag", "hold", "doom"):

@@ -1,0 +1,132 @@
+"""Cut the power after every system call of a script, and show that each fsync is needed to survive that."""
+
+import sys
+import traceback
+from random import Random
+
+import pytest
+from proof import power
+from proof.disk import SOAK, Disk, dead, directly, kind, mounted
+from proof.model import User, check_pool, check_run, emptied
+
+import rlstash
+
+
+class Unlucky(User):
+    """Adds what a power cut alone would not reach: a file that has its name, but whose folder was never synced."""
+
+    def __init__(self, path, disk):
+        super().__init__(path)
+        self.disk = disk
+
+    def _unsynced(self, what, call):
+        def hook(name, path, do):
+            self.disk.hook = dead if name == "link" and kind(path) == what else hook
+            return do()
+
+        self.disk.hook = hook
+        with pytest.raises(rlstash.StorageError):
+            call()
+        self.disk.hook = directly
+
+    def die_saving(self, step):
+        self._unsynced("manifest", lambda: self.save(step))
+
+    def fail_playing(self, match):
+        self._unsynced("results", lambda: self.play(match))
+
+    def follow(self):
+        with rlstash.follow(self.path, name="eval") as follower:
+            place = follower.poll()._manifest.id
+            follower.poll()
+            self.owed.facts = self.owed.facts | {"cursor": {place}}
+
+
+class Explained(Disk):
+    """Notes what each fsync is for, as the call stack tells it."""
+
+    def fsync(self, descriptor):
+        frames = {frame.f_code.co_name: frame for frame, _ in traceback.walk_stack(sys._getframe())}
+        if "_make" in frames:
+            purpose = "a new run or pool" if "prepare" in frames else "a new folder"
+        else:
+            method = "create" if "create" in frames else "delete"
+            what = "bytes" if "_write" in frames and "sync_folder" not in frames else "folder"
+            purpose = f"{method} {kind(frames[method].f_locals['name'])}: {what}"
+        self._change("fsync", self._paths[descriptor], lambda: None, purpose)
+
+
+RUN = """start, die_saving 1, start, tag 1, save 2, score 2, finish, resume, tag 2, save 3, die_saving 4, gc, start,
+    save 5, rewind 2, resume, save 3 6, follow"""
+POOL = "open_pool, add 1, play 1, fail_playing 2, play 2, add 2, close_pool"
+# One line syncs the folder of every new file. For these few, the very next write syncs that folder anyway.
+SYNCED_AGAIN = {"run": ["rlstash-run"], "pool": ["rlstash-pool", "pack", "players"]}
+
+
+class Recording:
+    """A script's system calls, and what its user was owed after each."""
+
+    def __init__(self, root, script, check):
+        self.root, self.check, self.owed = root, check, []
+        with mounted(Explained()) as disk:
+            user = Unlucky(root / "runs" / "place", disk)
+            disk.trace = self.trace = _Trace(lambda: self.owed.append(user.owed.facts))
+            for call in script.split(","):
+                user.do(call)
+                disk.trace.append(("returned", call, None))
+
+    def cuts(self, without=None, draws=0):
+        """Return each distinct disk, with what is owed of it. `without` is a call to leave out, and its detail."""
+        trace = [("skipped", "", None) if each[::2] == without else each for each in self.trace]
+        found = power.cuts(trace, str(self.root), Random(0), draws)
+        return list(dict.fromkeys((disk, _frozen(self.owed[position - 1])) for position, disk in found))
+
+    def survives(self, cut, folder):
+        power.write_out(cut[0], emptied(folder))
+        with mounted(Disk()):
+            self.check(folder / "runs" / "place", dict(cut[1]))
+
+
+class _Trace(list):
+    def __init__(self, listener):
+        self.listener = listener
+
+    def append(self, entry):
+        super().append(entry)
+        self.listener()
+
+
+def _frozen(facts):
+    return frozenset((name, frozenset(values)) for name, values in facts.items())
+
+
+@pytest.fixture(scope="module")
+def recordings(tmp_path_factory):
+    scripts = {"run": (RUN, check_run), "pool": (POOL, check_pool)}
+    return {name: Recording(tmp_path_factory.mktemp(name), *each) for name, each in scripts.items()}
+
+
+@pytest.mark.parametrize("script", ["run", "pool"])
+def test_every_power_cut_leaves_what_was_acknowledged(script, recordings, tmp_path, count):
+    recording = recordings[script]
+    cuts = recording.cuts() + recording.cuts(draws=2)[:: 1 if SOAK else 40]
+    for cut in dict.fromkeys(cuts):
+        recording.survives(cut, tmp_path / "disk")
+        count("power cuts")
+
+
+@pytest.mark.parametrize("script", ["run", "pool"])
+def test_it_fails_without_any_one_fsync(script, recordings, tmp_path, count):
+    recording = recordings[script]
+    harmless, needless = set(recording.cuts()), []
+    for purpose in dict.fromkeys(detail for call, _, detail in recording.trace if call == "fsync"):
+        for cut in recording.cuts(without=("fsync", purpose)):
+            try:
+                if cut not in harmless:
+                    recording.survives(cut, tmp_path / "disk")
+            except (AssertionError, rlstash.Error, FileExistsError):
+                count("kinds of fsync shown to be needed")
+                break
+        else:
+            needless.append(purpose)
+    assert needless == [f"create {name}: folder" for name in SYNCED_AGAIN[script]]
