@@ -1,1 +1,64 @@
-"""Checkpoints for reinforcement learning: exact resume, incremental saves, followers and opponent pools."""
+"""Checkpoints for reinforcement learning: exact resume, incremental saves, followers and opponent pools.
+
+These names, and those of `rlstash.sb3`, `rlstash.gym`, `rlstash.ray` and `rlstash.compat`, are the public interface.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from rlstash.checkpoint import Checkpoint
+from rlstash.errors import (
+    CheckpointNotFound,
+    CorruptCheckpoint,
+    Error,
+    StateMismatch,
+    StorageError,
+    UnsupportedFormat,
+    UnsupportedState,
+    WriterConflict,
+)
+from rlstash.follow import evaluate, follow
+from rlstash.run import Run
+from rlstash.sources import checkpoints, open
+from rlstash.store.format import Keep
+from rlstash.tree import register, ring
+
+if TYPE_CHECKING:
+    from rlstash.pool import Pool
+    from rlstash.run.check import check_resume
+    from rlstash.weights import load_policy, load_weights
+
+__version__ = "0.1.0"
+__all__ = [
+    "Checkpoint",
+    "CheckpointNotFound",
+    "CorruptCheckpoint",
+    "Error",
+    "Keep",
+    "Pool",
+    "Run",
+    "StateMismatch",
+    "StorageError",
+    "UnsupportedFormat",
+    "UnsupportedState",
+    "WriterConflict",
+    "check_resume",
+    "checkpoints",
+    "evaluate",
+    "follow",
+    "load_policy",
+    "load_weights",
+    "open",
+    "register",
+    "ring",
+]
+
+_ON_FIRST_USE = {"Pool": "pool", "check_resume": "run.check", "load_policy": "weights", "load_weights": "weights"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("sb3", "gym", "ray", "compat"):  # they import frameworks
+        return importlib.import_module(f"rlstash.{name}")
+    if name in _ON_FIRST_USE:
+        return getattr(importlib.import_module(f"rlstash.{_ON_FIRST_USE[name]}"), name)
+    raise AttributeError(f"module 'rlstash' has no attribute {name!r}")
