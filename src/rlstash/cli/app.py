@@ -25,6 +25,7 @@ def _group(help: str) -> typer.Typer:
     return typer.Typer(
         help=help,
         add_completion=False,
+        no_args_is_help=True,
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
@@ -34,13 +35,14 @@ def _group(help: str) -> typer.Typer:
 app = _group(
     "Look at, check, copy and export checkpoints. Exits 0 on success, 1 on a finding or an error, 2 on misuse."
 )
-pool = _group("Look at a pool. `rlstash pool POOL` gives an overview.")
+pool = _group("Show a pool's members and results, or import some. `rlstash pool POOL` gives an overview.")
 app.add_typer(pool, name="pool")
 
 
 def run(arguments: list[str]) -> None:
     words = [word for word in arguments if not word.startswith("-")]
-    if arguments[:1] == ["pool"] and words[1:] and words[1] not in [each.name for each in pool.registered_commands]:
+    commands = [each.name for each in pool.registered_commands]
+    if arguments[:1] == ["pool"] and len(words) == 2 and words[1] not in commands:
         arguments.insert(1, "overview")
     app(arguments, prog_name="rlstash")
 
@@ -64,7 +66,7 @@ def ls(
     everything: Annotated[bool, typer.Option("--all", help="Also list set-aside checkpoints.")] = False,
     json: Json = False,
 ) -> None:
-    """List checkpoints: step, time, metrics, bytes, and why each is kept."""
+    """List checkpoints, and why each is kept."""
     if places.kind(source) == "pool":
         return members(source, json)
     raise typer.Exit(listing.ls(source, everything, json))
@@ -112,7 +114,7 @@ def gc(
     set_aside: Annotated[bool, typer.Option("--set-aside", help="Also delete set-aside and damaged ones.")] = False,
     json: Json = False,
 ) -> None:
-    """Delete what retention no longer keeps, and what killed processes left."""
+    """Delete what retention drops, and what killed jobs left."""
     from rlstash.cli import upkeep
 
     upkeep.gc(location, dry_run, set_aside, json)
@@ -124,7 +126,7 @@ def cp(
     destination: Annotated[str, typer.Argument(help="A new run, or an earlier copy to bring up to date.")],
     step: Annotated[int | None, typer.Option(min=0, help="The step to give a single checkpoint or file.")] = None,
 ) -> None:
-    """Copy a run, live or not, one checkpoint, or another tool's file or folder, into a run."""
+    """Copy into a run. The source may be a live run, one checkpoint, or another tool's file or folder."""
     from rlstash.cli.copying import copy
 
     with output.progress("Copying") as progress:
@@ -138,11 +140,11 @@ def cp(
 @app.command()
 def export(
     source: Source,
-    file: Annotated[str, typer.Argument(help="Ends in .safetensors, .npz, .pt or .pth.")],
+    file: Annotated[str, typer.Argument(help="A path or a bucket's URL that ends in .safetensors, .npz, .pt or .pth.")],
     part: Part = None,
     format: Annotated[Format | None, typer.Option(help="For a file with another ending.")] = None,
 ) -> None:
-    """Write the arrays of a checkpoint, or of a part, to a file for other tools."""
+    """Write a checkpoint's arrays to a file for other tools."""
     from rlstash.cli import export
 
     if not (chosen := format or export.format_of(file)):
@@ -163,7 +165,7 @@ def report(
 
 @pool.command("overview")
 def overview(location: PoolLocation, json: Json = False) -> None:
-    """Show the members with their ratings, the payoff table and the Nash mixture."""
+    """Show ratings, the payoff table and the Nash mixture."""
     from rlstash.cli import pools
 
     pools.overview(places.pool(location), json)

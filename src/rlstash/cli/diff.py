@@ -92,10 +92,13 @@ def _changes(path: str, old: _Side, new: _Side) -> Iterator[dict[str, Any]]:
 def _change(path: str, one: Any, other: Any) -> dict[str, Any]:
     kind = "added" if one is ABSENT else "removed" if other is ABSENT else "changed"
     sides = {name: value for name, value in (("old", one), ("new", other)) if value is not ABSENT}
-    return {"change": kind, "path": path} | {
+    shown = {
         name: f"{value.dtype} {value.shape}" if isinstance(value, np.ndarray) else output.brief(value)
         for name, value in sides.items()
     }
+    if type(one) is not type(other) and shown.get("old") == shown.get("new"):
+        shown = {name: f"{type(value).__name__} {shown[name]}" for name, value in sides.items()}
+    return {"change": kind, "path": path} | shown
 
 
 def _measure(old: Iterator[np.ndarray], new: Iterator[np.ndarray]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """`export`: a checkpoint's arrays as one flat file."""
 
 import os
+import tempfile
 import warnings
 import zipfile
 from collections.abc import Iterator
@@ -13,7 +14,8 @@ from rlstash import weights
 from rlstash.checkpoint import Checkpoint
 from rlstash.cli import output
 from rlstash.errors import StateMismatch, StorageError, UnsupportedState
-from rlstash.storage import Folder, locate
+from rlstash.storage import Folder, locate_file
+from rlstash.store.pins import exists
 
 Arrays = dict[str, np.ndarray]
 
@@ -37,7 +39,7 @@ def export(checkpoint: Checkpoint, part: str | None, file: str, format: str) -> 
         if not arrays:
             raise StateMismatch(f"{checkpoint._where} holds no arrays there. `rlstash show` lists what it holds.")
         alone = (part or "array").strip("/").rpartition("/")[2]
-        arrays = {name or alone: _checked(name or alone, array, format) for name, array in arrays.items()}
+        arrays = _fitting({name or alone: array for name, array in arrays.items()}, format)
         {"safetensors": _safetensors, "npz": _npz, "torch": _torch}[format](arrays, path)
         size = path.stat().st_size
     output.say(f"Wrote {output.count(len(arrays), 'array')} to {file}, {output.size(size)}.")
@@ -46,9 +48,17 @@ def export(checkpoint: Checkpoint, part: str | None, file: str, format: str) -> 
 @contextmanager
 def replacing(file: str) -> Iterator[Path]:
     """Yield a path to write, which then takes the place of `file`, whole or not at all."""
-    if not isinstance(storage := locate(file), Folder):
-        raise ValueError(f"Cannot write {file!r}: give a local file, and upload that.")
-    final = Path(os.path.realpath(storage.url))
+    storage, name = locate_file(file)
+    if not isinstance(storage, Folder):
+        if not name or exists(storage, name):  # a bucket's files never change
+            raise StorageError(
+                f"Cannot write {file!r}: it exists, and nothing in a bucket is replaced. Give a new name."
+            )
+        with tempfile.TemporaryDirectory() as folder:
+            yield (staged := Path(folder, "staged"))
+            storage.create(name, [np.memmap(staged, mode="r").data])
+        return
+    final = Path(os.path.realpath(os.path.join(storage.url, name)))
     if (final.exists() and not final.is_file()) or not final.parent.is_dir():
         raise StorageError(f"Cannot write {file!r}: give the name of an ordinary file in a folder that exists.")
     temporary = final.with_name(f".rlstash-{os.urandom(6).hex()}.tmp")
@@ -66,17 +76,23 @@ def replacing(file: str) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
-def _checked(name: str, array: np.ndarray, format: str) -> np.ndarray:
-    dtype = array.dtype
+def _fitting(arrays: Arrays, format: str) -> Arrays:
+    """Leave out, with a warning, what the format has no dtype for, such as a string that lies beside the weights."""
+    known = _TENSORS | {"complex128"} if format == "torch" else _TENSORS
+    fits = {n: a for n, a in arrays.items() if (not a.dtype.hasobject if format == "npz" else a.dtype.name in known)}
+    if others := [f"{name!r} ({array.dtype})" for name, array in arrays.items() if name not in fits]:
+        message = f"The {format} format cannot hold {', '.join(others[:10])}{', ...' * (len(others) > 10)}."
+        if not fits:
+            raise UnsupportedState(f"{message} Choose another --part or format.")
+        warnings.warn(f"{message} Left out: {output.count(len(others), 'array')}.", stacklevel=2)
+    for name in fits if format != "torch" else ():
+        if name == "__metadata__" or "\0" in name or name.encode(errors="replace").decode() != name:
+            raise UnsupportedState(f"The {format} format cannot hold the name {name!r}. Export to a torch file.")
     if format == "npz":
-        fits = not dtype.hasobject
-    else:
-        fits = dtype.name in _TENSORS or (format, dtype.name) == ("torch", "complex128")
-    if not fits:
-        raise UnsupportedState(f"The {format} format cannot hold {name!r}, an array of {dtype}. Choose another --part.")
-    if format != "torch" and (name == "__metadata__" or "\0" in name or name.encode(errors="replace").decode() != name):
-        raise UnsupportedState(f"The {format} format cannot hold the name {name!r}. Export to a torch file.")
-    return array if format == "npz" else np.require(array, dtype.newbyteorder("=") if not dtype.isnative else None, "C")
+        return fits
+    return {
+        name: np.require(a, None if a.dtype.isnative else a.dtype.newbyteorder("="), "C") for name, a in fits.items()
+    }
 
 
 def _safetensors(arrays: Arrays, path: Path) -> None:

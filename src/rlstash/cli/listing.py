@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from functools import cache
 from typing import Any
@@ -97,7 +98,7 @@ def ls(source: str, everything: bool, json: bool) -> int:
             ]
             for row in found
         ]
-        output.table(["step", "time", *metrics, "new", "total", "kept"], lines, left=(1, -1))
+        output.table(["step", "time", *metrics, "new", "total", "kept"], lines, left=(1, -1), fold=True)
     elif found:
         lines = [
             [
@@ -107,7 +108,7 @@ def ls(source: str, everything: bool, json: bool) -> int:
             ]
             for row in found
         ]
-        output.table(["step", "format", *metrics, "total"], lines, left=(1,))
+        output.table(["step", "format", *metrics, "total"], lines, left=(1,), fold=True)
     if history and not json:
         aside = len(history.manifests) - len(history.lineage)
         notes = ["No checkpoints yet."] * (not found) + ["The run is finished."] * history.finished
@@ -140,7 +141,8 @@ def show(checkpoint: Checkpoint, part: str | None, everything: bool, json: bool)
     facts |= {"time": output.moment(facts["time"]), "tags": ", ".join(facts["tags"])}
     facts["bytes"] = output.size(facts["bytes"])
     output.table(["", ""], [pair for pair in facts.items() if pair[1] not in (None, "")], left=(0, 1))
-    for (name, values), spell in zip(sections.items(), (output.number, output.brief, str), strict=True):
+    spellings: list[Callable[[Any], str]] = [output.number, output.brief, str]
+    for (name, values), spell in zip(sections.items(), spellings, strict=True):
         if values:
             output.say()
             output.table([name, ""], [(f"  {key}", spell(value)) for key, value in values.items()], left=(0, 1))

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 import sys
 import time
 from argparse import Namespace
@@ -31,27 +32,40 @@ def complain(kind: str, message: object) -> None:
     _write(sys.stderr, f"rlstash: {kind}: {text(' '.join(map(str.strip, str(message).splitlines())))}")
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[object]], left: Sequence[int] = (0,)) -> None:
-    """Print columns, aligned right but for those in `left`. Nothing is wrapped or cut, so that `grep` works."""
+def table(
+    header: Sequence[str], rows: Iterable[Sequence[object]], left: Sequence[int] = (0,), fold: bool = False
+) -> None:
+    """Print columns, aligned right but for those in `left`. Nothing is cut, and in a pipe a row is a line.
+
+    With `fold`, the columns that a terminal has no room for follow in further blocks, each with the first again.
+    """
     from rich.cells import cell_len
 
     lines = [list(map(text, row)) for row in (header, *rows)]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     flush_left = {index % len(widths) for index in left}
-    shown = []
-    for line in lines:
-        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)]
-        cells = [cell + gaps[i] if i in flush_left else gaps[i] + cell for i, cell in enumerate(line)]
-        shown.append("  ".join(cells).rstrip())
-    _write(sys.stdout, "\n".join(shown if any(header) else shown[1:]))
+    room = shutil.get_terminal_size().columns if fold and sys.stdout.isatty() else math.inf
+    blocks = [[0]]
+    for index in range(1, len(widths)):
+        if len(blocks[-1]) > 1 and sum(widths[i] + 2 for i in blocks[-1]) + widths[index] > room:
+            blocks.append([0])
+        blocks[-1].append(index)
+
+    def padded(line: list[str], i: int) -> str:
+        gap = " " * (widths[i] - cell_len(line[i]))
+        return line[i] + gap if i in flush_left else gap + line[i]
+
+    shown = lines if any(header) else lines[1:]
+    parts = (("  ".join(padded(line, i) for i in block).rstrip() for line in shown) for block in blocks)
+    _write(sys.stdout, "\n\n".join(map("\n".join, parts)))
 
 
 def as_json(value: Any) -> None:
     _write(sys.stdout, json.dumps(plain(value), indent=2, allow_nan=False))
 
 
-def plain(root: Any) -> Any:
-    """Return what JSON can hold. NaN and the infinities become null, and other objects their `repr`."""
+def plain(root: Any, finite: bool = True) -> Any:
+    """Return what JSON can hold. With `finite`, NaN and the infinities become null. Other objects give their `repr`."""
     visits: Counter[int] = Counter()
     held = []  # so that no id is used twice
 
@@ -61,7 +75,7 @@ def plain(root: Any) -> Any:
         elif isinstance(value, Namespace | SimpleNamespace):
             value = vars(value)
         if isinstance(value, float):
-            return value if math.isfinite(value) else None
+            return value if math.isfinite(value) or not finite else None
         if isinstance(value, int) and value.bit_length() > 4096:
             return hex(value)
         if value is None or isinstance(value, str | int):
@@ -83,7 +97,7 @@ def _items(container: Any) -> Any:
 
 
 def brief(value: Any, width: int = 100) -> str:
-    shown = repr(value) if isinstance(value, str | float) else str(plain(value))
+    shown = repr(str(value)) if isinstance(value, str) else str(plain(value, finite=False))
     return shown if len(shown) <= width else shown[: width - 3] + "..."
 
 

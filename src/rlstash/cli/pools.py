@@ -7,20 +7,12 @@ import numpy as np
 
 from rlstash.cli import output
 from rlstash.pool import Pool, nxdo
-from rlstash.pool.payoffs import played, table, with_guests
-from rlstash.pool.results import Cells
+from rlstash.pool.payoffs import Payoffs
 from rlstash.storage import locate_file
 
 _GRID = 30  # names along an axis, beyond which a table is printed as a list of match-ups
 _DENSE = 1_000_000  # cells, beyond which JSON holds only that list
 _OVERVIEW = 50  # rows
-
-
-def match_ups(pool: Pool) -> tuple[list[list[str]], Cells]:
-    """Return each seat's names, and the cells that were played. The whole table of a large pool would not fit."""
-    pool._refresh()
-    axes = with_guests(pool._ledger.results, pool._axes())
-    return axes, played(pool._ledger.results, axes)
 
 
 def standings(pool: Pool) -> list[dict[str, Any]]:
@@ -51,10 +43,10 @@ def mixtures(pool: Pool) -> tuple[list[dict[str, float]] | None, str | None]:
 
 
 def overview(pool: Pool, json: bool) -> None:
-    rated, (mixture, why_not), (axes, cells) = standings(pool), mixtures(pool), match_ups(pool)
+    rated, (mixture, why_not), table = standings(pool), mixtures(pool), pool.payoffs()
     if json:
         ratings = {row["name"]: row["rating"] for row in rated}
-        found = {"members": _members(pool), "ratings": ratings, "payoffs": _payoffs(axes, cells)}
+        found = {"members": _members(pool), "ratings": ratings, "payoffs": _payoffs(table)}
         return output.as_json(found | {"nash": mixture, "why_no_nash": why_not})
     output.say(f"{pool._storage.url}: {summary(pool)}")
     if not rated:
@@ -64,10 +56,10 @@ def overview(pool: Pool, json: bool) -> None:
     if len(rated) > _OVERVIEW:
         output.say(f"{len(rated) - _OVERVIEW:,} more: see `rlstash pool ratings` and `rlstash pool members`.")
     output.say()
-    if _is_grid(axes) or len(cells.games) <= _OVERVIEW:
-        _print_payoffs(axes, cells)
+    if (played := len(table._cells.games)) <= _OVERVIEW or _is_grid(table):
+        _print_payoffs(table)
     else:
-        output.say(f"{len(cells.games):,} match-ups were played: see `rlstash pool payoffs` or `rlstash report`.")
+        output.say(f"{played:,} match-ups were played: see `rlstash pool payoffs` or `rlstash report`.")
     output.say()
     _print_nash(mixture) if mixture else output.say(why_not)
 
@@ -77,8 +69,9 @@ def members(pool: Pool, json: bool) -> None:
     if json:
         return output.as_json(rows)
     lines = [
-        (row["name"], row["player"], output.moment(row["time"]), row["parent"] or "", output.brief(row["meta"]))
+        (row["name"], row["player"], output.moment(row["time"]), row["parent"] or "", meta)
         for row in rows
+        for meta in [output.brief(row["meta"]) if row["meta"] else ""]
     ]
     output.table(["name", "player", "added", "parent", "meta"], lines, left=(0, 2, 3, 4))
 
@@ -89,7 +82,7 @@ def ratings(pool: Pool, json: bool) -> None:
 
 
 def payoffs(pool: Pool, json: bool) -> None:
-    output.as_json(_payoffs(*match_ups(pool))) if json else _print_payoffs(*match_ups(pool))
+    output.as_json(_payoffs(pool.payoffs())) if json else _print_payoffs(pool.payoffs())
 
 
 def nash(pool: Pool, json: bool) -> None:
@@ -110,7 +103,8 @@ def _members(pool: Pool) -> list[dict[str, Any]]:
     ]
 
 
-def _played(axes: list[list[str]], cells: Cells) -> list[dict[str, Any]]:
+def _played(table: Payoffs) -> list[dict[str, Any]]:
+    axes, cells = table.names, table._cells
     means = cells.totals / cells.games[:, None]
     return [
         {"names": [axis[at] for axis, at in zip(axes, seats, strict=True)], "mean": mean, "games": games}
@@ -118,15 +112,14 @@ def _played(axes: list[list[str]], cells: Cells) -> list[dict[str, Any]]:
     ]
 
 
-def _payoffs(axes: list[list[str]], cells: Cells) -> dict[str, Any]:
-    if math.prod(map(len, axes)) > _DENSE:
-        return {"names": axes, "match_ups": _played(axes, cells)}
-    dense = table(cells, axes)
-    return {"names": axes, "mean": dense.mean.tolist(), "games": dense.games.tolist()}
+def _payoffs(table: Payoffs) -> dict[str, Any]:
+    if math.prod(map(len, table.names)) > _DENSE:
+        return {"names": table.names, "match_ups": _played(table)}
+    return {"names": table.names, "mean": table.mean.tolist(), "games": table.games.tolist()}
 
 
-def _is_grid(axes: list[list[str]]) -> bool:
-    return len(axes) == 2 and max(map(len, axes)) <= _GRID
+def _is_grid(table: Payoffs) -> bool:
+    return len(table.names) == 2 and max(map(len, table.names)) <= _GRID
 
 
 def _print_standings(pool: Pool, rows: list[dict[str, Any]]) -> None:
@@ -138,19 +131,21 @@ def _print_standings(pool: Pool, rows: list[dict[str, Any]]) -> None:
     output.table(["name", "rating", "games", "player", "parent"], lines, left=(0, 4))
 
 
-def _print_payoffs(axes: list[list[str]], cells: Cells) -> None:
-    if not len(cells.games):
+def _print_payoffs(table: Payoffs) -> None:
+    axes = table.names
+    if not len(table._cells.games):
         output.say("No games yet.")
-    elif _is_grid(axes):
-        mean = table(cells, axes).mean
+    elif _is_grid(table):
+        mean = table.mean
         for player in range(1 if np.allclose(np.nan_to_num(mean.sum(axis=0)), 0) else 2):
             output.say(f"Mean payoff of player {player} ({('rows', 'columns')[player]}):")
             lines = [["-" if math.isnan(x) else f"{x:.3g}" for x in row] for row in mean[player].tolist()]
-            output.table(["", *axes[1]], [(name, *line) for name, line in zip(axes[0], lines, strict=True)])
+            rows: list[Any] = [(name, *line) for name, line in zip(axes[0], lines, strict=True)]
+            output.table(["", *axes[1]], rows, fold=True)
     else:
         seats = range(len(axes))
         header = [*(f"player {seat}" for seat in seats), *(f"payoff {seat}" for seat in seats), "games"]
-        rows = [(*row["names"], *(f"{x:.3g}" for x in row["mean"]), row["games"]) for row in _played(axes, cells)]
+        rows = [(*row["names"], *(f"{x:.3g}" for x in row["mean"]), row["games"]) for row in _played(table)]
         output.table(header, rows, left=seats)
 
 

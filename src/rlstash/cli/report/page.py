@@ -98,7 +98,7 @@ def document(location: str, summary: str, *sections: object) -> str:
     name = re.split(r"[/\\]", location.rstrip("/\\"))[-1]
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
-        '<meta http-equiv="Content-Security-Policy" content="default-src \'none\'; style-src \'unsafe-inline\'; '
+        "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'; "
         'img-src data:"><meta name="viewport" content="width=device-width, initial-scale=1">'
         f'<link rel="icon" href="data:,">{tag("title", f"{name} - rlstash")}<style>{_STYLE}</style></head>'
         f"{tag('body', tag('h1', name), tag('p', f'{location}: {summary}'), *sections)}</html>\n"

@@ -26,7 +26,8 @@ def pool_page(pool: Pool) -> str:
 
 
 def _heat_maps(pool: Pool) -> Html:
-    axes, cells = pools.match_ups(pool)
+    table = pool.payoffs()
+    axes, cells = table.names, table._cells  # the whole table of a large pool would not fit in memory
     if not len(cells.games):
         return section("Payoffs", "No games yet.")
     shape = [min(len(axis), _BANDS) for axis in axes[:2]]
@@ -69,7 +70,9 @@ def _named(axes: list[list[str]], mean: Floats, games: Floats, low: float, high:
 
     head = tag("thead", tag("tr", tag("th"), *map(heading, axes[1])))
     rows = [tag("tr", heading(name), *(cell(i, j) for j in range(len(axes[1])))) for i, name in enumerate(axes[0])]
-    return tag("div", tag("table", head, tag("tbody", *rows), class_="heat" + " dense" * (not roomy)), class_="scroll tall")
+    return tag(
+        "div", tag("table", head, tag("tbody", *rows), class_="heat" + " dense" * (not roomy)), class_="scroll tall"
+    )
 
 
 def _banded(axes: list[list[str]], mean: Floats, games: Floats, low: float, high: float) -> Html:
