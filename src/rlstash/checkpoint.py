@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,7 +14,7 @@ from rlstash.errors import CorruptCheckpoint, Error, UnsupportedFormat
 from rlstash.storage import Storage
 from rlstash.store import Fill, pins, reader
 from rlstash.store.format import Body, Head, read_body, real_numbers
-from rlstash.store.history import File, History
+from rlstash.store.history import File, History, lazy
 
 
 class Config(dict[str, Any]):
@@ -68,6 +67,9 @@ class Checkpoint(ABC):
 
     def __repr__(self) -> str:
         return f"<Checkpoint {self._where}>"
+
+    def __rlstash_reference__(self) -> str:
+        return self._where
 
     def _outside_a_run(self, verb: str) -> UnsupportedFormat:
         return UnsupportedFormat(f"{self._where} is not in a run, so it cannot be {verb}. Use `rlstash cp` first.")
@@ -123,13 +125,13 @@ class RunCheckpoint(TreeCheckpoint):
     def __hash__(self) -> int:
         return hash(self._manifest)
 
-    @cached_property
-    def metrics(self) -> dict[str, float]:  # type: ignore[override]
+    @lazy
+    def metrics(self) -> dict[str, float]:
         with self._present():
             return self._listing().metrics(self._manifest)
 
-    @cached_property
-    def config(self) -> Config:  # type: ignore[override]
+    @lazy
+    def config(self) -> Config:
         if "config" not in self._body.trees:
             return Config()
         with self._named_in_errors():
@@ -147,12 +149,12 @@ class RunCheckpoint(TreeCheckpoint):
             raise ValueError(f"{name!r} cannot be a tag: after an @, 'best', 'latest' and numbers mean other things.")
         pins.add_tag(self._storage, self._manifest, name)
 
-    @cached_property
+    @lazy
     def _head(self) -> Head:
         with self._present():
             return self._listing().head(self._manifest)
 
-    @cached_property
+    @lazy
     def _body(self) -> Body:
         with self._present():
             body = read_body(self._storage, self._manifest.name)
