@@ -17,7 +17,7 @@ from rlstash.errors import CheckpointNotFound, CorruptCheckpoint, WriterConflict
 from rlstash.run.context import capture_config
 from rlstash.storage import Folder, Location, Storage, locate
 from rlstash.store import mark, pins, reader, retention
-from rlstash.store.format import Id, Keep, whole_number
+from rlstash.store.format import Base, Id, Keep, whole_number
 from rlstash.store.history import File, History, file
 from rlstash.store.writer import Notes, Writer
 
@@ -224,11 +224,22 @@ def _reached(history: History, target: _Target) -> Id | None:
     origin = newest._body.environment.get(_ORIGIN, "")
     if len(numbers := origin.split("-")[1:]) == 2 and all(map(str.isdecimal, numbers)):
         id = int(numbers[0]), int(numbers[1])
-        led_here = id[0] == history.epoch or id[1] <= dict(history.start[1].lineage).get(id[0], 0)
         renumbered = any(each.id >= id and each.number < newest.step for each in history.current)
-        if led_here and not renumbered and origin == _origin(history, id):
+        if not renumbered and origin == _origin(history, id) and _led_here(history, id):
             return id
     return None
+
+
+def _led_here(history: History, id: Id) -> bool:
+    """Go back from restart to restart: a base lists only the checkpoints that were left when its epoch began."""
+    if id[0] == history.epoch:
+        return True
+    last = max(history.start[1].lineage, default=(0, 0))
+    with suppress(CorruptCheckpoint, FileNotFoundError):
+        while last[0] > id[0]:
+            earlier = history.read(file((last[0], 0), "base"), Base).lineage
+            last = max((each for each in earlier if each[0] < last[0]), default=(0, 0))
+    return last[0] == id[0] and last[1] >= id[1]
 
 
 @contextmanager

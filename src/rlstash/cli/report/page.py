@@ -23,9 +23,10 @@ svg, img { width: 100%; height: auto; display: block } svg text { font-family: i
 table { border-collapse: separate; border-spacing: 0; font-variant-numeric: tabular-nums; width: 100% }
 th, td { padding: 4px 12px 4px 0; text-align: left; border-bottom: 1px solid #eef2f6; overflow-wrap: break-word }
 thead th { position: sticky; top: 0; background: white; color: #596579; font-weight: 600 }
+.number + td:not(.number), .number + th:not(.number) { padding-left: 16px }
 td { max-width: 480px } .number { text-align: right; white-space: nowrap }
 .bar { display: block; height: 10px; min-width: 1px; border-radius: 2px; background: #2563eb }
-td:has(.bar) { width: 35%; padding-left: 16px }
+td:has(.bar) { width: 35% }
 .key { margin-right: 16px; display: inline-block } .key b { margin-right: 5px }
 .heat { width: auto; font-size: 12px } .heat th { border: 0; font-weight: 400; padding: 4px 8px; color: inherit }
 .heat td { border: 1px solid white; padding: 0; min-width: 38px; height: 28px; text-align: center }
@@ -33,8 +34,12 @@ td:has(.bar) { width: 35%; padding-left: 16px }
 .heat th div { white-space: nowrap; overflow: hidden; text-overflow: ellipsis; max-inline-size: 180px }
 .heat thead th { vertical-align: bottom; position: static } .heat tbody th { text-align: right }
 .heat thead div { writing-mode: vertical-rl; rotate: 180deg; margin: auto }
-.line { white-space: nowrap } .line small { color: #596579; margin-left: 10px }
-.line i { font: 16px/1 monospace; white-space: pre; color: #94a3b8 }
+.line { white-space: nowrap; display: flex; align-items: center; height: 22px }
+.line small { color: #596579; margin-left: 10px } .line b { position: relative; font-weight: 400; margin-right: 8px }
+.line i { font: 19px/22px monospace; white-space: pre; color: #94a3b8 }
+.up::before, .down::after { content: ""; position: absolute; left: calc(50% - 1px); height: 7px;
+  border-left: 1.5px solid }
+.up::before { top: 0 } .down::after { bottom: 0 }
 """
 
 
@@ -82,6 +87,11 @@ def axes(width: float, height: float) -> Any:
     chart.grid(color="#eef2f6")
     chart.set_axisbelow(True)
     return chart
+
+
+def count_along_x(chart: Any) -> None:
+    chart.locator_params("x", nbins=6, integer=True, min_n_ticks=1)
+    chart.xaxis.set_major_formatter("{x:,.0f}")
 
 
 def svg(chart: Any, xlabel: str, ylabel: str = "") -> Html:

@@ -17,6 +17,7 @@ _NAMED = 60  # and up to which each name has its own row
 _BANDS = 200  # beyond that, neighbours in the order of arrival share one of this many
 _FAINT = 60  # curves behind those of the leaders
 _INDENTS = 20
+_LOW, _HIGH = "#dc2626", "#2563eb"
 
 
 def pool_page(pool: Pool) -> str:
@@ -52,7 +53,7 @@ def _heat_maps(pool: Pool) -> Html:
 
 def _colours() -> Any:
     blend = import_extra("matplotlib.colors", "report").LinearSegmentedColormap.from_list
-    return blend("payoff", ["#dc2626", "#fffbf5", "#2563eb"]).with_extremes(bad="#e5e7eb")
+    return blend("payoff", [_LOW, "#fffbf5", _HIGH]).with_extremes(bad="#e5e7eb")
 
 
 def _named(axes: list[list[str]], mean: Floats, games: Floats, low: float, high: float) -> Html:
@@ -62,7 +63,7 @@ def _named(axes: list[list[str]], mean: Floats, games: Floats, low: float, high:
     def cell(i: int, j: int) -> Html:
         result = f"{mean[i, j]:.4g} over {output.count(int(games[i, j]), 'game')}" if games[i, j] else "unplayed"
         style = f"background:#{bytes(colours[i, j, :3]).hex()}" + ";color:white" * int(abs(shares[i, j] - 0.5) > 0.35)
-        shown = f"{mean[i, j]:.{2 if high - low < 20 else 0}f}" if roomy and games[i, j] else ""
+        shown = f"{mean[i, j]:z.{2 if high - low < 20 else 0}f}" if roomy and games[i, j] else ""
         return tag("td", shown, style=style, title=f"{axes[0][i]} against {axes[1][j]}: {result}")
 
     def heading(name: str) -> Html:
@@ -70,9 +71,11 @@ def _named(axes: list[list[str]], mean: Floats, games: Floats, low: float, high:
 
     head = tag("thead", tag("tr", tag("th"), *map(heading, axes[1])))
     rows = [tag("tr", heading(name), *(cell(i, j) for j in range(len(axes[1])))) for i, name in enumerate(axes[0])]
-    return tag(
-        "div", tag("table", head, tag("tbody", *rows), class_="heat" + " dense" * (not roomy)), class_="scroll tall"
+    grid = tag("table", head, tag("tbody", *rows), class_="heat" + " dense" * (not roomy))
+    scale = page.legend(
+        [("■", _LOW, f"{low:z.3g}"), ("□", "#94a3b8", f"{(low + high) / 2:z.3g}"), ("■", _HIGH, f"{high:z.3g}")]
     )
+    return tag("div", grid, scale, class_="scroll tall")
 
 
 def _banded(axes: list[list[str]], mean: Floats, games: Floats, low: float, high: float) -> Html:
@@ -89,19 +92,23 @@ def _history(pool: Pool, rows: list[dict[str, Any]]) -> Html:
     if not moments:
         return Html()
     names = [row["name"] for row in rows if row["name"] in moments[-1][1]]
-    leaders, others = names[: len(COLOURS)], names[len(COLOURS) :]
-    span = moments[-1][0] - moments[0][0]
-    units = (("days", 86400), ("hours", 3600), ("minutes", 60), ("seconds", 1))
-    unit, seconds = next((each for each in units if span >= 3 * each[1]), units[-1])
-    chart, times = page.axes(10.4, 3.4), [(time - moments[0][0]) / seconds for time, _ in moments]
+    # Named curves are spread over the ranking: the highest of a league are its newest, which have no past to draw.
+    named = list(dict.fromkeys(names[round(at)] for at in np.linspace(0, len(names) - 1, len(COLOURS))))
+    others = [name for name in names if name not in named]
+    # Games come in bursts, so the clock would pile the points up.
+    times, games = np.array(pool._ledger.results.times) / 1e9, np.array(pool._ledger.results.games)
+    chart, played = page.axes(10.4, 3.4), [games[times <= time].sum() for time, _ in moments]
     faint = [(name, "#d5dbe4") for name in others[:: -(-len(others) // _FAINT) or 1]]
-    for name, colour in faint + list(zip(leaders, COLOURS, strict=False))[::-1]:
+    for name, colour in faint + list(zip(named, COLOURS, strict=False))[::-1]:
         curve = [ratings.get(name, np.nan) for _, ratings in moments]
-        chart.plot(times, curve, "o-", color=colour, linewidth=1.4, markersize=3)
-    keys = [("●", colour, name) for name, colour in zip(leaders, COLOURS, strict=False)]
+        chart.plot(played, curve, "o-", color=colour, linewidth=1.4, markersize=3)
+    keys = [("●", colour, name) for name, colour in zip(named, COLOURS, strict=False)]
     keys += [("●", "#d5dbe4", "others" if len(faint) == len(others) else f"{len(faint)} of the others")] * bool(others)
-    figure = page.svg(chart, f"{unit} after {output.moment(moments[0][0])}", "rating")
-    return section("Ratings over time", "Each point is fitted to the games played by then.", page.legend(keys), figure)
+    page.count_along_x(chart)
+    note = (
+        f"From {output.moment(times.min())} to {output.moment(times.max())}. Each point fits the games played by then."
+    )
+    return section("Ratings over time", note, page.legend(keys), page.svg(chart, "games played", "rating"))
 
 
 def _ratings(pool: Pool, rows: list[dict[str, Any]]) -> Html:
@@ -136,9 +143,11 @@ def _lineage(pool: Pool, rows: list[dict[str, Any]]) -> Html:
     lines, todo = [], [(name, 0, False) for name in children[None]]
     while todo:
         name, depth, branches = todo.pop()
-        rails = "│ " * min(depth - branches, _INDENTS) + "├─" * branches + ("○ " if parents[name] is None else "● ")
+        rails = "│ " * min(depth - branches, _INDENTS) + "├─" * branches
+        stems = "up " * (parents[name] is not None and not branches) + "down" * bool(children[name])
+        dot = tag("b", "○" if parents[name] is None else "●", class_=stems)
         notes = [f"rating {rated[name]:.0f}"] * (name in rated) + [f"from {parents[name]}"] * bool(parents[name])
-        lines.append(tag("div", tag("i", rails), name, tag("small", ", ".join(notes)), class_="line"))
+        lines.append(tag("div", tag("i", rails, dot), name, tag("small", ", ".join(notes)), class_="line"))
         heir = max(children[name], key=sizes.__getitem__, default=None)
         todo += [(heir, depth, False)] * (heir is not None)  # type: ignore[list-item]
         todo += [(child, depth + 1, True) for child in children[name] if child != heir]

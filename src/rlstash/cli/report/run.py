@@ -10,7 +10,7 @@ from rlstash.cli import listing, output, places
 from rlstash.cli.listing import Row
 from rlstash.cli.report import page
 from rlstash.cli.report.page import COLOURS, Html, section, tag
-from rlstash.errors import CheckpointNotFound, CorruptCheckpoint
+from rlstash.errors import CheckpointNotFound, CorruptCheckpoint, UnsupportedFormat
 
 _CHARTS = 40
 _MARKERS = 300  # more plain points than this only thicken the line
@@ -30,7 +30,7 @@ def run_page(location: str) -> str:
     summary = output.count(len(rows), "checkpoint") + ", finished" * bool(history and history.finished)
     sections = [_curves(rows), _checkpoints(rows)] if rows else []
     for checkpoint in reversed(places.checkpoints(location) if rows else []):
-        with suppress(CheckpointNotFound, CorruptCheckpoint):  # the table says which are damaged
+        with suppress(CheckpointNotFound, CorruptCheckpoint, UnsupportedFormat):  # the table says which are damaged
             sections += [_parts(checkpoint), _settings(checkpoint)]
             sections[1:3] = sections[2], sections[1]
             break
@@ -65,8 +65,7 @@ def _curve(rows: list[Row], name: str, wide: bool) -> Html:
         if points and (len(points) <= _MARKERS or why != "kept"):
             chart.plot(*zip(*points, strict=True), marker, color=colour, markersize=size)
     chart.margins(0.04, 0.12)
-    chart.locator_params("x", nbins=6, integer=True, min_n_ticks=1)
-    chart.xaxis.set_major_formatter("{x:,.0f}")
+    page.count_along_x(chart)
     return page.svg(chart, "step")
 
 
@@ -82,7 +81,7 @@ def _checkpoints(rows: list[Row]) -> Html:
         for row in shown
     ]
     note = "Newest first." + f" {len(rows) - len(shown):,} older ones are left out." * (len(shown) < len(rows))
-    return section("Checkpoints", note, page.table(["step", "time", *names, "new", "total", "kept"], lines, (0, -1)))
+    return section("Checkpoints", note, page.table(["step", "time", *names, "new", "total", "kept"], lines, (1, -1)))
 
 
 def _parts(checkpoint: Checkpoint) -> Html:
@@ -99,7 +98,7 @@ def _parts(checkpoint: Checkpoint) -> Html:
         (name, len(entries), output.size(size), _stored(checkpoint, entries), page.bar(size / (max(sizes) or 1)))
         for (name, entries), size in zip(groups, sizes, strict=True)
     ]
-    note = "" if checkpoint.step is None else f"At step {checkpoint.step:,}."
+    note = "Arrays only" + ("." if checkpoint.step is None else f", at step {checkpoint.step:,}.")
     return section("Bytes per part", note, page.table(["part", "arrays", "in memory", "stored", ""], lines))
 
 
