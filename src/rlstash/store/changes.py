@@ -16,7 +16,8 @@ from rlstash.threads import CORES, parallel
 
 MIN_CHUNK = 8 << 10
 _LIVE_SHARE = 0.55  # a pack with less than this in use is abandoned, which keeps the disk within 2x
-_RECHECK_BYTES = 2 << 20  # of rows that a ring hint says are unchanged, per save, beside those being audited
+_RECHECK_BYTES = 1 << 20  # of rows that a ring hint says are unchanged, per save, beside those being audited
+_SMALL_BATCH = 1024  # blobs of one chunk are copied this many at a time
 _SCAN_BYTES = 4 << 20  # one thread's share at a time
 
 
@@ -75,33 +76,42 @@ class Changes:
     """Stages what changed. Blobs that changed last time are copied unseen, since a copy costs no more than a hash."""
 
     def __init__(self, memory: Memory, wrong_hints: set[str], turn: int) -> None:
-        self.plans: list[Plan] = []
+        self._paths: list[str] = []
+        self._sizes: list[int] = []
+        self._large: dict[int, Plan] = {}
         self.rings: dict[str, Ring] = {}
         self.abandoned = set(memory.abandoned)
         self._memory, self._wrong_hints, self._turn = memory, wrong_hints, turn
 
+    def plan(self, blob: int) -> Plan:
+        return self._large.get(blob) or Plan(self._paths[blob], self._sizes[blob], MIN_CHUNK)
+
+    def plans(self) -> Iterable[Plan]:
+        return map(self.plan, range(len(self._sizes)))
+
     def stage(self, blobs: Sequence[Blob], staging: Staging, trust_hints: bool) -> None:
-        sizes = [blob.data.nbytes for blob in blobs]
+        self._paths, arrays = [blob.path for blob in blobs], [blob.data for blob in blobs]
+        self._sizes = sizes = [data.nbytes for data in arrays]
+        small = [index for index, size in enumerate(sizes) if 0 < size <= MIN_CHUNK]
+        for at in range(0, len(small), _SMALL_BATCH):
+            batch = small[at : at + _SMALL_BATCH]
+            staging.add_small([(i, 0, _bytes(arrays[i])) for i in batch], sum(map(sizes.__getitem__, batch)))
+        large = [index for index, size in enumerate(sizes) if size > MIN_CHUNK]
         # About a thousand chunks in all: finer ones would save more bytes, but each costs time.
-        coarsest, parts = sum(sizes) >> 10, min(256, max(2, 1024 // (1 + sum(size > MIN_CHUNK for size in sizes))))
+        coarsest, parts = sum(sizes) >> 10, min(256, max(2, 1024 // (1 + len(large))))
         steady: dict[str, _Steady] = {}
-        for index, (blob, size) in enumerate(zip(blobs, sizes, strict=True)):
-            path, data = blob.path, blob.data
-            if size <= MIN_CHUNK:
-                self.plans.append(Plan(path, size, MIN_CHUNK))
-                if size:
-                    staging.add_small(index, (data if isinstance(data, np.ndarray) else data.read(0, size)).tobytes())
-                continue
+        for index in large:
+            blob, path, data, size = blobs[index], self._paths[index], arrays[index], sizes[index]
             source = raw(data) if isinstance(data, np.ndarray) else data
             old = self._memory.blobs.get(path)
             chunk_size = _chunk_size(min(coarsest, size // (256 if blob.ring else parts)), old, size)
             hinted = self._hinted(blob, source, old) if blob.ring else None
             comparable = old is not None and old.chunk_size == chunk_size and path not in steady
             if old and comparable and (hinted is not None or path in self._memory.steady):
-                self.plans.append(Plan(path, size, chunk_size, old))
+                self._large[index] = Plan(path, size, chunk_size, old)
                 steady[path] = _Steady(index, source, old, hinted)
             else:
-                self.plans.append(Plan(path, size, chunk_size))
+                self._large[index] = Plan(path, size, chunk_size)
                 staging.add(index, source, chunk_size, 0, size)
         if steady:
             self._find_changes(list(steady.values()), trust_hints)
@@ -169,6 +179,10 @@ class Changes:
         for path, index in (*moving, *self._memory.audit.values()):
             if (blob := steady.get(path)) and index * blob.old.chunk_size < blob.source.nbytes:
                 blob.wanted.add(index)
+
+
+def _bytes(data: NDArray[Any] | Windowed) -> bytes:
+    return (data if isinstance(data, np.ndarray) else data.read(0, data.nbytes)).tobytes()
 
 
 def _chunk_size(ideal: int, old: Record | None, size: int) -> int:

@@ -10,7 +10,7 @@ from xxhash import xxh3_128_digest
 
 from rlstash.errors import StorageError
 from rlstash.storage import Buffer, Storage
-from rlstash.store.changes import Blob, Changes, Memory
+from rlstash.store.changes import Blob, Changes, Memory, Plan
 from rlstash.store.format import Chunk, Contents, Pack, Record
 from rlstash.store.reading import Wanted, fetch, zeros_digest
 from rlstash.store.staging import Bytes, Piece, Staging
@@ -48,7 +48,7 @@ class Packer:
         memory.live = dict.fromkeys(memory.packs, 0)
         lasting: list[tuple[str, Record]] = []
         passing: list[tuple[str, Record]] = []
-        for plan, blob in zip(save.changes.plans, contents.blobs, strict=True):
+        for plan, blob in zip(save.plans, contents.blobs, strict=True):
             path, old = plan.path, self.memory.blobs.get(plan.path)
             if path in memory.blobs:  # keys with slashes can spell one path twice
                 memory.rings.pop(path, None)
@@ -105,6 +105,7 @@ class Save:
     def __init__(self, packer: Packer, prefix: str, changes: Changes, spare: list[Bytes]) -> None:
         self.changes = changes
         self.staging = Staging(spare, self._write, packer.storage.streams)
+        self.plans: list[Plan] = []  # made in the background
         self.written: dict[int, Pack] = {}
         self.damaged: dict[int, str] = {}  # packs of the last commit that turned out bad
         self._packer, self._prefix, self._memory = packer, prefix, packer.memory
@@ -114,8 +115,9 @@ class Save:
         """Make the packs durable, and return where everything lies."""
         self.damaged.update((pack.number, pack.name) for pack in self._packer.cut_packs())
         self.staging.write()
+        self.plans = list(self.changes.plans())
         tables: list[list[Any]] = []
-        for _, size, chunk_size, kept in self.changes.plans:
+        for _, size, chunk_size, kept in self.plans:
             count = -(-size // chunk_size)
             table = kept.chunks[:count] if kept else []
             tables.append(table + [None] * (count - len(table)))
@@ -123,7 +125,7 @@ class Save:
             tables[blob][index] = chunk
         blobs = [
             Record(path if path.isascii() else path.encode(errors="backslashreplace").decode(), size, chunk_size, table)
-            for (path, size, chunk_size, _), table in zip(self.changes.plans, tables, strict=True)
+            for (path, size, chunk_size, _), table in zip(self.plans, tables, strict=True)
         ]
         packs = self._memory.packs | self.written
         used = {chunk.pack for table in tables for chunk in table if chunk.length}
@@ -137,17 +139,16 @@ class Save:
                 self._packer.storage.delete(pack.name)
 
     def _write(self, pieces: list[Piece]) -> None:
-        known, plans = self._memory.chunks, self.changes.plans
-        hashed = []
+        known, hashed = self._memory.chunks, []
         for blob, first, data in pieces:
-            step = plans[blob].chunk_size
+            _, _, step, kept = self.changes.plan(blob)
             cut = [data] if len(data) <= step else [data[at : at + step] for at in range(0, len(data), step)]
-            hashed.append((blob, first, data, [(part, xxh3_128_digest(part)) for part in cut]))
+            hashed.append((blob, first, data, kept, [(part, xxh3_128_digest(part)) for part in cut]))
         self._audit({digest: len(part) for *_, parts in hashed for part, digest in parts})
         # Weights are dead by the next save, and would stay on disk as long as the replay rows beside them.
         passing, lasting = (_PackBuilder(next(self._packer.numbers)) for _ in range(2))
         compressor = zstandard.ZstdCompressor(level=1)
-        for blob, first, data, parts in hashed:
+        for blob, first, data, kept, parts in hashed:
             compressible = None
             for index, (part, digest) in enumerate(parts, first):
                 chunk = old = known.get(digest)
@@ -156,7 +157,7 @@ class Save:
                 if chunk is None or chunk.pack in self.changes.abandoned or chunk.pack in self.damaged:
                     if compressible is None:
                         compressible = _compressible(compressor, data)
-                    pack = lasting if old or plans[blob].kept else passing
+                    pack = lasting if old or kept else passing
                     chunk = pack.add(digest, _compress(compressor, part) if compressible else part)
                 self._placed.append((blob, index, chunk))
         for pack in (passing, lasting):

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,7 @@ _COPY_BYTES = 2 << 20  # one thread's share at a time
 _PIECE_OVERHEAD = 256  # what the interpreter spends on one small piece
 
 Bytes = NDArray[np.uint8]
+Piece = tuple[int, int, bytes | memoryview]  # a blob's index, a chunk's, and a copy of the chunks from there on
 
 
 class Windowed(Protocol):
@@ -27,14 +28,6 @@ class Windowed(Protocol):
     def nbytes(self) -> int: ...
 
     def read(self, start: int, stop: int) -> NDArray[Any]: ...
-
-
-class Piece(NamedTuple):
-    """A copy of consecutive chunks of one blob."""
-
-    blob: int
-    first_chunk: int
-    data: bytes | memoryview
 
 
 class Staging:
@@ -51,11 +44,13 @@ class Staging:
         self._copies: list[list[tuple[Bytes, Bytes]]] = [[]]
         self._share = 0
 
-    def add_small(self, blob: int, data: bytes) -> None:
-        self._used += len(data) + _PIECE_OVERHEAD
-        self._pieces.append(Piece(blob, 0, data))
-        if self._used >= SLAB_BYTES:
+    def add_small(self, pieces: list[Piece], size: int) -> None:
+        """Take copies that the caller made, of `size` bytes in all."""
+        size += len(pieces) * _PIECE_OVERHEAD
+        if self._used + size > SLAB_BYTES:
             self._seal()
+        self._used += size
+        self._pieces += pieces
 
     def add(self, blob: int, source: Bytes | Windowed, chunk_size: int, start: int, stop: int) -> None:
         """Stage `source[start:stop]`, which is whole chunks. The copy is complete only after `copy`."""
@@ -76,7 +71,7 @@ class Staging:
                     self._share = 0
             else:
                 target[:] = source.read(start, start + size)
-            self._pieces.append(Piece(blob, start // chunk_size, target.data))
+            self._pieces.append((blob, start // chunk_size, target.data))
             start += size
 
     def copy(self) -> None:
