@@ -154,7 +154,8 @@ class Proxy(http.server.ThreadingHTTPServer):
     - "lost request", "lost reply": the connection closes before, or after, the server has acted;
     - "cut": it closes halfway through the reply's body;
     - "short": half of the body comes, under a length that agrees with it;
-    - "unconditional": `If-None-Match` is dropped.
+    - "unconditional": `If-None-Match` is dropped;
+    - "small page": a listing asks the server for 10 names, not 1,000.
     """
 
     request_queue_size = 128
@@ -208,6 +209,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         headers = dict(request.headers)
         if fault == "unconditional" and "if-none-match" in headers:
             del headers["if-none-match"]
+            headers = _signed_again(request, headers)
+        if fault == "small page":
+            request = request._replace(path=f"{request.path}&max-keys=10")
             headers = _signed_again(request, headers)
         connection = http.client.HTTPConnection(self.server.upstream)
         try:

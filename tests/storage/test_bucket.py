@@ -10,10 +10,10 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from servers import KEY, NOWHERE, SECRET, Proxy, serving
 
 from rlstash.errors import StorageError
 from rlstash.storage import bucket, locate
+from servers import KEY, NOWHERE, SECRET, Proxy, serving
 
 DATA = bytes(range(256)) * 100
 CALLS = {
@@ -229,15 +229,14 @@ def test_retries_leave_the_global_generator_alone(proxy, s3):
     assert random.getstate() == before
 
 
-def test_a_listing_of_several_pages(proxy, minio, s3):
-    names = sorted(f"{n}/" if n % 100 == 0 else str(n) for n in range(1010))
-    with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(4) as threads:
-        patch.setenv("AWS_ENDPOINT_URL", minio.meta.endpoint_url)
-        direct = locate(s3)
-        list(threads.map(lambda name: direct.create(name + "x" * name.endswith("/"), [b""]), names))
-    proxy.fail(None, "cut")
+def test_a_listing_of_several_pages(proxy, s3):
+    names = sorted(f"{n}/" if n % 7 == 0 else str(n) for n in range(25))
+    for name in names:
+        locate(s3).create(name + "x" * name.endswith("/"), [b""])
+    proxy.requests.clear()
+    proxy.fail("small page", "cut", *["small page"] * 3)
     assert sorted(locate(s3).list()) == names
-    assert "continuation-token" in proxy.requests[1].path
+    assert ["continuation-token" in request.path for request in proxy.requests] == [False, True, False, True, True]
 
 
 def test_a_folder_marker_is_not_listed(minio, s3):
