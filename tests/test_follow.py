@@ -247,3 +247,24 @@ def test_a_dopamine_folder_waits_for_the_sentinel(tmp_path):
     assert follower.poll() is None
     (tmp_path / "sentinel_checkpoint_complete.0").write_text("done")
     assert drain(follower) == [0]
+
+
+def test_a_named_follower_that_starts_first_leaves_the_location_empty_and_misses_nothing(tmp_path):
+    follower = rlstash.follow(tmp_path, name="eval")
+    assert follower.poll() is None
+    assert rlstash.checkpoints(tmp_path) == []
+    with pytest.raises(rlstash.CheckpointNotFound):
+        rlstash.open(tmp_path)
+    write(tmp_path, [1, 2, 3], keep=Keep(last=1))
+    assert drain(follower) == [1, 2, 3]
+
+
+def test_wrong_arguments(tmp_path):
+    write(tmp_path / "run", [1])
+    with pytest.raises(ValueError, match="after="):
+        rlstash.follow(f"{tmp_path}/run@1")
+    assert rlstash.follow(f"{tmp_path}/run@seed-2").poll() is None  # a run that is yet to start
+    with pytest.raises(TypeError, match="executor"):
+        rlstash.evaluate(tmp_path / "run", dict, executor=4)
+    with pytest.raises(TypeError, match="dict of names"):
+        rlstash.evaluate(tmp_path / "run", lambda checkpoint: 1.0)

@@ -36,6 +36,9 @@ class Follower:
             raise ValueError(f"timeout must be None or a number of seconds, not {timeout!r}.")
         self._after = -1 if after is None else whole_number("after", after, least=-1)
         self._storage = locate(sources.location_of(location))
+        split = sources._split(self._storage.url)
+        if split and re.fullmatch("best|[0-9]+", split[1]):  # else it would wait for ever for a run of that name
+            raise ValueError(f"A follower takes a whole run, {split[0]!r}. To start later, pass after=STEP.")
         self._name, self._timeout = name, math.inf if timeout is None else timeout
         self._watch, self._native = self._storage.watch(""), False
         self._look_for_run()
@@ -82,6 +85,9 @@ class Follower:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def __rlstash_reference__(self) -> str:
+        return self._storage.url
 
     def _wait(self, seconds: float) -> None:
         self._watch(seconds if self._native else min(seconds, _FOREIGN_POLL_SECONDS))
@@ -193,6 +199,8 @@ def evaluate(
     """
     if not callable(score) or name is None:
         raise TypeError("evaluate needs a function from a Checkpoint to a dict of numbers, and a name.")
+    if executor is not None and not hasattr(executor, "submit"):
+        raise TypeError(f"executor must be one of concurrent.futures, such as ThreadPoolExecutor(4), not {executor!r}.")
     with follow(location, name=name, timeout=timeout) as follower:
         if executor is None:
             for checkpoint in follower:

@@ -68,5 +68,4 @@ def test_self_play_improves_across_a_kill(tmp_path):
     )
     env = selfplay.raw_env()
     payoff = np.mean([selfplay.episode(env, last, first, seat=game % 2)[1] for game in range(300)])
-    print(payoff)
     assert payoff > 0.2  # an untrained learner gets 0, give or take 0.06

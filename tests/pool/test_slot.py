@@ -226,3 +226,42 @@ def test_a_member_larger_than_the_cache(folder, nets):
     for member in [*nets, *nets]:
         assert_holds(slot.load(member.name), nets[member])
     assert not pool._cache.items
+
+
+class Agent:
+    def __init__(self, seed):
+        self.net, self.temperature = net(seed), seed / 10
+        self.normaliser = Linear(seed)
+        self.normaliser.count = seed
+
+
+@pytest.mark.parametrize("origin", ["live", "part", "run"])
+def test_an_agent_comes_whole_and_the_target_keeps_its_mode(pool, tmp_path, origin):
+    agent, target = Agent(1), Agent(2)
+    agent.net.train()(torch.randn(5, 3)).sum().backward()
+    target.net.requires_grad_(False)
+    with rlstash.Run(tmp_path / "run") as run:
+        run.save(0, state := {"agent": agent, "step": 0})
+    member = pool.add(agent) if origin == "live" else pool.add(state if origin == "part" else run, part="agent")
+    assert pool.slot(target).load(member) is target
+    assert_holds(target.net, agent.net)
+    assert (target.temperature, target.normaliser.count, target.normaliser.w[0]) == (0.1, 1, 1)
+    assert not any(module.training for module in target.net.modules())
+    assert not any(each.requires_grad or each.grad is not None for each in target.net.parameters())
+
+
+def test_numbers_beside_the_arrays_of_a_part_are_kept(pool, tmp_path):
+    with rlstash.Run(tmp_path / "run") as run:
+        run.save(0, {"policy": {"w": np.ones(2), "temperature": 0.3}})
+    member = pool.add(run, part="policy")
+    assert pool.slot({"w": np.zeros(2), "temperature": 1.0}).load(member)["temperature"] == 0.3
+    assert pool.slot({"w": np.zeros(2)}).load(member)["w"].tolist() == [1, 1]
+    with pytest.raises(rlstash.StateMismatch, match="temperature"):
+        pool.slot({"w": np.zeros(2), "epsilon": 1.0}).load(member)
+
+
+def test_a_member_holds_no_gradients(pool, folder):
+    model = nn.Linear(300, 300)
+    model(torch.randn(5, 300)).square().sum().backward()
+    pool.add(model)
+    assert sum(file.stat().st_size for file in folder.glob("packs/*")) < 1.1 * model.weight.nbytes

@@ -229,6 +229,8 @@ def test_fill_for_three_seats_of_one_population(trio):
     trio.fill(lambda members, games: asked.append(members) or (0, 0, 0), games=2, symmetric=True, players=3)
     assert len(asked) == 10
     assert trio.payoffs().games.tolist() == np.full((3, 3, 3), 2).tolist()
+    with pytest.raises(TypeError, match="executor"):
+        trio.fill(play, games=2, executor=4)
     with pytest.raises(ValueError, match="3 players, not 2"):
         trio.fill(play, games=2, players=2)
 

@@ -284,3 +284,34 @@ def test_a_passing_read_error_is_not_damage_or_an_empty_run(tmp_path, monkeypatc
             with pytest.raises(rlstash.StorageError):
                 run.resume(blank())
         assert run.resume(blank())[1] == 3
+
+
+class Normaliser:
+    def __init__(self):
+        self.mean, self.count = np.zeros(()), 0
+
+
+def test_an_earlier_step_has_its_own_normaliser(tmp_path):
+    state = {"normaliser": (normaliser := Normaliser())}
+    with rlstash.Run(tmp_path) as run:
+        for step, mean in (10, 1.0), (20, 5.0):
+            normaliser.mean[...], normaliser.count = mean, 64 * step
+            run.save(step, state)
+    rlstash.open(tmp_path, 10).restore(state)
+    assert (normaliser.mean, normaliser.count) == (1.0, 640)
+
+
+def test_a_config_that_cannot_be_stored_is_named_as_the_config(tmp_path):
+    with open(__file__) as log, pytest.raises(rlstash.UnsupportedState, match=r"config.*'log'"):
+        rlstash.Run(tmp_path, config={"log": log})
+
+
+def test_checkpoints_and_followers_in_a_state_are_references(tmp_path):
+    write(tmp_path / "teacher", [1, 2])
+    first, second = rlstash.checkpoints(tmp_path / "teacher")
+    with rlstash.follow(tmp_path / "teacher") as follower, rlstash.Run(tmp_path / "pupil") as run:
+        run.save(0, {"teacher": first, "news": follower})
+        state, _ = run.resume({"teacher": second, "news": follower})
+        assert state == {"teacher": second, "news": follower}
+        assert second.load("step") == follower.poll().step == 2
+    assert rlstash.open(run).load("teacher").endswith("teacher@1")

@@ -159,3 +159,46 @@ def test_stop_requested_holds_the_signal_until_close(tmp_path, ending):
     """
     assert processes.run(code, tmp_path, exit=-signal.SIGTERM) == ["saved"]
     assert steps_of(tmp_path) == [4]
+
+
+class Slotted:
+    __slots__ = ("total",)
+
+    def __init__(self):
+        self.total = 0
+
+
+def test_the_root_may_have_slots(tmp_path):
+    for stop in (3, 5):
+        for step in rlstash.Run(tmp_path).steps(state := Slotted(), stop):
+            state.total += step
+    assert state.total == 10
+
+
+@pytest.mark.parametrize(
+    "slip",
+    [
+        lambda state: rlstash.load_weights(state.target, {"w": np.ones(2)}),
+        lambda state: rlstash.load_weights(state.target, {"w": np.ones(2)}).target,
+        lambda state: 5,
+    ],
+)
+def test_a_warm_start_function_that_returns_something_else(tmp_path, slip):
+    state = SimpleNamespace(target={"w": np.zeros(2)}, total=0)
+    with pytest.raises(TypeError, match="whole state"):
+        rlstash.Run(tmp_path).steps(state, 3, warm_start=slip)
+    assert list(vars(state)) == ["target", "total"]
+
+
+def test_an_entry_that_the_loop_adds_warns_before_a_resume_refuses_it(tmp_path):
+    def loop(state):
+        for step in rlstash.Run(tmp_path).steps(state, 3, every=1):
+            state.loss = step
+
+    with pytest.warns(UserWarning, match="added 'loss'") as caught:
+        loop(SimpleNamespace())
+    assert len(caught) == 1
+    with pytest.raises(rlstash.StateMismatch, match="loss"):
+        loop(SimpleNamespace())
+    loop(state := SimpleNamespace(loss=None))
+    assert state.loss == 2

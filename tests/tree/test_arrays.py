@@ -7,11 +7,11 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from tree_helpers import Stored, again
 
 from rlstash import tree
 from rlstash.errors import StateMismatch
 from rlstash.tree import memory
+from tree_helpers import Stored, again
 
 
 def test_blobs_are_the_live_memory_and_are_read_in_one_batch():

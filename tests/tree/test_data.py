@@ -27,11 +27,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as nps
-from tree_helpers import Stored, again
 
 import rlstash.errors
 from rlstash import tree
 from rlstash.errors import CorruptCheckpoint, StateMismatch, UnsupportedFormat, UnsupportedState
+from tree_helpers import Stored, again
 
 Step = namedtuple("Step", "obs reward")
 
@@ -248,13 +248,51 @@ def test_a_file_cannot_choose_what_is_imported_or_called():
     assert "this" not in sys.modules
 
 
-def test_local_classes_are_found_through_the_target_or_a_registration():
-    Local = namedtuple("Unlisted", "a")
-    assert type(again(Local(1), Local(0))) is Local
-    with pytest.warns(UserWarning, match="look-alike"):
-        assert again(Local(1)).a == 1
-    tree.register(Local)
-    assert type(again([Local(1)], [])[0]) is Local
+def test_classes_that_no_module_names_are_found_while_they_live():
+    def make():
+        return namedtuple("Unlisted", "a")
+
+    old, mood = make(), enum.Enum("Mood", "CALM")
+    stored = Stored({"rows": [old(1)], "mood": mood.CALM})
+    back = stored.restore({"rows": [], "mood": None})
+    assert (type(back["rows"][0]), back["mood"]) == (old, mood.CALM)
+    new = make()
+    assert type(stored.load("rows")[0]) is new
+    assert type(stored.restore([old(0)], "rows")[0]) is old
+    tree.register(old)
+    assert type(stored.load("rows")[0]) is old
+    twin = enum.Enum("Mood", "CALM")
+    with pytest.raises(StateMismatch, match="Mood"):
+        stored.restore(None, "mood")
+    assert stored.restore(twin.CALM, "mood") is twin.CALM
+
+
+def test_a_look_alike_stands_in_for_a_namedtuple_that_is_gone():
+    stored = Stored(namedtuple("Row", "a")(1))
+    stored.structure["root"][1] = "retired:Row"
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="look-alike"):
+            assert stored.restore(None).a == 1
+
+
+def test_nested_defaultdicts_keep_their_factories():
+    def table():
+        return defaultdict(lambda: defaultdict(lambda: defaultdict(lambda: 0.5)))
+
+    values = table()
+    values["s"]["a"]["b"] += 1
+    back = again(values, table())
+    assert (back["s"]["a"]["b"], back["s"]["a"]["c"], back["s"]["d"]["e"]) == (1.5, 0.5, 0.5)
+
+
+@pytest.mark.parametrize(("stored", "own"), [(0.5, abs), (None, abs), (np.ones(2), abs), (abs, 0.5)])
+def test_code_on_one_side_only_is_reported(stored, own):
+    with pytest.warns(UserWarning, match="'x' was .* but the target's .* stays"):
+        assert again(stored, own) is own
+
+
+def test_compiled_functions_are_code():
+    assert again(np.random.default_rng, abs) is abs
 
 
 def nested(depth):

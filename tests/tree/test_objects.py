@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from tree_helpers import Stored, again
 
 from rlstash import tree
 from rlstash.errors import CorruptCheckpoint, StateMismatch, UnsupportedState
+from tree_helpers import Stored, again
 
 
 class Thing:
@@ -318,3 +318,25 @@ def test_plain_data_goes_into_live_objects():
     target = {"norm": Thing(mean=np.zeros(2), count=0)}
     tree.restore_plain({"norm": {"mean": np.ones(2), "count": 3}}, target)
     assert (target["norm"].count, target["norm"].mean.sum()) == (3, 2)
+
+
+def test_a_method_may_give_a_successor():
+    class Counter:
+        def __init__(self, count=0):
+            self.count = count
+
+        def state_dict(self):
+            return {"count": self.count}
+
+        @classmethod
+        def load_state_dict(cls, state):
+            return cls(**state)
+
+    class Sealed(Thing):
+        pass
+
+    tree.register(Sealed, get=lambda sealed: sealed.n, set=lambda _, n: Sealed(n=n))
+    old, new = Counter(3), Counter()
+    back = again([old, (old,), Sealed(n=7)], [new, (new,), Sealed(n=0)])
+    assert (back[0].count, back[2].n) == (3, 7)
+    assert back[1][0] is back[0]

@@ -88,7 +88,8 @@ def _spread(
                 running = {future: match for future, match in running.items() if not future.cancel()}
             if not running:
                 break
-            for future in wait(running, return_when=FIRST_COMPLETED).done:
+            done = wait(running, return_when=FIRST_COMPLETED).done
+            for future in [each for each in running if each in done]:  # in order, so that the first failure is raised
                 try:
                     record(running.pop(future), future.result())
                 except Exception as error:

@@ -2,7 +2,7 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -16,11 +16,12 @@ from rlstash.errors import CorruptCheckpoint, UnsupportedState
 from rlstash.pool.results import to_text
 from rlstash.pool.roster import Added, Inline
 from rlstash.storage import Storage
+from rlstash.tree.memory import fill_from
+from rlstash.tree.packed import inline, pack
 
 if TYPE_CHECKING:
     from rlstash.pool.pool import Pool
 
-_WINDOW = 32 << 20  # the most that a lazy blob gives at once
 Requests = list[tuple[int, int, np.ndarray]]
 
 
@@ -65,7 +66,7 @@ def write_policy(storage: Storage, key: str, snapshot: tree.Snapshot, config: In
     contents = store.write_blobs(storage, key, snapshot.blobs)
     policy = Policy(key, msgspec.msgpack.encode(snapshot.structure), contents, config)
     storage.create(policy_file(key), [store.encode(policy)])
-    return [policy_file(key), *(pack.name for pack in contents.packs)]
+    return [policy_file(key), *(each.name for each in contents.packs)]
 
 
 def read_policy(storage: Storage, key: str, where: str) -> Policy:
@@ -77,20 +78,6 @@ def read_policy(storage: Storage, key: str, where: str) -> Policy:
     if policy.key != key:
         raise CorruptCheckpoint(f"{where} belongs to another member. Bring the file back from a copy of the pool.")
     return policy
-
-
-def inline(value: Any) -> Inline:
-    """Capture a small tree, with its blobs as bytes."""
-    structure, blobs = tree.capture(value)
-    return structure, [
-        blob.data.tobytes()
-        if isinstance(blob.data, np.ndarray)
-        else b"".join(
-            blob.data.read(start, min(start + _WINDOW, blob.data.nbytes)).tobytes()
-            for start in range(0, blob.data.nbytes, _WINDOW)
-        )
-        for blob in blobs
-    ]
 
 
 def digest(data: Any, above: tuple[int, ...] = ()) -> bytes:
@@ -109,18 +96,12 @@ def digest(data: Any, above: tuple[int, ...] = ()) -> bytes:
     elif type(data) in (str, float, bool, type(None)) or (type(data) is int and data.bit_length() < 64):
         parts = [ascii(data).encode()]
     else:
-        parts = [msgspec.msgpack.encode(inline(data))]
+        parts = [pack(data)]
     return xxhash.xxh3_128_digest(b"\0".join(parts))
 
 
-def _fill_from(blobs: Sequence[Any] | Mapping[int, Any], requests: Requests) -> None:
-    for index, offset, target in requests:
-        if target.nbytes:
-            target.reshape(-1).view(np.uint8)[:] = np.frombuffer(blobs[index], np.uint8, target.nbytes, offset)
-
-
 def _unpack(stored: Inline) -> dict[str, Any]:
-    return dict(tree.load(stored[0], lambda requests: _fill_from(stored[1], requests)))
+    return dict(tree.load(stored[0], fill_from(stored[1])))
 
 
 class Unsaved(TreeCheckpoint):
@@ -131,7 +112,7 @@ class Unsaved(TreeCheckpoint):
         self.step, self.metrics, self.config, self._where = None, {}, Config(), "the policy"
 
     def _open(self) -> tuple[Any, tree.Fill]:
-        return self._structure, lambda requests: _fill_from(self._blobs, requests)
+        return self._structure, fill_from(self._blobs)
 
 
 class Member:
@@ -209,7 +190,7 @@ class Frozen(TreeCheckpoint):
                 read([(index, 0, blob) for index, blob in new.items()])
                 blobs.update(new)
                 keep()
-            _fill_from(blobs, requests)
+            fill_from(blobs)(requests)
 
         keep()
         return structure, fill

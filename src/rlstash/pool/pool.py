@@ -20,7 +20,7 @@ from rlstash.errors import CheckpointNotFound, StorageError
 from rlstash.pool import arguments
 from rlstash.pool.fill import Play, fill
 from rlstash.pool.ledger import Ledger
-from rlstash.pool.member import Cache, Member, digest, inline, write_policy
+from rlstash.pool.member import Cache, Member, digest, write_policy
 from rlstash.pool.payoffs import Payoffs, nash, played, with_guests
 from rlstash.pool.ratings import ratings
 from rlstash.pool.results import Floats, to_bytes
@@ -28,6 +28,7 @@ from rlstash.pool.roster import Added, Roster
 from rlstash.pool.sampling import Priorities
 from rlstash.pool.slot import Slot, freeze
 from rlstash.storage import Location, Storage, locate
+from rlstash.tree.packed import inline
 
 _STALE_SECONDS = 0.4  # with the writer's delay, well under a second
 _PRIORITIES = 256  # names against which PFSP weights are kept up
@@ -110,7 +111,7 @@ class Pool:
         while name not in roster.added:
             key = os.urandom(12).hex()
             try:
-                files = write_policy(self._storage, key, tree.capture(frozen), inline(config))
+                files = write_policy(self._storage, key, tree.capture(frozen, playing=True), inline(config))
             except StorageError:
                 roster.refresh()
                 if key not in roster.cleared:  # else its half-written file was taken for litter
@@ -233,6 +234,10 @@ class Pool:
         games = arguments.integer(games, "games", 1)
         if not callable(play):
             raise TypeError(f"play must be a function play(members, games), not {play!r}.")
+        if executor is not None and not hasattr(executor, "submit"):
+            raise TypeError(
+                f"executor must be one of concurrent.futures, such as ThreadPoolExecutor(4), not {executor!r}."
+            )
         self._refresh()
         axes = self._axes(0 if players is None else arguments.integer(players, "players", 2, 1024))
         if players is not None and players != len(axes):

@@ -27,10 +27,12 @@ def freeze(policy: Any, part: str | None, rename: Any) -> tuple[Any, dict[str, A
     source = sources.open(policy)
     if rename is None and isinstance(source, Frozen):
         return source.load(part), dict(source.config)
-    if rename is None and source.format == "rlstash":  # a table is no set of named weights
-        no_arrays = all(entry.blob is None for entry in source._outline(part))
-        if (part or no_arrays) and (_is_table(data := source.load(part)) or no_arrays):
-            return data, dict(source.config)
+    if rename is None and source.format == "rlstash":  # a table or an agent is more than named weights
+        arrays = [entry.blob is not None for entry in source._outline(part) if entry.kind != "code"]
+        if part or not any(arrays):
+            data = source.load(part)
+            if not any(arrays) or not all(arrays) or _is_table(data):
+                return data, dict(source.config)
     return weights.read(source, part, rename), dict(source.config)
 
 
@@ -94,12 +96,20 @@ class Slot:
             self._target = weights.load_weights(target, source).target
         else:
             self.member = None  # a restore that fails can leave the target partly filled
-            try:
-                self._target = source.restore(target)
-            except StateMismatch:
-                if not _only_arrays(source):
-                    raise
-                self._target = weights.load_weights(target, source).target  # named weights from a source
+            self._target = _restore(source, target)
+
+
+def _restore(source: Frozen, target: Any) -> Any:
+    try:
+        return source.restore(target)
+    except StateMismatch as error:
+        mismatch = error
+    if _only_arrays(source) or _only_arrays(Unsaved(target)):  # one side is named weights
+        return weights.load_weights(target, source).target
+    if isinstance(data := source.load(), dict) and source._open()[0]["root"][0] == "dict":  # as a source gives it
+        with source._named_in_errors():
+            return tree.restore_plain(data, target)
+    raise mismatch
 
 
 def _resume(slot: Slot, name: str | None) -> None:
@@ -111,7 +121,7 @@ def _resume(slot: Slot, name: str | None) -> None:
 tree.register(Slot, get=lambda slot: slot.member and slot.member.name, set=_resume)
 
 
-def _only_arrays(source: Frozen) -> bool:
+def _only_arrays(source: Frozen | Unsaved) -> bool:
     return all(entry.blob is not None for entry in source._outline())
 
 

@@ -12,8 +12,12 @@ from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+
 from rlstash import tree
 from rlstash.compare import differences
+from rlstash.errors import UnsupportedState
+from rlstash.tree.memory import fill_from, to_bytes
 
 _LIBRARIES = (
     *("numpy", "torch", "jax", "jaxlib", "flax", "optax", "equinox", "stable_baselines3"),
@@ -60,22 +64,17 @@ def capture_config(config: Any) -> tree.Snapshot:
     is_dataclass = dataclasses.is_dataclass(config) and not isinstance(config, type)
     if not is_dataclass and not isinstance(config, Mapping | Namespace | SimpleNamespace):
         raise TypeError(f"config must be a mapping, a Namespace or a dataclass, not {type(config).__name__}.")
-    snapshot = tree.capture(_settings(vars(config) if isinstance(config, Namespace | SimpleNamespace) else config))
-    blobs = [blob._replace(path=f"(config)/{blob.path}", data=_copy(blob.data)) for blob in snapshot.blobs]
+    try:
+        snapshot = tree.capture(_settings(vars(config) if isinstance(config, Namespace | SimpleNamespace) else config))
+    except UnsupportedState as error:
+        raise UnsupportedState(f"In the config, {error}") from None
+    blobs = [tree.Blob(f"(config)/{path}", np.frombuffer(to_bytes(data), np.uint8)) for path, data, _ in snapshot.blobs]
     return tree.Snapshot(snapshot.structure, blobs)
 
 
 def config_changes(stored: Mapping[str, Any], now: tree.Snapshot) -> str:
-    def fill(requests: list[tuple[int, int, Any]]) -> None:
-        for blob, start, array in requests:
-            array.reshape(-1).view("u1")[:] = now.blobs[blob].data[start : start + array.nbytes]  # type: ignore[index]
-
-    changes = differences(stored, tree.load(now.structure, fill))
+    changes = differences(stored, tree.load(now.structure, fill_from([blob.data for blob in now.blobs])))
     return "; ".join(f"{path!r} was {reprlib.repr(old)}, is {reprlib.repr(new)}" for path, old, new in changes)
-
-
-def _copy(data: Any) -> Any:
-    return data.read(0, data.nbytes).copy() if hasattr(data, "read") else data.reshape(-1).view("u1").copy()
 
 
 def _settings(value: Any) -> Any:

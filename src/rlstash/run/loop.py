@@ -1,15 +1,17 @@
 """What `Run.steps` needs beyond saving: when to save, a root that can be refilled, and a watch on its entries."""
 
-import dataclasses
 import math
+import reprlib
 import time
 import warnings
-from collections.abc import MutableMapping
+from argparse import Namespace
+from collections.abc import Mapping, MutableMapping
 from numbers import Real
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 from rlstash.store.format import whole_number
+from rlstash.tree.adapter import attributes
 
 
 class Schedule:
@@ -33,20 +35,28 @@ class Schedule:
 
 
 def entries(state: Any) -> dict[Any, Any]:
-    if isinstance(state, MutableMapping):
+    if isinstance(state, Mapping):
         return dict(state)
-    if dataclasses.is_dataclass(state):
-        return {each.name: getattr(state, each.name) for each in dataclasses.fields(state) if hasattr(state, each.name)}
-    return dict(enumerate(state)) if isinstance(state, list) else dict(getattr(state, "__dict__", {}))
+    return dict(enumerate(state)) if isinstance(state, list) else attributes(state)
 
 
 def check_mutable(state: Any) -> None:
     frozen = getattr(getattr(state, "__dataclass_params__", None), "frozen", False)
-    holder = isinstance(state, MutableMapping | list) or hasattr(state, "__dict__") or dataclasses.is_dataclass(state)
+    holder = isinstance(state, MutableMapping | list) or hasattr(state, "__dict__") or attributes(state)
     if frozen or not holder or isinstance(state, tuple | type):
         raise TypeError(
             f"steps() rebinds the entries of `state` when it resumes, which a {type(state).__name__} does not allow. "
             "Put it in a dict, a SimpleNamespace or a dataclass: state = SimpleNamespace(train=...)."
+        )
+
+
+def check_started(state: Any, started: Any) -> None:
+    """A warm start's function easily returns what `load_weights` gave, or the one part that it filled."""
+    own = entries(state).keys()
+    lost = own - entries(started).keys()
+    if started is None or (lost and (lost == own or type(started) is not type(state))):
+        raise TypeError(
+            f"The warm_start function returned {reprlib.repr(started)}. It must return the whole state to start from."
         )
 
 
@@ -64,7 +74,7 @@ class ForgottenEntries:
     """Spots a loop that says `obs = ...` where it means `state.obs = ...`.
 
     The sign is an array entry that stays as it is from save to save, while the loop's variable of the same name and
-    shape is bound to one new array after another.
+    shape is bound to one new array after another. It also spots an entry that the loop adds, which no resume will fit.
     """
 
     _STRIKES = 2
@@ -72,6 +82,8 @@ class ForgottenEntries:
 
     def __init__(self, state: Any) -> None:
         self._state = state
+        named = isinstance(state, dict | SimpleNamespace | Namespace)  # other roots may grow
+        self._known = set(entries(state)) if named else None
         self._suspects: dict[str, tuple[Any, bytes, list[Any]]] = {
             name: (value, self._bytes(value), [value])
             for name, value in entries(state).items()
@@ -79,6 +91,13 @@ class ForgottenEntries:
         }
 
     def check(self, frame: FrameType | None) -> None:
+        if self._known is not None and (new := [name for name in entries(self._state) if name not in self._known]):
+            self._known = None
+            warnings.warn(
+                f"The loop added {new[0]!r} to the state, so a resume will refuse a fresh state, which lacks it. Put "
+                "it in the state before the loop; None will do.",
+                stacklevel=3,
+            )
         if not self._suspects or frame is None:
             return
         now, variables = entries(self._state), frame.f_locals

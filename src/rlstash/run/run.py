@@ -13,7 +13,7 @@ from rlstash import sources, tree
 from rlstash.checkpoint import Checkpoint, RunCheckpoint
 from rlstash.errors import CheckpointNotFound, CorruptCheckpoint, WriterConflict
 from rlstash.run import context
-from rlstash.run.loop import ForgottenEntries, Schedule, adopt, check_mutable
+from rlstash.run.loop import ForgottenEntries, Schedule, adopt, check_mutable, check_started
 from rlstash.run.signals import Signals
 from rlstash.sources import Source
 from rlstash.storage import Folder, locate
@@ -290,8 +290,7 @@ class Run:
             return state, 0
         if callable(warm_start) and not sources.is_source(warm_start):
             started = warm_start(state)
-            if started is None:
-                raise TypeError("The warm_start function returned None. It must return the state to start from.")
+            check_started(state, started)
             return started, 0
         parent = sources.open(warm_start)  # type: ignore[arg-type]
         state = self._restore(parent, state)

@@ -39,9 +39,9 @@ _TEXT = frozenset({str})
 _dtype_codes: dict[np.dtype[Any], str] = {}
 
 
-def capture(state: Any) -> Snapshot:
-    """The structure of `state`, and its arrays, uncopied."""
-    walk = _Capture()
+def capture(state: Any, *, playing: bool = False) -> Snapshot:
+    """The structure of `state`, and its arrays, uncopied. `playing` leaves out gradients and modules' modes."""
+    walk = _Capture(playing)
     try:
         root = walk.node(state, "")
     except RecursionError:
@@ -57,7 +57,8 @@ def capture(state: Any) -> Snapshot:
 
 
 class _Capture:
-    def __init__(self) -> None:
+    def __init__(self, playing: bool) -> None:
+        self.playing = playing
         self.blobs: list[Blob] = []
         self.met: dict[int, tuple[list[Any], Any]] = {}  # holds each object, so that its id is not used again
         self.shared: dict[int, tuple[int, list[Any]]] = {}
@@ -199,6 +200,8 @@ class _Capture:
         node[2] = (
             self.mapping(state, path) if type(state) is dict and id(state) not in self.met else self.node(state, path)
         )
+        if extra and self.playing and adapter.kind == "torch.Module":
+            extra = {name: value for name, value in extra.items() if name.rpartition(".")[2] != "training"}
         if extra:
             node[3] = self.mapping(extra, join(path, "~"))
         self.depth -= 1
@@ -242,7 +245,10 @@ class _Capture:
         self.blobs.append(tuple.__new__(Blob, (_text(path), data, None)))
         self.met[id(array)] = node, array
         self.has_views = True
-        if (grad := arrays.grad(array)) is not None:
+        if self.playing:
+            flags.pop("parameter", None)
+            flags.pop("requires_grad", None)
+        elif (grad := arrays.grad(array)) is not None:
             flags["grad"] = self.node(grad, join(path, "~grad"))
         return node
 

@@ -5,8 +5,6 @@ import warnings
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
-
 from rlstash.tree import memory, paths, placement
 from rlstash.tree._capture import capture
 from rlstash.tree.live import Plan
@@ -68,14 +66,4 @@ def _restore(reader: Reader, fill: Fill, node: Any, target: Any, path: str, fore
 
 
 def _reader(snapshot: Snapshot) -> Fill:
-    def fill(requests: list[tuple[int, int, np.ndarray]]) -> None:
-        for index, offset, out in requests:
-            data, raw = snapshot.blobs[index].data, out.reshape(-1).view(np.uint8)
-            if isinstance(data, np.ndarray):
-                raw[:] = data.reshape(-1).view(np.uint8)[offset : offset + len(raw)]
-                continue
-            for start in range(0, len(raw), memory.WINDOW):
-                piece = raw[start : start + memory.WINDOW]
-                piece[:] = data.read(offset + start, offset + start + len(piece))
-
-    return fill
+    return memory.fill_from([blob.data for blob in snapshot.blobs])

@@ -148,7 +148,7 @@ class Methods(Adapter):
         if self.skip and isinstance(state, dict):
             with contextlib.suppress(AttributeError):  # a rebuilt object has no entries of its own yet
                 state |= {key: value for key, value in self.read(obj).items() if key in self.skip}
-        self.write(obj, state)
+        return self.write(obj, state)
 
     def new(self, cls: Any, info: Any) -> Any:
         return cls.__new__(cls)

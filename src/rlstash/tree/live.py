@@ -7,10 +7,10 @@ from typing import Any
 
 from rlstash.errors import Error, StateMismatch, UnsupportedState
 from rlstash.tree import adapters, paths, placement, rings
-from rlstash.tree.adapter import Adapter, Refuse, Saved
+from rlstash.tree.adapter import Adapter, Methods, Refuse, Saved
 from rlstash.tree.nodes import MAPS, SCALARS, Fill, Reader, join, short_name, show
 from rlstash.tree.plan import DataPlan, Entries, Later, Mode, as_dict, load_node, now
-from rlstash.tree.registry import adapter_for, data_tag, find_class, is_registered
+from rlstash.tree.registry import adapter_for, data_tag, is_registered
 from rlstash.tree.targets import ABSENT, entries_of, is_blank, is_code, is_live, live_parts
 
 
@@ -124,14 +124,15 @@ class Plan(DataPlan):
 
         def put() -> Any:
             made = adapter.set(obj, as_dict(value) if by_name else now(value))
-            made = made if adapter.immutable else obj
+            if not adapter.immutable:
+                made = outcome.value = made if isinstance(made, type(obj)) else obj
             if extra is not None:
                 adapter.set_extra(made, as_dict(more))
             adapter.done(made)
             return made
 
-        later = Later(_guard(path, put))
-        self.results[id(node)] = later if adapter.immutable else obj
+        later, outcome = Later(_guard(path, put)), Later(None, obj)  # a user's method may give a successor
+        self.results[id(node)] = later if adapter.immutable else outcome if isinstance(adapter, Methods) else obj
         self.depth += 1
         if by_name:
             value: Any = self.fields(adapter, obj, inner, {} if fresh else have, path, mode)
@@ -199,7 +200,7 @@ class Plan(DataPlan):
         """The adapter and a blank instance for a stored object that the target's cannot take, if that is allowed."""
         if node[0] == "object" and saved.name and (not reasons or adapter_for(type(target)).rebuilds):
             adapters.load_kind(node[1]["kind"])
-            cls = find_class(node[1]["class"])
+            cls = self.find_class(node[1]["class"])
             if cls and (adapter := adapter_for(cls)).rebuilds and adapter.kind == node[1]["kind"]:
                 if type(target) is not cls:
                     self.drop(target, path, node)
@@ -219,7 +220,7 @@ class Plan(DataPlan):
 
     def clone(self, name: str, target: Any, path: str) -> Any:
         """Only its constructor knows a module's layers, so a registered one is rebuilt from another of its class."""
-        cls = find_class(name)
+        cls = self.find_class(name)
         twin = next((obj for obj, _ in self.claimed.values() if type(obj) is cls), None)
         return target if cls is None or twin is None or not is_registered(cls) else _guard(path, copy.deepcopy, twin)()
 

@@ -195,3 +195,27 @@ class Window:
             fill([(blob, start, raw)])
             for block, data in self.pieces(raw, start // size):
                 self.arrays.write_block(block, data)
+
+
+def to_bytes(data: Any) -> bytes:
+    """A copy of a blob's data."""
+    if isinstance(data, np.ndarray):
+        return data.tobytes()
+    return b"".join(data.read(at, at + WINDOW).tobytes() for at in range(0, data.nbytes, WINDOW))
+
+
+def fill_from(blobs: Any) -> Fill:
+    """The reader of blobs that are in memory, by index: bytes, C-contiguous arrays or windows."""
+
+    def fill(requests: list[tuple[int, int, np.ndarray]]) -> None:
+        for index, offset, out in requests:
+            data, raw = blobs[index], out.reshape(-1).view(np.uint8)
+            if isinstance(data, Window):
+                for start in range(0, len(raw), WINDOW):
+                    piece = raw[start : start + WINDOW]
+                    piece[:] = data.read(offset + start, offset + start + len(piece))
+            elif len(raw):
+                source = data.reshape(-1).view(np.uint8) if isinstance(data, np.ndarray) else data
+                raw[:] = np.frombuffer(source, np.uint8, len(raw), offset)
+
+    return fill

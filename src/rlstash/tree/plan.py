@@ -32,7 +32,7 @@ from rlstash.tree.nodes import (
     show,
 )
 from rlstash.tree.placement import Offer, Place
-from rlstash.tree.registry import adapter_for, data_tag, find_class
+from rlstash.tree.registry import adapter_for, data_tag, find_class, living_classes
 from rlstash.tree.targets import ABSENT, entries_of, has_adapter, is_blank, is_code, is_live, items_of, refill
 from rlstash.tree.values import VALUES
 
@@ -53,9 +53,8 @@ class Later:
 
     __slots__ = ("make", "value")
 
-    def __init__(self, make: Callable[[], Any]) -> None:
-        self.make: Callable[[], Any] | None = make
-        self.value = ABSENT
+    def __init__(self, make: Callable[[], Any] | None, value: Any = ABSENT) -> None:
+        self.make, self.value = make, value
 
     def __call__(self) -> Any:
         if self.make:
@@ -111,6 +110,7 @@ class DataPlan:
         self.problems: list[str] = []
         self.notes: list[str] = []
         self.depth = 0
+        self.find_class, self.living_classes = functools.cache(find_class), functools.cache(living_classes)
 
     def run(self, result: Any, steps: slice = slice(None)) -> Any:
         for step in self.steps[steps]:
@@ -135,6 +135,7 @@ class DataPlan:
     def describe(self, node: Any) -> str:
         tag, node = self.reader.resolve(node)
         name = short_name(node[1]["class"]) if tag == "object" else tag or type(node).__name__
+        name = node[1] if tag in ("code", "value") else name
         return "None" if node is None else f"{'an' if name[0] in 'aeiouAEIOU' else 'a'} {name}"
 
     def drop(self, target: Any, path: str, node: Any = ABSENT) -> None:
@@ -232,6 +233,8 @@ class DataPlan:
             self.problem(path, f"stored a reference to {node[1]!r}, but the target has a {type(target).__name__}")
         elif tag == "object" or (tag == "code" and is_live(target) and not callable(target)):
             self.problem(path, f"stored {self.describe(node)}, but the target has a {type(target).__name__}")
+        elif tag != "reference" and not self.foreign and (tag != "code" or not (callable(target) or is_code(target))):
+            self.notes.append(f"{show(path)} was {self.describe(node)}, but the target's {type(target).__name__} stays")
         self.claimed[id(target)] = target, path
         return target
 
@@ -254,7 +257,9 @@ class DataPlan:
     def enum(self, node: Any, target: Any, path: str) -> Any:
         _, name, member, simple = node
         simple = self.visit(simple, ABSENT, path, Mode())
-        cls: Any = type(target) if type(target).__name__ == short_name(name) else find_class(name)
+        cls: Any = type(target) if type(target).__name__ == short_name(name) else self.find_class(name)
+        if cls is None and len(living := self.living_classes(enum.Enum, name)) == 1:  # members compare by identity
+            cls = living[0]
         if cls and issubclass(cls, enum.Enum):
             if member in cls.__members__:
                 return cls.__members__[member]
@@ -342,9 +347,12 @@ class DataPlan:
             raise ValueError("a namedtuple's fields do not match its items")
         cls: Any = type(target)
         if cls.__name__ != short_name(name) or data_tag(cls) != "namedtuple":
-            cls = find_class(name)
+            cls = self.find_class(name)
+        if cls is None:  # as in `self.Row = namedtuple("Experience", ...)`
+            living = (each for each in reversed(self.living_classes(tuple, name)) if "_stands_in" not in vars(each))
+            cls = next((each for each in living if getattr(each, "_fields", None) == tuple(fields)), None)
         if not cls or data_tag(cls) != "namedtuple":
-            self.notes.append(f"the namedtuple {name} is neither imported nor registered, so a look-alike stands in")
+            self.notes.append(f"this process has no namedtuple {name}, so a look-alike stands in")
         elif list(cls._fields) != fields:
             self.problem(path, f"stored a {cls.__name__} with the fields {fields}, not {list(cls._fields)}")
         else:
@@ -364,7 +372,8 @@ class DataPlan:
         if tag == "OrderedDict" and type(target) is MAPS[tag] and hasattr(target, "_metadata"):
             mode = mode._replace(strict=True)  # it is a torch module's state_dict
             result._metadata = target._metadata
-        entries, others = self.entries(node, have or {}, path, mode)
+        factory = result.default_factory if tag == "defaultdict" and node[1] == "code" else None
+        entries, others = self.entries(node, have or {}, path, mode, factory)
         entries += [(key, value) for key, value in others.items() if is_code(value)]
 
         def put() -> None:
@@ -376,7 +385,9 @@ class DataPlan:
         self.step(put)
         return result
 
-    def entries(self, node: Any, have: Mapping[Any, Any], path: str, mode: Mode) -> tuple[Entries, dict[Any, Any]]:
+    def entries(
+        self, node: Any, have: Mapping[Any, Any], path: str, mode: Mode, factory: Callable[[], Any] | None = None
+    ) -> tuple[Entries, dict[Any, Any]]:
         """The planned entries of a stored dict, and the target's entries that it lacks."""
         entries, known, stored = [], list(have), {}
         for index, (key, child) in enumerate(zip(node[3], node[2], strict=True)):
@@ -391,6 +402,8 @@ class DataPlan:
                     key = self.visit(key, mine, join(path, name), Mode())
                 mine = mine if by_position or type(key) is Later else key
             stored[mine] = held = have.get(mine, ABSENT)
+            if factory and held is ABSENT and type(child) is list and child[:2] == ["defaultdict", "code"]:
+                held = factory()  # only the target's outer defaultdict knows the inner one's factory
             if type(child) not in SCALARS or not is_blank(held):
                 child = self.visit(child, held, join(path, name), mode)
             entries.append((key, child))
@@ -408,4 +421,5 @@ class DataPlan:
 def _look_alike(name: str, fields: tuple[str, ...]) -> Any:
     cls: Any = collections.namedtuple("Stored", fields, rename=True)  # type: ignore[misc]
     cls.__name__, (cls.__module__, _, cls.__qualname__) = short_name(name), name.partition(":")
+    type.__setattr__(cls, "_stands_in", True)
     return cls

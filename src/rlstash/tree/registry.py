@@ -68,8 +68,9 @@ def register(
 ) -> type:
     """Say how to save a class and its subclasses, and allow a restore to rebuild instances that the target lacks.
 
-    `get(obj)` returns the state and `set(obj, state)` puts it back. Without them the usual rules apply, less the
-    attributes named in `skip`. A rebuilt instance comes from `__new__`: its `__init__` does not run. Returns `cls`.
+    `get(obj)` returns the state and `set(obj, state)` puts it back, or returns a new instance to take the place
+    of `obj`. Without them the usual rules apply, less the attributes named in `skip`. A rebuilt instance comes from
+    `__new__`: its `__init__` does not run. Returns `cls`.
     """
     if not isinstance(cls, type):
         raise TypeError(f"register takes a class, not an instance of {type(cls).__name__}")
@@ -139,6 +140,14 @@ def find_class(name: str) -> type | None:
     return imported_class(name) or (next(iter(moved.values())) if len(moved) == 1 else None)
 
 
+def living_classes(base: type, name: str) -> list[type]:
+    """The subclasses of `base` with this name, oldest first. No module need hold them under that name."""
+    known = [base]
+    for cls in known:  # grows as it goes
+        known += type.__subclasses__(cls)
+    return [cls for cls in dict.fromkeys(known) if class_name(cls) == name]
+
+
 def _built_in(cls: type) -> Adapter:
     if hasattr(cls, "__rlstash_reference__"):
         return Adapter()
@@ -146,7 +155,8 @@ def _built_in(cls: type) -> Adapter:
     adapter = generators.adapter_for(cls) or adapters.find(cls, packages)
     if adapter:
         return adapter
-    if issubclass(cls, _CODE) or not _CODE_NAMES.isdisjoint(map(class_name, cls.__mro__)):
+    compiled = cls.__name__ in ("cython_function_or_method", "fused_cython_function")  # each Cython has its own
+    if compiled or issubclass(cls, _CODE) or not _CODE_NAMES.isdisjoint(map(class_name, cls.__mro__)):
         return Code()
     if cls in (np.ndarray, np.memmap, np.recarray, np.matrix):
         return NUMPY

@@ -9,12 +9,12 @@ import pytest
 import torch
 from torch import nn
 from torch.optim import lr_scheduler as schedules
-from tree_helpers import Stored, again
 
 from rlstash import tree
 from rlstash.errors import StateMismatch, UnsupportedState
 from rlstash.tree import memory
 from rlstash.tree.adapters.torch import Tensors
+from tree_helpers import Stored, again
 
 
 def mlp(hidden=3):
