@@ -12,6 +12,7 @@ test: .venv/installed minio
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -n 2 --dist loadgroup
 
 bench: .venv/installed-bench minio

@@ -1,5 +1,6 @@
 """Followers, memory, disk, the cost over many saves, the import and a cold start."""
 
+import compileall
 import multiprocessing
 import os
 import random
@@ -127,6 +128,7 @@ def many(folder):
 
 
 def importing(folder):
+    compileall.compile_dir(Path(rlstash.__file__).parent, quiet=1)  # as an installer does
     code = "import numpy, time; start = time.perf_counter(); import rlstash; print((time.perf_counter() - start) * 1e3)"
     times = [float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(11)]
     yield Row("import rlstash, after numpy", "ms", times, target=100)
