@@ -141,6 +141,10 @@ def test_a_layer_that_is_really_called_module():
     assert (target["w"], target["module"]["w"]) == (1, 2)
 
 
+def test_escaped_dots_need_no_option():
+    assert load_weights({"l0.w": np.zeros(1)}, {"l0_dot_w": np.ones(1)}).loaded == ["l0.w"]
+
+
 def test_tensorflow_names(tmp_path):
     np.savez(tmp_path / "p.npz", **{"policy/net//dense/kernel:0": np.ones((2, 2)), "policy/out/bias:0": np.ones(2)})
     target = {"net": {"dense": {"kernel": np.zeros((2, 2))}}, "out.bias": np.zeros(2)}

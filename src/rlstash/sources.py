@@ -71,7 +71,7 @@ def checkpoints(location: Source) -> list[Checkpoint]:
     from rlstash import foreign
 
     storage, name = locate_file(location)
-    if (steps := foreign.steps(storage, name)) is not None:
+    if (steps := foreign.steps(storage, name, warn=True)) is not None:
         return [ForeignCheckpoint(storage, name, step) for step in steps]
     try:
         return [open(location)]
@@ -137,10 +137,10 @@ def _split(location: Location) -> tuple[str, str] | None:
 
 def _exists(location: Location) -> bool:
     storage = locate(location)
-    if isinstance(storage, Folder):
-        return os.path.isfile(storage.url) or (os.path.isdir(storage.url) and bool(storage.list()))
+    if isinstance(storage, Folder):  # a follower that starts before its run leaves "control/"
+        return os.path.isfile(storage.url) or (os.path.isdir(storage.url) and bool({*storage.list()} - {"control/"}))
     parent, name = locate_file(location)
-    return bool(storage.list()) or (bool(name) and exists(parent, name))
+    return bool({*storage.list()} - {"control/"}) or (bool(name) and exists(parent, name))
 
 
 def _open_in_run(storage: Storage, at: int | str | None) -> Checkpoint:
@@ -231,7 +231,7 @@ class ForeignCheckpoint(Checkpoint):
 
     def restore(self, target: Any, part: str | None = None) -> Any:
         with self._named_in_errors():
-            return tree.restore_plain(self.load(part), target)
+            return self._file.restore(target, part)
 
     def _outline(self, part: str | None = None) -> list[tree.Entry]:
         with self._named_in_errors():

@@ -1,4 +1,6 @@
 import pickle
+import sys
+import types
 
 import numpy as np
 import pytest
@@ -22,6 +24,18 @@ def test_names_content_and_retention(tmp_path):
     assert (rlstash.open(tmp_path).format, rlstash.open(tmp_path).step) == ("trax", 1_000_000)
     with pytest.raises(AttributeError, match="not named like a policy file"):
         trax.get_epoch_from_policy_model_file("model.pkl")
+
+
+def test_with_trax_imported_the_history_is_real(tmp_path, monkeypatch):
+    module = types.ModuleType("trax.history")
+    module.History = type("History", (), {"__module__": "trax.history"})
+    monkeypatch.setitem(sys.modules, "trax", types.ModuleType("trax"))
+    monkeypatch.setitem(sys.modules, "trax.history", module)
+    *_, history = trax.maybe_restore_opt_state(tmp_path)
+    history.rewards = [1.5]
+    trax.save_opt_state(tmp_path, 1, 2, 3, 4, history)
+    *_, history = trax.maybe_restore_opt_state(tmp_path)
+    assert (type(history), history.rewards) == (module.History, [1.5])
 
 
 def test_a_half_written_file_is_passed_over(tmp_path):

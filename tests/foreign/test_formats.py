@@ -8,6 +8,7 @@ import pickle
 import shutil
 import struct
 import tracemalloc
+import warnings
 import zipfile
 import zlib
 
@@ -35,9 +36,9 @@ def npy_header(shape):
     return buffer.getvalue()
 
 
-def zipped(members):
+def zipped(members, compression=zipfile.ZIP_DEFLATED):
     buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
+    with zipfile.ZipFile(buffer, "w", compression) as archive:
         for name, data in members.items():
             archive.writestr(name, data)
     return buffer.getvalue()
@@ -84,6 +85,9 @@ def test_flax_and_jax(tmp_path, monkeypatch):
         assert (checkpoint.format, checkpoint.step, checkpoint.load("z")) == (format, 3, 2j)
         np.testing.assert_equal(checkpoint.load("params"), {name: np.asarray(each) for name, each in params.items()})
         assert checkpoint.arrays()[moment].shape == (2, 3)
+    for root in (W[0], [W[0], 1], [{"w": W[0]}], {0: {"w": W[0]}}):
+        path = write(tmp_path, {"root": flax.serialization.msgpack_serialize(root)})
+        np.testing.assert_equal(rlstash.open(path).load(), root)
 
 
 def test_trax_with_arrays_beside_the_pickle(tmp_path):
@@ -148,7 +152,7 @@ def test_dopamine_with_jax(tmp_path):
         return {"shape": array.shape, "data": array.tobytes(), "dtype": repr(dtype), "order": "C"}
 
     records = np.ones(2, [("reward", "f4")])
-    replay = {"rows": packed(records, records.dtype.descr), "w": packed(W, "<f4")}
+    replay = {"rows": packed(records, records.dtype.descr), "w": packed(W, "<f4"), "rng": {"integer": str(2**99)}}
     bundle = {
         "online_params": {"w": W},
         "training_steps": 1,
@@ -159,7 +163,7 @@ def test_dopamine_with_jax(tmp_path):
     write(tmp_path / "checkpoints", {**files, "3/replay/checkpoint.msgpack": msgspec.msgpack.encode(replay)})
     (checkpoint,) = rlstash.checkpoints(tmp_path)
     assert (checkpoint.step, checkpoint.metrics, checkpoint._file.weights) == (3, {"r": 1.5}, "bundle/online_params")
-    np.testing.assert_equal(checkpoint.load("replay"), {"rows": records, "w": W})
+    np.testing.assert_equal(checkpoint.load("replay"), {"rows": records, "w": W, "rng": 2**99})
 
 
 def test_a_dopamine_folder_with_no_sentinel_is_never_called_empty(tmp_path):
@@ -169,6 +173,8 @@ def test_a_dopamine_folder_with_no_sentinel_is_never_called_empty(tmp_path):
         rlstash.open(tmp_path)
     with pytest.warns(UserWarning, match=message):
         assert rlstash.checkpoints(tmp_path) == []
+    with warnings.catch_warnings(action="error"), rlstash.follow(tmp_path) as follower:
+        assert follower.poll() is None
 
 
 def test_a_half_written_trax_file(tmp_path):
@@ -217,6 +223,17 @@ def test_an_archive_of_a_folder(tmp_path, format):
     assert [rlstash.open(archive, step).load().shape for step in (None, 1)] == [(3, 2), (2, 3)]
 
 
+def test_a_name_without_its_extension(tmp_path):
+    write(tmp_path, {"model.zip": npy(W)})
+    with pytest.raises(rlstash.CheckpointNotFound, match=r"Did you mean 'model\.zip'"):
+        rlstash.open(tmp_path / "model")
+
+
+@pytest.mark.parametrize(("stored", "step"), [(1e6, 10**6), (0.5, None), (np.inf, None), (-1, None), (True, None)])
+def test_which_values_are_steps(tmp_path, stored, step):
+    assert rlstash.open(write(tmp_path, {"file": {"step": stored}})).step == step
+
+
 def test_awkward_paths(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     write(tmp_path, {"é [1]@2/a b@3": npy(W)})
@@ -240,6 +257,7 @@ BAD_INPUT = {
     "other zip": (zipped({"a.txt": "a", "b.txt": "b"}), UNSUPPORTED, "holds no checkpoint"),
     "zip slip": (zipped({"../w.npy": npy(W)}), CORRUPT, "outside the archive"),
     "short zip": (b"PK", CORRUPT, "cut off"),
+    "cut after an inner zip": (zipped({"a": zipped({"w.npy": npy(W)})}, zipfile.ZIP_STORED)[:-30], CORRUPT, "cut off"),
     "short npy": (npy(W)[:-1], CORRUPT, "cut off"),
     "short inside gzip": (gzip.compress(npy(W)[:-1]), CORRUPT, "cut off"),
     "short gzip": (gzip.compress(npy(W))[:-9], CORRUPT, "cut off"),

@@ -51,7 +51,7 @@ def rezipped(path, change):
 
 
 @both_containers
-@pytest.mark.parametrize("protocol", [2, 4])
+@pytest.mark.parametrize("protocol", [1, 2, 4])
 def test_tensors_of_every_kind(tmp_path, zipped, protocol):
     base = torch.arange(24.0).reshape(2, 3, 4)
     names = ["half", "bfloat16", "double", "bool", "int8", "uint8", "int16", "int64", "complex64"]
@@ -72,7 +72,7 @@ def test_a_whole_module_gives_its_state_dict(tmp_path, zipped):
     assert (checkpoint.load().size, checkpoint.load().scratch.tolist()) == (4, [1])
     assert list(checkpoint.load("body.0")) == ["weight"]
     assert torch.equal(rlstash.load_weights(Policy(), checkpoint).target.log_std, policy.log_std)
-    assert torch.equal(checkpoint._file.restore(Policy()).log_std, policy.log_std)
+    assert torch.equal(checkpoint.restore(Policy()).log_std, policy.log_std)
 
 
 def test_torchscript_and_ordinary_pickles(tmp_path):

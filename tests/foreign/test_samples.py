@@ -131,4 +131,4 @@ def test_gzip_around_any_sample_under_any_name_and_any_of_them_cut_off(samples, 
         assert digests(path) == digests(original), original
         path.write_bytes(data[: len(data) // 2])
         with pytest.raises(rlstash.CorruptCheckpoint, match="cut off"):
-            rlstash.open(path); print(original)
+            rlstash.open(path)

@@ -17,7 +17,7 @@ def bundle(tmp_path):
 
 @pytest.mark.parametrize("name", ["", "checkpoint", "model", "model.index", "model.data-00000-of-00001"])
 def test_any_of_its_names_opens_it(bundle, name):
-    (bundle / "checkpoint").write_text('model_checkpoint_path: "C:\\\\old\\\\model"\n')
+    (bundle / "checkpoint").write_bytes(b'model_checkpoint_path: "C:\\\\old\\\\model"\rall_model_checkpoint_paths: "a"')
     checkpoint = rlstash.open(bundle / name)
     assert (checkpoint.format, checkpoint.step) == ("tensorflow", 77)
     assert len(checkpoint.load("types")) == 10

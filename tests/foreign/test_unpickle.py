@@ -115,6 +115,30 @@ def test_objects_become_placeholders_with_readable_fields(opened):
     assert type_name(pickle.loads(pickle.dumps(settings))) == type_name(copy.deepcopy(settings)) == "__main__.Settings"
 
 
+def test_several_pickles_in_one_file(opened):
+    first, second = pickle.dumps({"w": WEIGHTS}), pickle.dumps([5])
+    np.testing.assert_equal(opened(first + second).load(), [{"w": WEIGHTS}, [5]])
+    assert opened(second + b"\n").load() == [5]
+    with pytest.raises(rlstash.CorruptCheckpoint, match="cut off"):
+        opened(first + second[:-1])
+
+
+def test_a_config_of_hydra_or_ml_collections(opened, monkeypatch):
+    def of(name, **state):
+        package, module, _ = name.split(".")
+        cls = type(name.rpartition(".")[2], (), {"__module__": f"{package}.{module}"})
+        for each in (package, cls.__module__):
+            monkeypatch.setitem(sys.modules, each, Namespace(**{cls.__name__: cls}))
+        return Calls(cls, (), state)
+
+    # The fields that omegaconf 2.3 and ml_collections 1.1 pickle. Each node of the first refers to its parent.
+    root = of("omegaconf.dictconfig.DictConfig", _content=(content := {}))
+    sizes = of("omegaconf.listconfig.ListConfig", _content=[of("omegaconf.nodes.AnyNode", _val=64)], _parent=root)
+    rate = of("ml_collections.reference.FieldReference", _value=0.1)
+    content.update(sizes=sizes, optim=of("ml_collections.config_dict.ConfigDict", _fields={"lr": rate}, _locked=False))
+    assert opened(pickle.dumps({"cfg": root})).config == {"sizes": [64], "optim": {"lr": 0.1}}
+
+
 def test_nothing_is_imported_or_called(opened, tmp_path, monkeypatch):
     mark = tmp_path / "ran"
     (tmp_path / "planted.py").write_text(f"open({str(mark)!r}, 'w')\nclass Thing: pass")

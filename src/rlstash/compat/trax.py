@@ -12,6 +12,7 @@ from rlstash.compat import _files
 from rlstash.errors import CheckpointNotFound, CorruptCheckpoint, UnsupportedFormat
 from rlstash.foreign.numbered import TRAX_FILE
 from rlstash.storage import Location, locate
+from rlstash.tree.nodes import imported_class
 
 __all__ = [
     "get_epoch_from_policy_model_file",
@@ -93,8 +94,9 @@ def maybe_restore_opt_state(
 ) -> tuple[Any, ...]:
     """Return `(opt_state, state, epoch, total_opt_step)` from the newest whole file; else the defaults, 0 and 0.
 
-    A history follows if the file has one, as from Trax 1.2.4, or else if a default `history` is given. `trust` reads
-    with Python's own unpickler, which runs whatever code the file names.
+    A history follows if the file has one, as from Trax 1.2.4, or else if a default `history` is given. With no file,
+    a program that has imported that Trax gets an empty one. `trust` reads with Python's own unpickler, which runs
+    whatever code the file names.
     """
     default = () if history is _NO_HISTORY else (history,)
     for path in get_policy_model_files(output_dir):
@@ -112,4 +114,6 @@ def maybe_restore_opt_state(
                 stacklevel=2,
             )
         return content[0], content[1], get_epoch_from_policy_model_file(path), content[2], *(content[3:] or default)
+    if not default and (empty := imported_class("trax.history:History")):
+        default = (empty(),)
     return policy_and_value_opt_state, policy_and_value_state, 0, 0, *default

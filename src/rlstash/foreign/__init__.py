@@ -26,16 +26,19 @@ def read(storage: Storage, name: str, step: int | None = None) -> Foreign:
     return result
 
 
-def steps(storage: Storage, name: str) -> list[int] | None:
-    """Return the steps of a folder's complete checkpoints, ascending, or None if it is no folder of numbered ones."""
+def steps(storage: Storage, name: str, warn: bool = False) -> list[int] | None:
+    """Return the steps of a folder's complete checkpoints, ascending, or None if it is no folder of numbered ones.
+
+    `warn` says why a Dopamine folder has none. To a follower that is no news: the first may be on its way.
+    """
     if _is_file(storage, name):
         return None
     folder = detect.descend(stored_folder(storage, name.rstrip("/")))
     if detect.whole_reader(folder):
         return None
     if numbered.is_dopamine(folder):
-        if not (complete := numbered.sentinels(folder)):  # it is not empty, though the list is
-            warnings.warn(dopamine.explain(folder), stacklevel=2)
+        if not (complete := numbered.sentinels(folder)) and warn:
+            warnings.warn(dopamine.explain(folder), stacklevel=3)
         return complete
     series = numbered.series(folder)
     found = list(series)

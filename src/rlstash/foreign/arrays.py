@@ -150,6 +150,8 @@ def _unpacked(file: File, value: Any, depth: int) -> Any:
         case {"dtype": str(text), "shape": list(shape), "data": bytes(raw)}:
             dtype = named_dtype(text) if text.isidentifier() else np.lib.format.descr_to_dtype(_literal(text))
             return view_bytes(raw, dtype, checked_shape(shape))  # always in C order, whatever "order" says
+        case {"integer": str(digits)} if len(value) == 1 and digits.isdecimal():  # Dopamine's, beyond 64 bits
+            return int(digits)
         case dict():
             return {key: _unpacked(file, item, depth + 1) for key, item in value.items()}
     return value

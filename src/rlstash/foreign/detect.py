@@ -23,7 +23,7 @@ _SIGNATURES = {  # tried in order, on a file's first bytes
     "gzip": rb"\x1f\x8b",
     "hdf5": rb"(.{512})?\x89HDF\r\n\x1a\n",
     "npy": re.escape(arrays.NPY_MAGIC),
-    "torch": rb"\x80[\x02-\x05](\x95.{8})?\x8a\x0a" + re.escape(pytorch.MAGIC),
+    "torch": pytorch.SIGNATURE,
     "tar": rb".{257}ustar",
     "zlib": rb"x[\x01\x5e\x9c\xda]",
     "bz2": rb"BZh[1-9]1AY&SY",
@@ -33,7 +33,9 @@ _SIGNATURES = {  # tried in order, on a file's first bytes
     # Protocols 0 and 1 have no mark, so these are the ways that one can start.
     "pickle": rb"\x80[\x02-\x05]|\(*([ci][\w.]+\n[\w.]+\n|[}\]]q|[ILF]-?\d\S*\n[^\n]|S['\"]|V[^\n]*\np\d|N\.|\)\.)"
     rb"|\(+([dl][p.(SVI]|[KMJGUTX\x88\x89N)].*t)",
-    "msgpack": rb"([\x81-\x8f]|\xde..|\xdf....)[\xa1-\xbf\xd9]",
+    # Inside any lists, and maps keyed by small numbers: a map with a text key, or one of flax's arrays.
+    "msgpack": rb"([\x91-\x9f]|[\x81-\x8f][\0-\x7f])*"
+    rb"(([\x81-\x8f]|\xde..|\xdf....)[\xa1-\xbf\xd9]|(\xd8|\xc7.|\xc8..|\xc9....)\x01\x93)",
     "json": rb'(\xef\xbb\xbf)?\s*\{\s*"',
     "pointer": rb"model_checkpoint_path:",
     "index": rb"\0\0[\x02-\x20]\x08",  # a TensorFlow index has its mark at the end, but this is its first entry
@@ -68,7 +70,8 @@ def read_file(file: File, beside: Folder = _NOTHING, step: int | None = None) ->
                 return recognise("torch", file, pytorch.read_legacy(file))
             case "pickle":
                 reader = Unpickler(file)
-                data = reader.load_file()
+                data, *more = reader.load_all()
+                data = [data, *more] if more else data
                 _add_trax_arrays(data, file, beside)
                 return recognise("joblib" if reader.has_inline_arrays else "pickle", file, data)
             case "msgpack":
@@ -92,7 +95,9 @@ def read_entry(folder: Folder, name: str, step: int | None = None) -> Foreign:
     elif name not in folder or re.search(r"\.data-\d+-of-\d+$", name):
         if any(each.startswith(f"{prefix}.data-") for each in folder.names):
             folder.file(f"{prefix}.index")  # says that it is missing
-        raise CheckpointNotFound(f"There is no file or folder {folder.where}/{name}. Check the path.")
+        longer = [each for each in folder.names if each.startswith(f"{name}.")]  # SB3 lets users leave out ".zip"
+        advice = f"Did you mean {_some(longer)}?" if longer else "Check the path."
+        raise CheckpointNotFound(f"There is no file or folder {folder.where}/{name}. {advice}")
     result = (
         read_folder(folder.folder(name), step) if name.endswith("/") else read_file(folder.file(name), folder, step)
     )
@@ -199,7 +204,7 @@ def _with_normaliser(result: Foreign, folder: Folder, mark: str) -> Foreign:
 
 def _pointed_at(file: File) -> str:
     """Return the base name in TensorFlow's `checkpoint` file, whose paths are those of the training machine."""
-    path = codecs.escape_decode(re.findall(rb'"(.*)"', file.read(file.budget.max_text))[0])[0]
+    path = codecs.escape_decode(re.findall(rb'"([^\r\n]*)"', file.read(file.budget.max_text))[0])[0]
     return re.split(r"[/\\]", path.decode(errors="replace"))[-1]
 
 

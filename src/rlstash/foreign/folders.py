@@ -72,6 +72,8 @@ def open_zip(file: File) -> Folder:
             members = zipfile.ZipFile(stream).infolist()
         except zipfile.BadZipFile as error:
             raise EOFError(f"it starts as a zip, but the list of members at its end is not there ({error})") from None
+        if min((member.header_offset for member in members), default=0):  # zipfile takes the last list that it finds
+            raise EOFError("it starts as a zip, but the list of members at its end is that of a zip inside it")
         for member in members:
             if member.flag_bits & 1 or member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 raise UnsupportedFormat(f"{file.where} is encrypted, or compressed in a rare way. Unzip it first.")

@@ -6,7 +6,7 @@ from collections import defaultdict
 from rlstash.foreign.folders import Folder
 
 _NOT_CHECKPOINTS = re.compile(
-    r"^\.|^events\.out\.|^checkpoint$|^(log_|sentinel_)|\.data-\d+-of-\d+|tmp(\b|_)|\.tempstate"
+    r"^\.|^events\.out\.|^(checkpoint|control/)$|^(log_|sentinel_)|\.data-\d+-of-\d+|tmp(\b|_)|\.tempstate"
     r"|\.(jsonl?|txt|log|out|err|csv|tsv|ya?ml|toml|gin|cfg|ini|md|py|sh|ipynb|html|pdf|png|jpe?g|gif|svg|mp4|pb|pbtxt"
     r"|meta|tune_metadata|lock|part|partial)$",
     re.IGNORECASE,

@@ -1,6 +1,7 @@
 """What `torch.save` writes: zips, the legacy stream, the tars before it, and tensors in ordinary pickles."""
 
 import math
+import re
 import struct
 from dataclasses import dataclass
 from functools import partial
@@ -14,7 +15,8 @@ from rlstash.foreign.opcodes import Call
 from rlstash.foreign.unpickle import RULES, Unpickler, as_bytes, name_of, rule
 from rlstash.foreign.values import Lazy, checked_shape, named_dtype, type_name, view_bytes
 
-MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_MAGIC = 0x1950A86A20F9469CFC6C  # a legacy file starts with its pickle
+SIGNATURE = rb"\x80[\x02-\x05](\x95.{8})?\x8a\x0a%b|L%dL" % (re.escape(_MAGIC.to_bytes(10, "little")), _MAGIC)
 _DTYPES = {
     **{"Float": "float32", "Double": "float64", "Half": "float16", "BFloat16": "bfloat16", "Bool": "bool"},
     **{"Long": "int64", "Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8", "Untyped": "uint8"},

@@ -11,7 +11,7 @@ import numpy as np
 
 from rlstash import tree
 from rlstash.foreign.limits import reading
-from rlstash.foreign.values import TYPE, Lazy, owned
+from rlstash.foreign.values import TYPE, Lazy, owned, type_name
 
 _STEPS = (
     *("step", "global_step", "global_steps", "num_timesteps", "timesteps", "total_steps", "timesteps_training_br"),
@@ -67,8 +67,18 @@ class Foreign:
 def described(format: str, where: str, data: Any, weights: str | None = None) -> Foreign:
     """Wrap data that has no fixed layout, taking the step, config and metrics from under their usual keys."""
     root = fields(data)
-    config = next((found for key in _CONFIGS if (found := fields(root.get(key)))), {})
+    config = next((found for key in _CONFIGS if (found := fields(_unwrapped(root.get(key))))), {})
     return Foreign(format, where, data, find_step(root), owned(config), numbers(root.get("metrics")), weights)
+
+
+def _unwrapped(value: Any) -> Any:
+    """Take the settings out of Hydra's and ml_collections' containers, whose own fields are bookkeeping."""
+    if not type_name(value).startswith(("omegaconf.", "ml_collections.")):
+        return value
+    inner = next((value[key] for key in ("_content", "_val", "_fields", "_value") if key in value), value)
+    if type(inner) is dict:
+        return {key: _unwrapped(item) for key, item in inner.items()}
+    return list(map(_unwrapped, inner)) if type(inner) is list else inner
 
 
 def fields(value: Any) -> dict[str, Any]:
@@ -84,6 +94,8 @@ def find_step(root: dict[str, Any]) -> int | None:
 def as_step(value: Any) -> int | None:
     if isinstance(value, Lazy | np.ndarray) and value.shape == () and value.dtype.kind in "iu":
         value = owned(value)[()]
+    if isinstance(value, float | np.floating) and value < 1e18 and float(value).is_integer():  # as in steps=1e6
+        value = int(value)
     return int(value) if isinstance(value, int | np.integer) and not isinstance(value, bool) and value >= 0 else None
 
 

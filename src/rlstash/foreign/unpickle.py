@@ -86,10 +86,15 @@ class Unpickler:
         self._built: dict[int, tuple[Any, Any, int]] = {}  # the node (which keeps its id taken), its value, its size
 
     def load_file(self) -> Any:
+        return self.load_all(1)[0]
+
+    def load_all(self, most: int | None = None) -> list[Any]:
+        """Return the values of several `dump` calls on one file. Those of protocols 0 and 1 have no mark to go by."""
         with self.file.open() as raw, io.BufferedReader(raw) as stream:  # type: ignore[type-var]
-            value = self.load(stream)
-            stream.read(1)  # at the end of a compressed stream, this runs its checksum
-            return value
+            values = [self.load(stream)]
+            while stream.peek(1)[:1] == b"\x80" and len(values) != most:  # at a stream's end, this runs its checksum
+                values.append(self.load(stream))
+            return values
 
     def load(self, stream: Stream) -> Any:
         def built(call: Call) -> None:

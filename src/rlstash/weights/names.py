@@ -23,7 +23,7 @@ def tidy(name: str) -> str:
 @lru_cache(maxsize=1 << 14)
 def _spellings(name: str) -> tuple[str, ...]:
     """From the name itself to its loosest form. A layer may really be called `module`, so that word goes last."""
-    words = [word for word in re.split("[/.,]", tidy(name)) if word]
+    words = [word for word in re.split("[/.,]|_dot_", tidy(name)) if word]
     loosest = [word for word in words[words[:1] == ["params"] :] if word != "module"]
     return name, re.sub("[/.,]+", ".", _TENSORFLOW.sub("", name)), ".".join(words), ".".join(loosest)
 

@@ -1,7 +1,8 @@
 # -*- coding: utf-8 -*-  # noqa: UP009
 """Writes the files in this folder with the real packages, which the tests then do not need.
 
-Run it here twice. With Python 3, tensorflow-cpu 2.22, deepdish 0.3.7, tables 3.11, joblib and dill.
+Run it here twice, as `python - < make.py`, so that dill stores no path.
+With Python 3, tensorflow-cpu 2.22, deepdish 0.3.7, tables 3.11, joblib and dill.
 With Python 2.7, numpy 1.16, joblib 0.13 and dill 0.2.8. Then gzip deepdish.h5, which is mostly zeros.
 """
 
