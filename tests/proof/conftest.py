@@ -2,6 +2,7 @@ from collections import Counter
 
 import pytest
 
+pytest.register_assert_rewrite("proof.model")
 _counts = Counter()
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 import rlstash
 from rlstash.checkpoint import RunCheckpoint
+from rlstash.cli.copying import copy
 from rlstash.pool import upkeep
 from rlstash.storage import Folder
 from rlstash.store.collection import gc
@@ -61,8 +62,8 @@ def _honours(found, facts):
         assert value in facts.get(name, {value}), f"{name} is {value!r}, and should be one of {facts[name]}"
 
 
-def check_run(path, facts):
-    """Every checkpoint is whole, what was acknowledged is there, and the next writer carries on and tidies up."""
+def check_stored(path, facts):
+    """Every checkpoint is whole, and what was acknowledged is there. Returns the newest."""
     storage = Folder(str(path))
     history = History(storage)
     assert verify(history) == []
@@ -80,7 +81,12 @@ def check_run(path, facts):
         "cursor": max((each.id for each in history.files["cursor"]), default=None),
     }
     _honours(found, facts)
+    return newest
 
+
+def check_run(path, facts):
+    """As `check_stored`, and the next writer carries on and tidies up."""
+    storage, newest = Folder(str(path)), check_stored(path, facts)
     with open_run(path) as run:
         serial, start = resume(run)
         assert serial == newest
@@ -89,10 +95,14 @@ def check_run(path, facts):
     history = History(storage)
     needed = {pack for manifest in history.manifests.values() for pack in history.head(manifest).packs}
     assert {f"packs/{name}" for name in storage.list("packs")} == needed
-    if history.files["tmp"] or history.files["doom"]:  # these may be a live reader's, so they go only by age
+    if _leftovers(storage):  # these may be a live reader's, so they go only by age
         grow_old(path)
         assert gc(storage).failures == []
-        assert not [name for name in storage.list("control") if name.endswith((".tmp", ".doom"))]
+        assert _leftovers(storage) == []
+
+
+def _leftovers(storage):
+    return [name for name in storage.list() + storage.list("control") if name.endswith((".tmp", ".doom"))]
 
 
 def check_pool(path, facts):
@@ -113,7 +123,7 @@ def check_pool(path, facts):
 
 
 def grow_old(path):
-    for file in Path(path).glob("*/*"):
+    for file in Path(path).rglob("*"):
         os.utime(file, (0, 0))
 
 
@@ -126,8 +136,8 @@ def emptied(path):
 class User:
     """The calls that scenarios are made of. Each notes what it is owed, and can be tried again after an error."""
 
-    def __init__(self, path):
-        self.path, self.owed = path, Owed()
+    def __init__(self, path, source=None):
+        self.path, self.source, self.owed = path, source, Owed()
         self.run = self.pool = None
         self.members, self.games = (), 0
 
@@ -165,6 +175,13 @@ class User:
     def gc(self):
         gc(Folder(str(self.path)), set_aside=True)
 
+    def copy(self):
+        """Copy a `source` that `write_source` made. Until that is done, any of its checkpoints may be the newest."""
+        self.owed.facts = {"newest": {None, 1, 2, 3}}
+        copy(self.source, self.path)
+        finished = History(Folder(str(self.source))).finished
+        self.owed.facts = {"newest": {3}, "tag": {1}, "scored": {2}, "finished": {finished}}
+
     def open_pool(self):
         self.pool = rlstash.Pool(self.path)
 
@@ -189,3 +206,11 @@ class User:
         """Make one call of a script, such as "save 3"."""
         name, *numbers = call.split()
         getattr(self, name)(*map(int, numbers))
+
+
+def write_source(path, finished=True):
+    user = User(emptied(path))
+    for call in ["start", "save 1", "tag 1", "save 2", "score 2", "save 3", *["finish"] * finished]:
+        user.do(call)
+    user.run.close()
+    return user

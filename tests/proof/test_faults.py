@@ -2,10 +2,11 @@
 
 import errno
 import itertools
+from random import Random
 
 import pytest
 from proof.disk import SOAK, WRITES, Disk, directly, mounted
-from proof.model import User, check_pool, check_run, emptied, state
+from proof.model import User, check_pool, check_run, check_stored, emptied, state, write_source
 
 import rlstash
 
@@ -100,3 +101,64 @@ def test_every_outcome_is_whole_or_absent(scenario, fault, lasting, tmp_path, co
 @pytest.mark.parametrize("fault", ["I/O error", "lost reply"])
 def test_a_folder_without_hard_links_does_as_well(fault, tmp_path, count):
     count("faults injected", sweep(play("takeover", tmp_path / "run"), fault, lasting=False, links=False))
+
+
+@pytest.mark.parametrize("lasting", [False, True], ids=["once", "from there on"])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_copy_that_fails_is_whole_so_far_and_goes_on(fault, lasting, tmp_path, count):
+    with mounted(Disk()):
+        sources = [write_source(tmp_path / name, name == "finished") for name in ("finished", "live")]
+
+    def case(disk, fault):
+        for hold in tmp_path.glob("live/control/*.hold*"):  # its seeded name would come up again
+            hold.unlink()
+        user, disk.hook = User(emptied(tmp_path / "copy"), sources[fault.at % 2].path), fault
+        copied = attempt(user.copy, fault)
+        disk.hook = directly
+        if not copied:
+            check_stored(user.path, user.owed.facts)
+            user.copy()
+        check_run(user.path, user.owed.facts)
+
+    count("faults injected", sweep(case, fault, lasting))
+    for source in sources:
+        check_stored(source.path, source.owed.facts)
+
+
+class Flaky:
+    """Any call may fail in any way, so faults also meet the recovery from earlier ones."""
+
+    def __init__(self, seed):
+        self.random, self.count = Random(seed), 0
+
+    def __call__(self, call, path, do):
+        calls, code, lands = self.random.choice(list(FAULTS.values()))
+        if call not in calls or self.random.random() > 0.06:
+            return do()
+        self.count += 1
+        if lands:
+            do()
+        raise OSError(code, "An injected fault")
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_a_user_who_keeps_trying_gets_through_a_flaky_disk(scenario, tmp_path, count):
+    for seed in range(150 if SOAK else 8):
+        with mounted(Disk()) as disk:
+            user, (before, during) = User(emptied(tmp_path / "place")), SCENARIOS[scenario]
+            for call in calls(before):
+                user.do(call)
+            disk.hook = flaky = Flaky(seed)
+            for call in calls(during):
+                assert any(succeeds(user, call) for _ in range(200)), f"{call} never works with seed {seed}"
+            disk.hook = directly
+            (check_pool if scenario == "pool" else check_run)(user.path, user.owed.facts)
+        count("faults injected at random", flaky.count)
+
+
+def succeeds(user, call):
+    try:
+        user.do(call)
+    except rlstash.StorageError:
+        return False
+    return True

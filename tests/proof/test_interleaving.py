@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from functools import partial
 
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 from proof import actors
-from proof.disk import SOAK, Disk, mounted
+from proof.disk import SOAK, Disk, directly, mounted
 from proof.model import check_run, open_run, resume, state, whole
 
 import rlstash
@@ -21,6 +21,7 @@ from rlstash.checkpoint import RunCheckpoint
 from rlstash.storage import Folder
 from rlstash.store.collection import gc
 from rlstash.store.history import History
+from rlstash.store.verify import verify
 
 ACTORS = ("writer a", "writer b", "gc", "scorer", "tagger", "newest", "named")
 seen = Counter()
@@ -83,7 +84,9 @@ class Machine(RuleBasedStateMachine):
 
     @rule(task=st.sampled_from(["save", "save_again", "rewind", "rewind_far", "finish"]), stop=STOPS)
     def write(self, task, stop):
-        self.turn(self.latest, partial(getattr(self, task if self.latest in self.steps else "start"), self.latest), stop)
+        self.turn(
+            self.latest, partial(getattr(self, task if self.latest in self.steps else "start"), self.latest), stop
+        )
 
     @rule(stop=STOPS)
     def train(self, stop):
@@ -207,7 +210,7 @@ class Machine(RuleBasedStateMachine):
 
     @rule(restart=st.booleans(), stop=STOPS)
     def follow_by_name(self, restart, stop):
-        self.turn("named", partial(self.poll_by_name, restart), stop)
+        self.turn("named", partial(strictly, partial(self.poll_by_name, restart)), stop)
 
     def poll_by_name(self, restart=False):
         if restart or "named" not in self.followers:
@@ -279,6 +282,13 @@ class Machine(RuleBasedStateMachine):
                     if not self.poll_by_name():
                         break
             assert self.backlog <= self.excused
+        # A manifest that lands after a takeover is set aside at once, and its packs may have gone as litter already.
+        answered = {change.serial for change in self.changes if change.answered}
+        for manifest in {finding.manifest for finding in verify(self.history)}:
+            assert manifest not in self.history.lineage
+            assert self.ids[manifest.id] not in answered
+            os.unlink(f"{self.path}/{manifest.name}")
+            seen["refused saves that left a manifest without packs"] += 1
         check_run(self.path, {"newest": self.possible_newest()})
 
 
@@ -297,7 +307,8 @@ def strictly(task):
 @pytest.mark.filterwarnings("ignore:The follower 'eval' has missed")  # the model says which gaps are allowed
 def test_no_interleaving_breaks_a_promise(count):
     seen.clear()
-    run_state_machine_as_test(Machine, settings=settings(max_examples=300 if SOAK else 20, stateful_step_count=60))
+    options = settings(max_examples=300 if SOAK else 20, stateful_step_count=60, phases=[Phase.generate])
+    run_state_machine_as_test(Machine, settings=options)  # shrinking would take many minutes
     assert all(seen[name] for name in ("takeovers", "rewinds", "kills", "tags", "scores", "checkpoints collected"))
     for name, number in seen.items():
         count(f"{name}, interleaved", number)
@@ -367,3 +378,34 @@ def test_any_task_may_be_stopped_at_any_call_while_another_runs(first, count):
                     error.add_note(f"{first!r} was stopped at call {stop} while {second!r} ran.")
                     raise
                 count("races of two tasks")
+
+
+def test_an_old_writers_slow_listing_costs_its_successor_no_tag(tmp_path):
+    """A listing in progress may show a new tag, and yet miss the claim and the manifest that came before it."""
+
+    def hook(call, path, do):
+        if (call, os.path.basename(path)) != ("list", "control"):
+            return do()
+        before, disk.hook = do(), directly
+        with open_run(tmp_path) as successor:
+            successor.save(2, state(2))
+        rlstash.open(tmp_path).tag("tag")
+        return before + [entry for entry in do() if entry.name.endswith(".tag")]
+
+    with mounted(Disk()) as disk, open_run(tmp_path) as old:
+        resume(old)
+        disk.hook = hook
+        old.save(1, state(1))
+    assert rlstash.open(tmp_path, "tag").step == 2
+
+
+def test_a_read_that_hangs_holds_up_no_other_checkpoint(tmp_path):
+    with mounted(Disk()) as disk:
+        with open_run(tmp_path) as run:
+            run.save(1, state(1))
+        disk.hook, readers = actors.hook, [actors.Actor(caching=False) for _ in range(2)]
+        for reader, stop in zip(readers, (0, None), strict=True):
+            reader.start(rlstash.open(tmp_path).load)
+            reader.advance(stop)
+        assert [reader.busy for reader in readers] == [True, False]
+        readers[0].advance()

@@ -7,7 +7,7 @@ from random import Random
 import pytest
 from proof import power
 from proof.disk import SOAK, Disk, dead, directly, kind, mounted
-from proof.model import User, check_pool, check_run, emptied
+from proof.model import User, check_pool, check_run, emptied, write_source
 
 import rlstash
 
@@ -15,8 +15,8 @@ import rlstash
 class Unlucky(User):
     """Adds what a power cut alone would not reach: a file that has its name, but whose folder was never synced."""
 
-    def __init__(self, path, disk):
-        super().__init__(path)
+    def __init__(self, path, source, disk):
+        super().__init__(path, source)
         self.disk = disk
 
     def _unsynced(self, what, call):
@@ -66,10 +66,10 @@ SYNCED_AGAIN = {"run": ["rlstash-run"], "pool": ["rlstash-pool", "pack", "player
 class Recording:
     """A script's system calls, and what its user was owed after each."""
 
-    def __init__(self, root, script, check):
+    def __init__(self, root, source, script, check):
         self.root, self.check, self.owed = root, check, []
         with mounted(Explained()) as disk:
-            user = Unlucky(root / "runs" / "place", disk)
+            user = Unlucky(root / "runs" / "place", source, disk)
             disk.trace = self.trace = _Trace(lambda: self.owed.append(user.owed.facts))
             for call in script.split(","):
                 user.do(call)
@@ -102,11 +102,12 @@ def _frozen(facts):
 
 @pytest.fixture(scope="module")
 def recordings(tmp_path_factory):
-    scripts = {"run": (RUN, check_run), "pool": (POOL, check_pool)}
-    return {name: Recording(tmp_path_factory.mktemp(name), *each) for name, each in scripts.items()}
+    scripts = {"run": (RUN, check_run), "pool": (POOL, check_pool), "cp": ("copy", check_run)}
+    source = write_source(tmp_path_factory.mktemp("source")).path
+    return {name: Recording(tmp_path_factory.mktemp(name), source, *each) for name, each in scripts.items()}
 
 
-@pytest.mark.parametrize("script", ["run", "pool"])
+@pytest.mark.parametrize("script", ["run", "pool", "cp"])
 def test_every_power_cut_leaves_what_was_acknowledged(script, recordings, tmp_path, count):
     recording = recordings[script]
     cuts = recording.cuts() + recording.cuts(draws=2)[:: 1 if SOAK else 40]

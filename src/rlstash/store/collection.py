@@ -15,6 +15,7 @@ from rlstash.store.pins import HOLD_SECONDS, token
 from rlstash.store.retention import DAMAGED, SET_ASIDE, reasons
 
 _PACK = re.compile(r"(\d{6,19})-(\d{8,19})-\d+\.pack(\.[0-9a-f]{12}\.tmp)?", re.ASCII)
+_ROOT_LITTER = re.compile(r"rlstash-(run|probe)\.[0-9a-f]{12}\.tmp")
 _PROBE = (0, 0)  # no checkpoint has this id
 
 
@@ -126,16 +127,20 @@ class _Collection:
             storage.delete(file(_PROBE, "doom", 0).name, durable=True)
         for name in packs:
             self._delete(name)
-        for each in self._litter(second.manifests.keys() - deleted):
+        for each in self._litter(second.manifests.keys() - deleted, settled):
             self._delete(each)
 
-    def _litter(self, alive: set[Id]) -> list[File]:
-        files = self.first.files
-        litter = [each for each in (*files["score"], *files["tag"]) if each.id not in alive]
-        for each in (*files["hold"], *files["doom"]):
-            if (each.id not in alive and each.id != _PROBE) or self.age(each) > HOLD_SECONDS:
-                litter.append(each)
-        for each in files["tmp"]:
+    def _litter(self, alive: set[Id], settled: Id) -> list[File]:
+        def orphaned(pin: File) -> bool:  # a listing can show a pin, and miss its still newer manifest
+            return _PROBE < pin.id <= settled and pin.id not in alive
+
+        files, unfinished = self.first.files, self.first.files["tmp"]
+        if self.writer is None or not self.retain:  # it is not worth a listing after every save
+            names = filter(_ROOT_LITTER.fullmatch, self.first.storage.list())
+            unfinished = [*unfinished, *(File(_PROBE, "tmp", (), name) for name in names)]
+        litter = [each for each in (*files["score"], *files["tag"]) if orphaned(each)]
+        litter += [each for each in (*files["hold"], *files["doom"]) if orphaned(each) or self.age(each) > HOLD_SECONDS]
+        for each in unfinished:
             if (".manifest." in each.name and each.id[0] < self.first.epoch) or self.age(each) > HOLD_SECONDS:
                 litter.append(each)
         return litter

@@ -75,7 +75,7 @@ class Writer:
         try:
             self.storage.create(file((epoch, 0), "claim").name, [encode(self._token)])
         except FileExistsError:
-            if self.storage.read(file((epoch, 0), "claim").name) != encode(self._token):  # else an earlier try landed
+            if not self._owns(epoch):
                 return False
         self.history = self.history.again()
         self.newest: File | None = self.history.lineage[-1] if self.history.lineage else None
@@ -84,6 +84,13 @@ class Writer:
         self._packer = Packer(self.storage)  # shares nothing with other epochs, so no old writer can delete from it
         self._trust_hints = self._untidy = self._finished = self._spent = False
         return True
+
+    def _owns(self, epoch: int) -> bool:
+        """Say whether the claim is this writer's own, from a try that seemed to fail."""
+        try:
+            return self.storage.read(file((epoch, 0), "claim").name) == encode(self._token)
+        except FileNotFoundError:
+            return False
 
     def _renew(self) -> None:
         """Move on to the next epoch, unless another writer has."""
@@ -173,8 +180,8 @@ class Writer:
     def _commit(self, manifest: File, save: Save, trees: dict[str, Tree], notes: Notes, untidy: bool) -> None:
         assert self._base is not None
         try:
-            self._check_epoch()
             contents = save.write()
+            self._check_epoch()  # as late as can be: a successor takes these packs for litter
             head = Head(
                 id=manifest.id,
                 step=manifest.number,
@@ -232,7 +239,8 @@ class Writer:
 
     def _check_epoch(self) -> None:
         successor = file((self.epoch + 1, 0), "claim")
-        self._lost = self._lost or self.history.last_claim > self.epoch or exists(self.storage, successor.name)
+        if not self._lost and (self.history.last_claim > self.epoch or exists(self.storage, successor.name)):
+            self._lost = not (self._spent and self._owns(self.epoch + 1))
         if self._lost:
             raise WriterConflict(
                 f"Another writer has taken over {self.storage.url!r}, so this Run saves no more. Use the newer Run, "

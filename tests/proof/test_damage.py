@@ -1,0 +1,104 @@
+"""Flip or cut any byte of any file: each read gives the right data or an rlstash error, and `verify` says where."""
+
+import warnings
+from random import Random
+
+import numpy as np
+import pytest
+from proof.disk import SOAK, Disk, mounted
+
+import rlstash
+from rlstash.pool import roster, upkeep
+from rlstash.storage import Folder
+from rlstash.store.history import History
+from rlstash.store.verify import verify
+
+STRIDE = 1 if SOAK else 17
+
+
+def state(step):
+    """Bytes that are stored as they are, compressed, shared between checkpoints, and not at all."""
+    noise = np.random.default_rng(step).random(3)
+    return {"step": step, "raw": noise, "compressed": np.full(2000, step, "u1"), "shared": np.ones(2), "0": np.zeros(2)}
+
+
+def plain(data):
+    return {name: np.asarray(value).tolist() for name, value in data.items()}
+
+
+def damage(root):
+    """Yield with each damaged file in turn. What the caller writes meanwhile is taken back."""
+    files, random = {path: path.read_bytes() for path in sorted(root.rglob("*")) if path.is_file()}, Random(0)
+    for path, data in files.items():
+        for at in range(random.randrange(STRIDE), len(data), STRIDE):
+            for damaged in (data[:at], data[:at] + bytes([data[at] ^ 1 << random.randrange(8)]) + data[at + 1 :]):
+                path.write_bytes(damaged)
+                yield path
+                now = {each for each in root.rglob("*") if each.is_file()}
+                assert now >= files.keys(), "A file was deleted."
+                for each in now - files.keys():
+                    each.unlink()
+        path.write_bytes(data)
+
+
+def check_all(root, reads, findings, count):
+    expected = {name: read() for name, read in reads.items()}
+    assert findings() == []
+    for path in damage(root):
+        refused = False
+        for name, read in reads.items():
+            try:
+                assert read() == expected[name], f"{name} is wrong after damage to {path.name}"
+            except rlstash.CorruptCheckpoint:
+                refused = True
+        # A zstd frame has a few bits that change nothing.
+        assert findings() or (path.suffix == ".pack" and not refused), f"verify misses damage to {path.name}"
+        count("files flipped or cut")
+        yield path
+
+
+@pytest.mark.filterwarnings("ignore:The start of epoch")
+def test_a_run(tmp_path, count):
+    def open_run():
+        return rlstash.Run(tmp_path, keep=rlstash.Keep(last=5, best=1, by="return"), config={"a": 1}, global_rng=False)
+
+    def read(at):
+        checkpoint = rlstash.open(tmp_path, at)
+        return checkpoint.step, plain(checkpoint.load()), checkpoint.metrics, checkpoint.config
+
+    with mounted(Disk()):
+        with open_run() as run:
+            run.save(1, state(1), metrics={"return": 1})
+            run.save(9, state(9), metrics={"return": 9})
+            run.rewind(1)
+            run.save(2, state(2), metrics={"return": 2})
+        with open_run() as run:
+            run.finish()
+        rlstash.open(tmp_path, 1).record({"return": 3})
+        rlstash.open(tmp_path, 2).tag("tag")
+
+        reads = {at: lambda at=at: read(at) for at in ("latest", "best", "tag")}
+        reads["steps"] = lambda: [each.step for each in rlstash.checkpoints(tmp_path)]
+        for _ in check_all(tmp_path, reads, lambda: verify(History(Folder(str(tmp_path)))), count):
+            with open_run() as run, warnings.catch_warnings(record=True, action="always") as caught:
+                data, start = run.resume(state(0))
+            assert plain(data) == plain(state(start - 1))
+            assert start == (2 if any("Resuming from step 1" in str(each.message) for each in caught) else 3)
+
+
+@pytest.mark.filterwarnings("ignore:.*It is only a copy")
+def test_a_pool(tmp_path, count, monkeypatch):
+    def pool():
+        return rlstash.Pool(tmp_path)
+
+    monkeypatch.setattr(roster, "PAGE", 2)  # so that two members are in the catalogue, and one is not
+    with mounted(Disk()):
+        with pool() as writer:
+            for step in (1, 2, 3):
+                writer.add(state(step), name=str(step), meta={"step": step})
+            writer.record(["1", "2"], [1, -1], games=3, match_id="a")
+        reads = {
+            "members": lambda: [(each.name, each.meta, plain(rlstash.open(each).load())) for each in pool()],
+            "payoffs": lambda: [repr(each) for table in [pool().payoffs()] for each in (table.mean, table.games)],
+        }
+        assert len(set(check_all(tmp_path, reads, lambda: upkeep.verify(pool()), count))) >= 13
