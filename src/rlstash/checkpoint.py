@@ -15,6 +15,7 @@ from rlstash.storage import Storage
 from rlstash.store import Fill, pins, reader
 from rlstash.store.format import Body, Head, read_body, real_numbers
 from rlstash.store.history import File, History, lazy
+from rlstash.tree.nodes import distrust
 
 
 class Config(dict[str, Any]):
@@ -134,7 +135,7 @@ class RunCheckpoint(TreeCheckpoint):
     def config(self) -> Config:
         if "config" not in self._body.trees:
             return Config()
-        with self._named_in_errors():
+        with self._named_in_errors(), distrust():
             return as_config(tree.load(*self._open("config")))
 
     def record(self, metrics: Mapping[str, Any]) -> None:

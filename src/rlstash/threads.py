@@ -85,6 +85,7 @@ def parallel(function: Callable[[T], R], items: Sequence[T], threads: int = CORE
     return results
 
 
+flushers: set[Callable[[], None]] = set()  # run before a signal that was held back may end the process
 _registered: set[tuple[int, Callable[[], None]]] = set()
 
 

@@ -240,3 +240,16 @@ def test_a_workers_tasks_share_one_cache(pool, run):
     table = pool.payoffs()
     assert table.games.sum(axis=1).tolist() == [6, 6, 6, 1]
     assert np.array_equal(table.mean[0][:3], np.subtract.outer(range(3), range(3)))
+
+
+def test_a_result_between_a_flush_and_the_exit_is_kept(run, folder):
+    run("""
+        from rlstash.pool import ledger
+
+        ledger.FLUSH_SECONDS = 1000
+        pool = rlstash.Pool(LOCATION)
+        pool.record(("a", "b"), (1, -1))
+        pool.flush()
+        pool.record(("a", "b"), (1, -1))
+    """)
+    assert rlstash.Pool(folder).payoffs().games.sum() == 2

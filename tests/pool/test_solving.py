@@ -256,3 +256,9 @@ def test_fill_makes_up_for_a_rival_that_wanted_fewer_games(trio, folder):
 
     trio.fill(slow, games=10)
     assert (trio.payoffs().games == 10).all()
+
+
+def test_latest_sees_another_writers_member_at_once(trio, folder):
+    assert trio.sample("latest").name == "scissors"
+    newcomer = Pool(folder).add({})
+    assert trio.sample("latest") == newcomer

@@ -202,3 +202,52 @@ def test_an_entry_that_the_loop_adds_warns_before_a_resume_refuses_it(tmp_path):
         loop(SimpleNamespace())
     loop(state := SimpleNamespace(loss=None))
     assert state.loss == 2
+
+
+def test_saving_a_step_again_keeps_its_metrics(tmp_path):
+    class Interrupts:
+        def get_state(self):
+            if step == 2 and not seen:
+                seen.append("sent")
+                signal.raise_signal(signal.SIGUSR1)
+
+        def set_state(self, state): ...
+
+    seen, run, state = [], rlstash.Run(tmp_path), {"noisy": Interrupts()}
+    before = signal.signal(signal.SIGUSR1, lambda *_: seen.append("handled"))
+    try:
+        for step in run.steps(state, 4, every=1):
+            run.record({"return": step})
+            if step == 1:
+                run.save(step, state, metrics={"eval": 9})
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert seen == ["sent", "handled"]
+    wanted = [{"return": 0}, {"return": 1, "eval": 9}, {"return": 2}, {"return": 3}]
+    assert [each.metrics for each in rlstash.checkpoints(run)] == wanted
+
+
+def test_two_loops_side_by_side_both_save_and_pool_results_are_flushed(tmp_path):
+    program = """
+        from rlstash.pool import ledger
+
+        ledger.FLUSH_SECONDS = 1000
+        pool = rlstash.Pool(sys.argv[1] + "/pool")
+        for step, _ in zip(*(rlstash.Run(f"{sys.argv[1]}/{name}").steps({}, 10) for name in "ab")):
+            pool.record(("a", "b"), (1, -1))
+            if step == 3:
+                os.kill(os.getpid(), signal.SIGTERM)
+    """
+    processes.run(program, tmp_path, exit=-signal.SIGTERM)
+    assert (steps_of(tmp_path / "a"), steps_of(tmp_path / "b")) == ([4], [3])
+    assert rlstash.Pool(tmp_path / "pool").payoffs().games.sum() == 5
+
+
+def test_a_signalled_save_that_fails_says_so_before_the_process_ends(tmp_path):
+    program = """
+        for step in rlstash.Run(sys.argv[1]).steps({"log": sys.stdout}, 10):
+            os.kill(os.getpid(), signal.SIGTERM)
+    """
+    process = processes.start(program, tmp_path)
+    assert "cannot save 'log'" in process.communicate()[1]
+    assert process.returncode == -signal.SIGTERM

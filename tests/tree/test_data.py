@@ -4,6 +4,7 @@ import copy
 import datetime as dt
 import enum
 import functools
+import gc
 import io
 import itertools
 import logging
@@ -433,3 +434,15 @@ def test_global_generators():
     expected = draw()
     stored.restore(tree.global_rng())
     assert draw() == expected
+
+
+@pytest.mark.parametrize("enabled", [False, True])
+def test_garbage_collection_is_left_as_it_was(enabled):
+    (gc.enable if enabled else gc.disable)()
+    try:
+        again(tree.plain([1]))
+        with pytest.raises(StateMismatch):
+            Stored({"a": 1}).restore({})
+        assert gc.isenabled() == enabled
+    finally:
+        gc.enable()

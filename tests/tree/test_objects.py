@@ -60,6 +60,7 @@ class FrozenRoot:
 ROOTS = [dict, SimpleNamespace, Root, FrozenRoot]
 
 
+@pytest.mark.filterwarnings("ignore:.*with the same fields")
 @pytest.mark.parametrize("saved", ROOTS)
 @pytest.mark.parametrize("kind", [*ROOTS, Thing])
 def test_roots_stand_in_for_each_other(saved, kind):

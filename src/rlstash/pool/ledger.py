@@ -88,11 +88,11 @@ class Outbox:
         self.schedule()
 
     def schedule(self) -> None:
+        _unflushed.add(self)  # even while a flush is scheduled: one in between has taken it out
         if self.scheduled.acquire(blocking=False):
             if not _registered:  # late, because a new multiprocessing child drops what was registered before it ran
                 _registered.append(True)
                 threads.at_exit(_flush_all)
-            _unflushed.add(self)
             threads.spawn(self._flush_later)
 
     def _flush_later(self) -> None:
@@ -164,6 +164,7 @@ def _leave_to_parent() -> None:
     _registered.clear()
 
 
+threads.flushers.add(_flush_all)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_leave_to_parent)
 

@@ -17,6 +17,7 @@ from rlstash.pool.results import to_text
 from rlstash.pool.roster import Added, Inline
 from rlstash.storage import Storage
 from rlstash.tree.memory import fill_from
+from rlstash.tree.nodes import distrust
 from rlstash.tree.packed import inline, pack
 
 if TYPE_CHECKING:
@@ -100,6 +101,7 @@ def digest(data: Any, above: tuple[int, ...] = ()) -> bytes:
     return xxhash.xxh3_128_digest(b"\0".join(parts))
 
 
+@distrust()
 def _unpack(stored: Inline) -> dict[str, Any]:
     return dict(tree.load(stored[0], fill_from(stored[1])))
 
@@ -176,7 +178,8 @@ class Frozen(TreeCheckpoint):
 
     def _open(self) -> tuple[Any, tree.Fill]:
         pool, (policy, blobs) = self._member._pool, self._stored()
-        structure = msgspec.msgpack.decode(policy.structure)
+        with distrust():
+            structure = msgspec.msgpack.decode(policy.structure)
         read, sizes = store.reader(pool._storage, policy.contents, self._where), [b.size for b in policy.contents.blobs]
         overhead = len(policy.structure) + 500 * len(sizes) + 2000  # Python's own objects
         if not blobs and (not self._cached or overhead + sum(sizes) > pool._cache.limit):
@@ -185,6 +188,7 @@ class Frozen(TreeCheckpoint):
         def keep() -> None:
             pool._cache.put(policy.key, (policy, blobs), overhead + sum(map(len, list(blobs.values()))))
 
+        @distrust()
         def fill(requests: Requests) -> None:
             if new := {index: np.empty(sizes[index], np.uint8) for index, _, _ in requests if index not in blobs}:
                 read([(index, 0, blob) for index, blob in new.items()])

@@ -27,7 +27,7 @@ from rlstash.pool.results import Floats, to_bytes
 from rlstash.pool.roster import Added, Roster
 from rlstash.pool.sampling import Priorities
 from rlstash.pool.slot import Slot, freeze
-from rlstash.storage import Location, Storage, locate
+from rlstash.storage import Folder, Location, Storage, locate
 from rlstash.tree.packed import inline
 
 _STALE_SECONDS = 0.4  # with the writer's delay, well under a second
@@ -271,7 +271,7 @@ class Pool:
         if not hasattr(rng, "random"):
             raise TypeError(f"rng must be a NumPy generator, a random.Random or a seed, not {rng!r}.")
         self._refresh_if_stale(results=rule in ("nash", "pfsp"))
-        if player not in self._roster.by_player:
+        if player not in self._roster.by_player or (rule == "latest" and isinstance(self._storage, Folder)):
             self._roster.refresh()
         if not (names := self._roster.by_player.get(player)):
             raise _NoMembers(f"Cannot sample: {self!r} is empty for player {player}, with no members. Add one first.")

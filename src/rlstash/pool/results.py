@@ -9,6 +9,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from rlstash.errors import CorruptCheckpoint
+
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 
@@ -18,7 +20,10 @@ def to_bytes(text: str) -> bytes:
 
 
 def to_text(data: bytes) -> str:
-    return data.decode("utf-8", "surrogatepass")
+    try:
+        return data.decode("utf-8", "surrogatepass")
+    except UnicodeDecodeError:
+        raise CorruptCheckpoint(f"The pool is damaged: the stored name {data[:40]!r} is not text.") from None
 
 
 class Result(NamedTuple):

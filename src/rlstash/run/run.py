@@ -1,5 +1,6 @@
 """`Run`: the writing side."""
 
+import logging
 import os
 import sys
 import threading
@@ -20,7 +21,8 @@ from rlstash.storage import Folder, locate
 from rlstash.store import mark
 from rlstash.store.format import Keep, real_numbers, whole_number
 from rlstash.store.writer import Notes, Writer, settle_all
-from rlstash.threads import at_exit
+from rlstash.threads import at_exit, flushers
+from rlstash.tree.nodes import no_gc
 
 State = TypeVar("State")
 WarmStart = Source | Callable[[Any], Any] | None
@@ -51,6 +53,7 @@ class Run:
         self._polled = False
         self._sums: dict[str, tuple[float, int]] = {}
         self._own_step: int | None = None  # the one that may be saved again
+        self._own_metrics: dict[str, float] = {}
         self._parent: str | None = None
 
     def save(self, step: int, state: Any, *, metrics: Mapping[str, Any] | None = None) -> None:
@@ -104,7 +107,7 @@ class Run:
                     )
                 self._warn_of_config(checkpoint)
                 writer.begin(manifest)
-                self._own_step, self._parent = checkpoint.step, checkpoint._body.parent
+                self._own_step, self._own_metrics, self._parent = checkpoint.step, {}, checkpoint._body.parent
                 return state, checkpoint.step + 1
             if damage or history.start[1].lineage:
                 raise CorruptCheckpoint(
@@ -201,6 +204,10 @@ class Run:
         """A `last` save, like a signalled one, trusts no ring hint."""
         self._check_open()
         step, given = whole_number("step", step), {} if metrics is None else real_numbers(metrics)
+        with no_gc():
+            self._stage(step, state, given, last)
+
+    def _stage(self, step: int, state: Any, given: dict[str, float], last: bool) -> None:
         trees = {"state": tree.capture(state)}  # before anything is claimed, since it may refuse
         if self._global_rng:
             trees["rng"] = _capture_global_rng()
@@ -219,7 +226,7 @@ class Run:
             means = {name: total / count for name, (total, count) in self._sums.items()}
             notes = Notes(means | given, context.environment(), self._parent)
             writer.save(step, trees, notes, scan=last or bool(self._signals.pending))
-            self._own_step = step
+            self._own_step, self._own_metrics = step, notes.metrics
             self._sums.clear()
 
     def _steps(self, state: Any, start: int, stop: int, schedule: Schedule) -> Iterator[int]:
@@ -241,18 +248,21 @@ class Run:
     def _save_on_time(self, step: int, state: Any, schedule: Schedule, last: bool = False) -> None:
         """Save from a loop that catches signals, and then let one that came take its course."""
         signalled = bool(self._signals.pending)
-        self._save(step, state, last=last)
+        self._save(step, state, self._own_metrics if step == self._own_step else None, last=last)
         schedule.restart()
         if self._signals.pending:
             if not signalled and not last:  # it came during a save that trusted ring hints
-                self._save(step, state)
+                self._save(step, state, self._own_metrics)
             self.finish() if last else self.flush()
             self._release_signals()
             self._signals.catch()  # the user's own handler let the run go on
 
     def _release_signals(self) -> None:
         if self._signals.pending:
-            settle_all()
+            if isinstance(error := sys.exception(), Exception):  # the process may end before anyone sees it
+                logging.getLogger("rlstash").error("An error came while a signal was held back.", exc_info=error)
+            for flush in (settle_all, *flushers):
+                flush()
         self._signals.release()
 
     def _restore(self, checkpoint: Checkpoint, state: State) -> State:

@@ -32,13 +32,16 @@ class Signals:
     def release(self) -> None:
         """Put the earlier handlers back, and let the pending signals take their course."""
         self._catching = False
-        if threading.current_thread() is threading.main_thread():
+        if main := threading.current_thread() is threading.main_thread():
             for number in list(self._previous):
                 if signal.getsignal(number) == self._handle:  # else a later handler has the place, and may call ours
                     signal.signal(number, self._previous.pop(number))
         pending, self.pending = self.pending, []
         for number in sorted(pending, key=lambda number: number == signal.SIGINT):  # Ctrl-C's exception comes last
-            signal.raise_signal(number)
+            if main and number in self._previous:  # that later handler has seen it, and would only pass it on again
+                self._handle(number, None)
+            else:
+                signal.raise_signal(number)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if self._catching and not (number == signal.SIGINT and number in self.pending):

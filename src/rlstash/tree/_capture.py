@@ -107,6 +107,8 @@ class _Capture:
             name = path[len(above) :].lstrip("/").removeprefix("~/").partition("/")[0]
             obj, name = _owner(obj, name)
             why += f". If it holds no state, leave it out: rlstash.register({type(obj).__name__}, skip=[{name!r}])"
+        around = [adapter_for(type(obj)) for node, obj in self.met.values() if node[0] == "object" and node[2] is None]
+        why += next((each.advice for each in around if hasattr(each, "advice") and "Resumable" not in why), "")
         return UnsupportedState(f"cannot save {show(path)}: {why}")
 
     def scalar(self, value: Any, path: str) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 from rlstash.tree import memory, paths, placement
 from rlstash.tree._capture import capture
 from rlstash.tree.live import Plan
-from rlstash.tree.nodes import Fill, Reader, Snapshot, distrust
+from rlstash.tree.nodes import Fill, Reader, Snapshot, distrust, no_gc
 from rlstash.tree.plan import load_node
 from rlstash.tree.targets import is_code
 
@@ -16,7 +16,8 @@ from rlstash.tree.targets import is_code
 def load(structure: Any, fill: Fill, part: str | None = None) -> Any:
     """Plain data, with NumPy arrays that the caller owns."""
     reader, node = paths.open_part(structure, part)
-    data = load_node(reader, fill, node)
+    with no_gc():
+        data = load_node(reader, fill, node)
     return vars(data) if type(data) is SimpleNamespace and not part else data  # as a dataclass root would be
 
 
@@ -45,7 +46,7 @@ def _restore(reader: Reader, fill: Fill, node: Any, target: Any, path: str, fore
     prepared, copy_budget = False, float(placement.COPY_BUDGET)
     while True:
         plan = Plan(reader, fill, foreign, prepared)
-        with distrust():
+        with distrust(), no_gc():
             result = plan.make(node, target, path, copy_budget)
         prepared = True
         if plan.preparations:  # they change the target, so plan again

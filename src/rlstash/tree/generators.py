@@ -15,6 +15,12 @@ _WORDS = struct.Struct("<625I")
 _BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
 
 
+def _seeds(state: dict[str, Any]) -> Any:
+    if state["pool_size"] > 4096:  # the time to mix it grows with the square
+        raise ValueError("the pool of its SeedSequence is too large")
+    return np.random.SeedSequence(**state)
+
+
 def _bit_generator(name: str) -> Any:
     if name not in _BIT_GENERATORS:
         raise UnsupportedState(f"the bit generator {name!r} is not NumPy's own, so the target must hold one")
@@ -86,7 +92,7 @@ class NumpyRandom(Adapter):
     def set_extra(self, obj: Any, extra: dict[str, Any]) -> None:
         bits = self.bits(obj)
         state = bits.state
-        type(bits).__init__(bits, np.random.SeedSequence(**extra["seeds"]))  # the seeds cannot be assigned
+        type(bits).__init__(bits, _seeds(extra["seeds"]))  # the seeds cannot be assigned
         bits.state = state
 
 
@@ -133,6 +139,6 @@ def adapter_for(cls: type) -> Adapter | None:
     if "numpy.random" not in sys.modules:
         return None
     if cls is np.random.SeedSequence:
-        return Value("numpy.SeedSequence", lambda seeds: seeds.state, lambda state, _: cls(**state))
+        return Value("numpy.SeedSequence", lambda seeds: seeds.state, lambda state, _: _seeds(state))
     kinds = (kind for kind in ("Generator", "RandomState", "BitGenerator") if issubclass(cls, getattr(np.random, kind)))
     return next(map(NumpyRandom, kinds), None)

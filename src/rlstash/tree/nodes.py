@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import sys
 from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -86,6 +87,18 @@ def distrust() -> Iterator[None]:
         raise UnsupportedState("the tree is too deep for this call stack: raise sys.setrecursionlimit") from None
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise CorruptCheckpoint(f"the state tree is malformed ({type(error).__name__}: {error})") from error
+
+
+@contextlib.contextmanager
+def no_gc() -> Iterator[None]:
+    """A walk makes many containers and no garbage. Collections would double its time on a long list of transitions."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def join(path: str, key: Any) -> str:

@@ -67,6 +67,7 @@ def now(value: Any) -> Any:
     return value() if type(value) is Later else value
 
 
+@distrust()  # a stored key may be unhashable
 def as_dict(entries: Entries) -> dict[Any, Any]:
     pairs = ((now(key), now(value)) for key, value in entries)
     return {key: value for key, value in pairs if key is not ABSENT and value is not ABSENT}
@@ -238,10 +239,16 @@ class DataPlan:
         self.claimed[id(target)] = target, path
         return target
 
+    def check_size(self, blob: int, size: int) -> None:
+        """Before much is allocated, read nothing at that offset, which the store refuses if the blob is shorter."""
+        if size > 1 << 28:
+            self.fill([(blob, size, np.empty(0, np.uint8))])
+
     def leaf(self, node: Any, target: Any, path: str, mode: Mode) -> Any:
         if node[0] == "scalar":
             return paths.numpy_scalar(node)
         if node[0] == "bytes":
+            self.check_size(node[1], node[2])
             raw = np.empty(node[2], np.uint8)
             self.fill([(node[1], 0, raw)])
             return raw.tobytes()
@@ -274,6 +281,7 @@ class DataPlan:
         if place is None:
             kind = "numpy" if self.plain else node[4].get("kind", "numpy")
             place = self.places[id(node)] = Place.of(node, NUMPY if kind == "numpy" else adapters.arrays(kind), path)
+            self.check_size(place.blob, place.nbytes)
             grad = None
             if "grad" in node[4] and not self.plain:
                 held = arrays.grad(target) if isinstance(arrays, Arrays) else None
