@@ -13,6 +13,7 @@ os.environ.update(
     MKL_NUM_THREADS="1",
     JAX_PLATFORMS="cpu",
     SDL_VIDEODRIVER="dummy",
+    SDL_NO_SIGNAL_HANDLERS="1",  # once pygame has drawn, forked workers would ignore SIGTERM
     AWS_EC2_METADATA_DISABLED="true",
 )
 

@@ -13,6 +13,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 import rlstash
 from rlstash.gym import Resumable
+from rlstash.gym.frozen import freeze, thaw
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:rlstash")
 gym.register_envs(ale_py)
@@ -27,7 +28,7 @@ class Player:
     def start(self, seed):
         self.env.action_space.seed(seed)
         self.started, self.over = True, False
-        return self.env.reset(seed=seed)[0]
+        return copy.deepcopy(self.env.reset(seed=seed)[0])
 
     def step(self):
         if not self.started:
@@ -66,8 +67,8 @@ def short(name, **kwargs):
     return gym.make(name, **{"max_episode_steps": 30} | kwargs)
 
 
-def usual(env):
-    env = wrappers.NormalizeReward(wrappers.NormalizeObservation(wrappers.RecordEpisodeStatistics(env)))
+def usual(env, key="episode"):
+    env = wrappers.NormalizeReward(wrappers.NormalizeObservation(wrappers.RecordEpisodeStatistics(env, stats_key=key)))
     return wrappers.FrameStackObservation(env, 3)
 
 
@@ -80,7 +81,7 @@ def test_classic_control(name, tmp_path):
 
 @pytest.mark.parametrize("name", ["FrozenLake", "Taxi", "Blackjack", "CliffWalking"])
 def test_toy_text(name, tmp_path):
-    newest = max(key for key, spec in gym.registry.items() if spec.name == name)
+    newest = max(key for key, spec in gym.registry.items() if (spec.namespace, spec.name) == (None, name))
     assert_resumes(lambda: wrappers.RecordEpisodeStatistics(short(newest)), tmp_path)
 
 
@@ -135,7 +136,7 @@ def test_mujoco_with_domain_randomisation_views_and_contacts(tmp_path):
     for _ in range(25):
         player.step()
         other = Player(make())
-        rlstash.gym._set_state(other, rlstash.gym._get_state(player))
+        thaw(other, freeze(player))
         touching += player.env.data.ncon > 0
         np.testing.assert_equal(other.step(), player.step())
     assert touching > 5
@@ -185,7 +186,7 @@ class GlobalNoise(gym.ObservationWrapper):
 )
 def test_async_vector_with_wrappers_outside_resumable(name, options, tmp_path):
     def make():
-        return wrappers.TimeLimit(usual(GlobalNoise(Resumable(gym.make(name)))), 15)
+        return wrappers.TimeLimit(usual(GlobalNoise(Resumable(gym.make(name))), "inner"), 15)
 
     assert_resumes(lambda: normalised(AsyncVectorEnv([make] * 2, context="fork", **options)), tmp_path)
 
@@ -255,7 +256,7 @@ def test_the_held_sticky_action_comes_back():
     for _ in range(80):
         player.step()
     for _ in range(16):
-        rlstash.gym._set_state(other, pickle.loads(pickle.dumps(rlstash.gym._get_state(player))))
+        thaw(other, pickle.loads(pickle.dumps(freeze(player))))
         np.testing.assert_equal([other.step() for _ in range(3)], [player.step() for _ in range(3)])
         other.env.step(2)
 
@@ -265,7 +266,7 @@ def test_resumable_changes_nothing(name):
     bare, wrapped = Player(short(name)), Player(Resumable(short(name)))
     for _ in range(70):
         np.testing.assert_equal(wrapped.step(), bare.step())
-        rlstash.gym._get_state(wrapped)
+        freeze(wrapped)
 
 
 class Body:

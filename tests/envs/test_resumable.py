@@ -145,7 +145,7 @@ def test_a_fresh_episode_follows_on_from_the_stored_observation(tmp_path):
     def train(stop):
         env = gym.wrappers.NormalizeObservation(Resumable(gym.make("BipedalWalker-v3"), method="fresh"))
         env = gym.wrappers.RecordEpisodeStatistics(env)
-        env.update_running_mean = False
+        env.env.update_running_mean = False
         state = SimpleNamespace(env=env, obs=env.reset(seed=0)[0], rows=[])
         with rlstash.Run(tmp_path) as run:
             for _ in run.steps(state, stop):
@@ -160,7 +160,7 @@ def test_a_fresh_episode_follows_on_from_the_stored_observation(tmp_path):
     before, reward, after, terminated, _, length = rows[5]
     assert (reward, terminated, length) == (0.0, False, 6)
     np.testing.assert_array_equal(before, rows[4][2])
-    np.testing.assert_allclose(after, before, atol=0.5)  # the same raw observation, normalised once more
+    np.testing.assert_array_equal(after, before)
     assert not np.array_equal(rows[6][0], rows[0][0])  # the generator went on, so this is not the first episode again
 
 

@@ -67,7 +67,11 @@ class Walked(Adapter):
         return {name: None if self.is_display(name, value) else value for name, value in found.items()}
 
     def assign(self, obj: Any, values: dict[str, Any]) -> None:
-        set_attributes(obj, {name: values[name] for name in values if not self.is_display(name, vars(obj).get(name))})
+        own = vars(obj)
+        kept = {name for name in values if self.is_display(name, own.get(name))}
+        if self.bundled:  # some draw once `hasattr(self, "screen")`
+            kept |= {name for name in DISPLAY - own.keys() if values.get(name) is None}
+        set_attributes(obj, {name: values[name] for name in values if name not in kept})
 
     def info(self, obj: Any) -> Any:
         return None if self.methods else [name for name, value in self.attributes(obj).items() if _is_unmakeable(value)]
@@ -102,7 +106,8 @@ class Walked(Adapter):
 class Env(Walked):
     """While a tape records the environment, that stands in for its attributes."""
 
-    advice = f"If it is a simulator that repeats itself given the same actions: {WRAP}. {FRESH}"
+    # Ends the error when something inside the environment cannot be saved.
+    advice = f". Is it a simulator that repeats itself, given the same actions? {WRAP}. {FRESH}"
 
     def tape(self, obj: Any) -> Any:
         tape = vars(obj).get(TAPE)

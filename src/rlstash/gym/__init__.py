@@ -1,0 +1,5 @@
+"""Exact resume for Gymnasium environments whose state is out of reach: native simulators and worker processes."""
+
+from rlstash.gym.wrapper import Resumable
+
+__all__ = ["Resumable"]
