@@ -22,8 +22,14 @@ from rlstash.gym import Resumable
 from rlstash.sb3 import Resume
 
 gym.register_envs(ale_py)
-SMALL = {"policy_kwargs": {"net_arch": [8]}, "seed": 1}
-OFF_POLICY = SMALL | {"learning_starts": 20, "batch_size": 8, "buffer_size": 64}
+
+
+def small(**options):
+    return {"policy_kwargs": {"net_arch": [8]}, "seed": 1} | options  # anew each time: SB3 writes into the kwargs
+
+
+def off_policy(**options):
+    return small(learning_starts=20, batch_size=8, buffer_size=64) | options
 
 
 def envs(name, count=2, subproc=False, **options):
@@ -32,7 +38,7 @@ def envs(name, count=2, subproc=False, **options):
 
 
 def small_ppo(env=None, **options):
-    return PPO("MlpPolicy", env or envs("CartPole-v1"), **SMALL | {"n_steps": 8, "batch_size": 16} | options)
+    return PPO("MlpPolicy", env or envs("CartPole-v1"), **small(n_steps=8, batch_size=16) | options)
 
 
 class Anneal(callbacks.BaseCallback):
@@ -84,29 +90,29 @@ def a2c(folder):
 def dqn(folder):
     env = vec_env.VecMonitor(vec_env.DummyVecEnv([lambda: gym.make("CartPole-v1")] * 2))
     memory = {"optimize_memory_usage": True, "replay_buffer_kwargs": {"handle_timeout_termination": False}}
-    return DQN("MlpPolicy", env, target_update_interval=14, exploration_fraction=0.9, **memory, **OFF_POLICY), [], 240
+    return DQN("MlpPolicy", env, target_update_interval=14, exploration_fraction=0.9, **memory, **off_policy()), [], 240
 
 
 def sac(folder):
     env = vec_env.VecNormalize(envs("Pendulum-v1", subproc=True, wrapper_class=Gusts))
-    return SAC("MlpPolicy", env, use_sde=True, n_steps=3, train_freq=2, **OFF_POLICY), [], 120
+    return SAC("MlpPolicy", env, use_sde=True, n_steps=3, train_freq=2, **off_policy()), [], 120
 
 
 def td3(folder):
     ou = noise.OrnsteinUhlenbeckActionNoise(np.zeros(1), np.ones(1))
     env = envs("Pendulum-v1", env_kwargs={"max_episode_steps": 13})
-    return TD3("MlpPolicy", env, action_noise=ou, **OFF_POLICY), [], 120
+    return TD3("MlpPolicy", env, action_noise=ou, **off_policy()), [], 120
 
 
 def her(folder):
     buffer = {"replay_buffer_class": HerReplayBuffer, "replay_buffer_kwargs": {"copy_info_dict": True}}
     env = BitFlippingEnv(4, max_steps=5)
-    return DQN("MultiInputPolicy", env, train_freq=(1, "episode"), **buffer, **OFF_POLICY), [], 160
+    return DQN("MultiInputPolicy", env, train_freq=(1, "episode"), **buffer, **off_policy()), [], 160
 
 
 def atari(folder):
     env = env_util.make_atari_env(lambda: Resumable(gym.make("ALE/Breakout-v5", frameskip=1)), 1, seed=1)
-    options = OFF_POLICY | {"policy_kwargs": {"net_arch": [], "features_extractor_kwargs": {"features_dim": 8}}}
+    options = off_policy() | {"policy_kwargs": {"net_arch": [], "features_extractor_kwargs": {"features_dim": 8}}}
     return DQN("CnnPolicy", vec_env.VecFrameStack(env, 4), train_freq=8, **options), [], 120
 
 

@@ -50,7 +50,8 @@ def test_a_job_that_runs_out_of_time_and_is_then_killed_ends_as_an_unbroken_one(
     job.send_signal(signal.SIGUSR1)
     assert job.wait() == 0
     assert (tmp_path / "requests").read_text() == "requeue 2\n"
-    assert seen <= (step := rlstash.open(folder).step) < 3072
+    step = rlstash.open(folder).step
+    assert seen <= step < 3072
 
     job = sbatch("2")
     wait_for_a_save(job, folder, step)

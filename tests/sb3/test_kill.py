@@ -3,11 +3,11 @@
 import json
 import signal
 
-import processes
 import pytest
-import sb3_runs
 
+import processes
 import rlstash
+import sb3_runs
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,6 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from sb3_runs import OFF_POLICY, SETUPS, envs, small_ppo
 from stable_baselines3 import DQN, PPO, SAC
 from stable_baselines3.common import callbacks, vec_env
 from stable_baselines3.common.envs import FakeImageEnv, IdentityEnvMultiBinary, IdentityEnvMultiDiscrete
@@ -15,6 +14,7 @@ from stable_baselines3.common.torch_layers import FlattenExtractor
 import rlstash
 from rlstash.sb3 import Resume, load_policy
 from rlstash.tree import registry
+from sb3_runs import SETUPS, envs, off_policy, small_ppo
 
 
 def both(model, folder, total=0):
@@ -54,9 +54,9 @@ MODELS = {
     "a2c": lambda folder: SETUPS["a2c"](folder)[0],
     "td3": lambda folder: SETUPS["td3"](folder)[0],
     "her": lambda folder: SETUPS["her"](folder)[0],
-    "sac": lambda _: SAC("MlpPolicy", vec_env.VecNormalize(envs("Pendulum-v1")), use_sde=True, **OFF_POLICY),
+    "sac": lambda _: SAC("MlpPolicy", vec_env.VecNormalize(envs("Pendulum-v1")), use_sde=True, **off_policy()),
     "gsde": lambda _: small_ppo(envs("Pendulum-v1"), use_sde=True, policy_kwargs={"activation_fn": torch.nn.ELU}),
-    "cnn": lambda _: DQN("CnnPolicy", FakeImageEnv(screen_height=36, screen_width=40, n_channels=3), **OFF_POLICY),
+    "cnn": lambda _: DQN("CnnPolicy", FakeImageEnv(screen_height=36, screen_width=40, n_channels=3), **off_policy()),
     "multi-discrete": lambda _: small_ppo(envs(lambda: IdentityEnvMultiDiscrete(3))),
     "multi-binary": lambda _: small_ppo(envs(lambda: IdentityEnvMultiBinary(3))),
 }
@@ -103,7 +103,7 @@ def test_stacked_frames_of_a_bare_env_give_what_the_training_env_gives(stack_out
 
 def test_each_checkpoint_has_its_own_normaliser_and_only_the_policy_is_read(tmp_path, monkeypatch):
     env = vec_env.VecNormalize(envs("Pendulum-v1"))
-    model = SAC("MlpPolicy", env, **OFF_POLICY | {"buffer_size": 100_000})
+    model = SAC("MlpPolicy", env, **off_policy() | {"buffer_size": 100_000})
     raw, expected = np.float32([0.5, 0.5, 1]), {}
     with rlstash.Run(tmp_path) as run:
         for total in 16, 32:
@@ -154,7 +154,10 @@ def test_a_class_of_the_users_own_must_be_passed_or_registered(tmp_path, monkeyp
         pass
 
     monkeypatch.setattr(registry, "_registered", {})
-    model, raw = small_ppo(envs("Pendulum-v1"), policy_kwargs={"features_extractor_class": Local}), np.float32([1, 0, 1])
+    model, raw = (
+        small_ppo(envs("Pendulum-v1"), policy_kwargs={"features_extractor_class": Local}),
+        np.float32([1, 0, 1]),
+    )
     sources = both(model, tmp_path)
     for source in sources:
         with pytest.raises(rlstash.UnsupportedState, match=r"Local.*features_extractor_class=\.\.\."):
@@ -179,11 +182,15 @@ def test_a_stored_name_reaches_nothing_beyond_the_known_classes(name, tmp_path):
 def test_layers_that_old_versions_shared(tmp_path):
     model = small_ppo(envs("Pendulum-v1"), policy_kwargs={"net_arch": {"pi": [8, 4], "vf": [8]}})
     weights = {name: x for name, x in model.policy.state_dict().items() if "mlp_extractor.value_net" not in name}
-    old = {k.replace("policy_net.0", "shared_net.0").replace("policy_net.2", "policy_net.0"): weights[k] for k in weights}
+    old = {
+        k.replace("policy_net.0", "shared_net.0").replace("policy_net.2", "policy_net.0"): weights[k] for k in weights
+    }
     torch.save(old, tmp_path / "policy.pth")
     model.policy_kwargs = {"net_arch": [8, {"pi": [4], "vf": []}], "sde_net_arch": None}
     model.save(tmp_path / "model.zip")
-    rewrite(tmp_path / "model.zip", lambda members: members.update({"policy.pth": (tmp_path / "policy.pth").read_bytes()}))
+    rewrite(
+        tmp_path / "model.zip", lambda members: members.update({"policy.pth": (tmp_path / "policy.pth").read_bytes()})
+    )
     raw = np.float32([1, 0, 1])
     assert act(load_policy(tmp_path / "model.zip"), raw) == act(model, raw)
 

@@ -7,7 +7,6 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from sb3_runs import OFF_POLICY, Anneal, digest, envs, small_ppo
 from stable_baselines3 import DQN, PPO, SAC
 from stable_baselines3.common import callbacks, vec_env
 from stable_baselines3.common.logger import Logger
@@ -15,6 +14,7 @@ from stable_baselines3.common.torch_layers import FlattenExtractor
 
 import rlstash
 from rlstash.sb3 import Resume
+from sb3_runs import Anneal, digest, envs, off_policy, small_ppo
 
 pytestmark = pytest.mark.filterwarnings("error:::rlstash")
 
@@ -161,7 +161,7 @@ def test_warm_starts(run, tmp_path):
 
 
 def test_saving_pickling_and_copying_during_training_carry_nothing_of_rlstash(run, tmp_path):
-    model, copies = DQN("MlpPolicy", envs("CartPole-v1"), **OFF_POLICY), []
+    model, copies = DQN("MlpPolicy", envs("CartPole-v1"), **off_policy()), []
     model.set_logger(Logger(None, []))
 
     def save():
@@ -192,7 +192,7 @@ class Noise(gym.Env):
 
 
 def test_a_save_hints_at_the_buffers_new_rows_across_laps_and_outside_edits(run, monkeypatch):
-    model, rings, buffers = DQN("MlpPolicy", Noise(), **OFF_POLICY | {"learning_starts": 10**6}), [], []
+    model, rings, buffers = DQN("MlpPolicy", Noise(), **off_policy() | {"learning_starts": 10**6}), [], []
     save = rlstash.store.writer.Writer.save
 
     def spy(self, step, trees, *args, **kwargs):
@@ -216,7 +216,7 @@ class Normed(FlattenExtractor):
 
 
 def test_check_resume_passes_a_correct_training_with_batch_norm_and_a_monitor():
-    options = OFF_POLICY | {"policy_kwargs": {"net_arch": [4], "features_extractor_class": Normed}}
+    options = off_policy() | {"policy_kwargs": {"net_arch": [4], "features_extractor_class": Normed}}
 
     def train(run):
         env = envs("Pendulum-v1", env_kwargs={"max_episode_steps": 5})

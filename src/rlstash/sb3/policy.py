@@ -91,10 +91,7 @@ def load_policy(
             raise
         except Exception as error:
             raise StateMismatch(f"building its policy raised {error!r}. Override the argument by keyword.") from error
-        for name in policy.state_dict().keys() - weights.keys():  # SB3 before 1.7 had one name for the extractor
-            if (former := re.sub(r"^(pi|vf)_", "", name)) in weights:
-                weights[name] = weights[former]
-        tree.restore_plain(weights, policy)
+        tree.restore_plain(_tie(weights, policy), policy)
         policy.to(device).set_training_mode(False)
         if stored.get("use_sde"):
             getattr(policy, "actor", policy).reset_noise()
@@ -107,6 +104,16 @@ def _part(checkpoint: Checkpoint, name: str) -> Any:
         return checkpoint.load(name)
     except KeyError:
         return None
+
+
+def _tie(weights: dict[str, Any], policy: Any) -> dict[str, Any]:
+    """A shared extractor goes by three names. A zip has it under each of them, or before SB3 1.7 under the first."""
+    first: dict[int, str] = {}
+    for name, tensor in policy.state_dict(keep_vars=True).items():
+        shared = weights.get(first.setdefault(id(tensor), name))
+        if shared is not None and np.array_equal(weights.get(name, shared), shared):
+            weights[name] = shared
+    return weights
 
 
 def _unshare(weights: dict[str, Any]) -> dict[str, list[int]]:

@@ -27,7 +27,7 @@ from rlstash.run.loop import Schedule
 from rlstash.run.run import WarmStart
 from rlstash.sb3 import recipe, workers
 from rlstash.tree.adapters.stable_baselines3 import Hook, RowCount, hook, without_hooks
-from rlstash.tree.registry import adapter_for
+from rlstash.tree.registry import adapter_for, register
 
 _SCALAR = type(None) | int | float | str | PurePath | np.generic
 # Of the model's attributes: stored under another name, views of the policy's tensors, or empty between rollouts.
@@ -40,6 +40,10 @@ class _Call(NamedTuple):
     url: str
     total: int
     earlier: dict[int, int]  # total: where it ended, for the calls that this one continues
+
+
+class Callbacks:
+    """The other callbacks, by name. It is no dict, so that a resume can skip those that the script has dropped."""
 
 
 _calls: weakref.WeakKeyDictionary[Any, _Call] = weakref.WeakKeyDictionary()
@@ -191,7 +195,9 @@ class Resume(BaseCallback):  # type: ignore[misc]
         self._earlier = {}
         state, mine = self._state(), self._siblings().keys()
         stored = notes.get("callbacks", mine)
-        state["callbacks"] |= {name: _members for name in stored if name not in mine}  # nothing is restored into code
+        if changed := sorted(set(stored) ^ mine):
+            state["callbacks"] = register(type("Callbacks", (), {}), skip=changed)()
+            vars(state["callbacks"]).update(self._siblings())
         if callable(warm_start) and not sources.is_source(warm_start):
             state, start = self._run.resume(state, warm_start=lambda state: (warm_start(state), state)[1])
         else:
@@ -199,7 +205,7 @@ class Resume(BaseCallback):  # type: ignore[misc]
         self._stored = self._run._own_step
         if not start:
             return
-        if changed := sorted(set(stored) ^ mine):
+        if changed:
             warnings.warn(
                 f"The callbacks differ from those at step {start - 1} of {self._run!r}, by {', '.join(changed)}. "
                 "New ones start afresh, and the state of missing ones is dropped.",
@@ -213,7 +219,8 @@ class Resume(BaseCallback):  # type: ignore[misc]
         self.model._total_timesteps = self.locals["total_timesteps"]
 
     def _state(self) -> dict[str, Any]:
-        model, siblings = self.model, self._siblings()
+        model, siblings = self.model, Callbacks()
+        vars(siblings).update(self._siblings())
         parts = {id(module) for module in model.policy.modules()}
         attributes = {
             name: value
@@ -230,7 +237,7 @@ class Resume(BaseCallback):  # type: ignore[misc]
             "replay_buffer": getattr(model, "replay_buffer", None),
             "env": model.env,
             "callbacks": siblings,
-            "learn": {"callbacks": list(siblings), "settings": sorted(settings), "earlier": self._earlier},
+            "learn": {"callbacks": list(vars(siblings)), "settings": sorted(settings), "earlier": self._earlier},
         }
 
     def _siblings(self) -> dict[str, Any]:
@@ -251,7 +258,7 @@ class Resume(BaseCallback):  # type: ignore[misc]
             if id(obj) not in seen:
                 seen.add(id(obj))
                 for name, value in adapter_for(type(obj)).get(obj).items():
-                    if isinstance(value, _SCALAR):
+                    if isinstance(value, _SCALAR) and name != "_num_timesteps_at_start":
                         yield f"{path}/{name}", obj, name, value
                     elif isinstance(value, BaseCallback):
                         todo += [(f"{path}/{name}/{index}", each) for index, each in enumerate(_members(value))]
