@@ -147,7 +147,7 @@ def test_what_lingers_in_the_process_hides_no_fault():
             state["x"] += LINGERING.count
             run.save(step, state)
 
-    with pytest.raises(rlstash.StateMismatch, match="from step 0.* at step 1, in 'x': 3 against 7"):
+    with pytest.raises(rlstash.StateMismatch, match=r"from step 0.* at step 1, in 'x': 3 against 7"):
         rlstash.check_resume(train)
 
 
@@ -178,7 +178,7 @@ def test_a_variable_that_only_reaches_the_metrics_is_a_warning():
     def train(run):
         total = 0
         for _ in run.steps({}, 3, every=1):
-            total += 1
+            total += 2
             run.record({"total": total, "seconds": time.perf_counter()})
 
     with pytest.warns(UserWarning, match=r"metrics \['total'\]"):

@@ -34,18 +34,20 @@ class _Difference(NamedTuple):
 
 
 class _Trial(Run):
-    """A run that can look at its caller's variables, after the resume and at the saves of chosen steps."""
+    """A run that can look at its caller's variables, around the resume and at the saves of chosen steps."""
 
     def __init__(self, location: Path, watched: Iterable[int], after_resume: Callable[[], None]) -> None:
         super().__init__(location)
         self._watched, self._after_resume = set(watched), after_resume
-        self._seen: dict[int | None, leftovers.Variables] = {}
+        self._seen: dict[int | str, leftovers.Variables] = {}
         self._resumed = False
 
     def resume(self, state: State, *, warm_start: WarmStart = None) -> tuple[State, int]:
+        if watching := self._watched and not self._resumed:
+            self._seen["new"] = leftovers.variables(state, _Check.call.__code__)
         state, start = super().resume(state, warm_start=warm_start)
-        if self._watched and not self._resumed:
-            self._seen[None] = leftovers.variables(state, _Check.call.__code__)
+        if watching:
+            self._seen["resumed"] = leftovers.variables(state, _Check.call.__code__)
             self._after_resume()
         self._resumed = True
         return state, start

@@ -39,6 +39,7 @@ def variables(state: Any, outermost: CodeType) -> Variables:
         if str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES:
             named |= _globals(frame.f_code, frame.f_globals) | dict(frame.f_locals)
         frame = frame.f_back
+    named.pop("_", None)
     inside, found = {id(value): value for _, value in _reach([("", state)])}, {}
     for path, value in _reach(named.items()):
         generator = _is_generator(path, value)
@@ -47,15 +48,15 @@ def variables(state: Any, outermost: CodeType) -> Variables:
     return found
 
 
-def explain(whole: dict[int | None, Variables], broken: dict[int | None, Variables], start: int, step: int) -> str:
-    """Both are by step, with None for the time just after the resume. The `broken` run went on from `start`."""
-    saved, later, fresh = whole[start], whole[step], broken.get(None, {})
+def explain(whole: dict[int | str, Variables], broken: dict[int | str, Variables], start: int, step: int) -> str:
+    """Both are by step, with "new" and "resumed" for either side of the resume. `broken` went on from `start`."""
+    saved, later, fresh = whole[start], whole[step], broken.get("resumed", {})
     lost = []
     for name, end in later.items():
         differs = _differ(end, broken.get(step, {}).get(name))
-        if name in fresh:  # the resume left it as a new run has it
-            untouched = not _differ(fresh[name], whole[None].get(name)) and _differ(fresh[name], saved.get(name))
-            if untouched and (differs or not end.is_generator):
+        if name in fresh:
+            steady = not _differ(whole["new"].get(name), broken["new"].get(name))  # unlike a clock reading
+            if steady and _differ(fresh[name], saved.get(name)) and (differs or not end.is_generator):
                 lost.append(name)
         elif differs and not end.in_state and _differ(end, saved.get(name)):  # made after the resume, or a temporary
             lost.append(name)

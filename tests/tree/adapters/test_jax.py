@@ -11,10 +11,10 @@ import pytest
 from flax import linen, nnx, serialization, struct
 from flax.core import freeze
 from flax.training.train_state import TrainState
-from tree_helpers import Stored, again
 
 from rlstash import tree
 from rlstash.errors import StateMismatch, UnsupportedState
+from tree_helpers import Stored, again
 
 
 def numbers(pytree):
