@@ -158,8 +158,8 @@ def test_beside_a_live_writer(cli, live):
     seen = set()
     while len(seen) < 6:
         assert live.poll() is None
-        for destination in "copy", f"fresh-{len(seen)}":
-            cli("cp", "run", destination)
+        for source, destination in ("run", "copy"), ("run@latest", "latest"):
+            cli("cp", source, destination)
             for checkpoint in rlstash.checkpoints(destination):
                 assert_is(checkpoint.load(), checkpoint.step)
         seen.add(rlstash.open("copy").step)

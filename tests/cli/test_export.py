@@ -7,7 +7,7 @@ import pytest
 import safetensors.numpy
 
 import rlstash
-from runs import files, flip, place_of, write
+from runs import files, flip, place_of, state_at, write
 
 
 def save(state):
@@ -71,6 +71,23 @@ def test_what_a_format_cannot_hold_is_announced(cli):
 def test_a_name_that_a_format_cannot_hold(cli, key):
     save({key: np.ones(1)})
     assert "cannot hold the name" in cli.error("export", "run", "w.safetensors")
+
+
+def test_a_live_run_does_not_collect_what_is_being_exported(cli, monkeypatch):
+    def slowly(checkpoint, part):
+        for step in 2, 3:
+            run.save(step, state_at(step))
+            run.flush()
+        return arrays(checkpoint, part)
+
+    arrays = rlstash.Checkpoint.arrays
+    monkeypatch.setattr(rlstash.Checkpoint, "arrays", slowly)
+    with rlstash.Run("run", keep=rlstash.Keep(last=1)) as run:
+        run.save(1, state_at(1))
+        run.flush()
+        cli("export", "run", "w.npz")
+    np.testing.assert_array_equal(np.load("w.npz")["weights"], state_at(1)["weights"])
+    assert cli.json("gc", "run")["steps"] == [1]
 
 
 def test_a_failure_leaves_every_file_as_it_was(cli, monkeypatch):

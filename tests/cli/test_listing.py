@@ -123,7 +123,7 @@ def test_another_tools_file_is_known_by_its_content(cli):
 
 
 @pytest.mark.parametrize("command", ["ls", "show", "verify", "gc --dry-run", "report -o -"])
-def test_looking_writes_nothing(cli, league, command):
+def test_looking_leaves_no_trace(cli, league, command):
     write("run", [1, 2])
     league()
     before = files(".")

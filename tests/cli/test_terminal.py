@@ -122,7 +122,9 @@ def test_a_narrow_terminal_gets_blocks_and_a_pipe_whole_rows(cli, monkeypatch):
     assert len(cli("ls", "run").rows) == 2
 
 
-@pytest.mark.parametrize(("words", "label"), [("cp run copy", "Copying"), ("verify run", "Verifying")])
+@pytest.mark.parametrize(
+    ("words", "label"), [("cp run copy", "Copying"), ("verify run", "Verifying"), ("diff run run", "Comparing")]
+)
 def test_progress_shows_only_on_a_terminal(cli, words, label):
     write("run", [1, 2])
     screen = on_a_terminal(*words.split(), columns=80)

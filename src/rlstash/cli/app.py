@@ -80,7 +80,8 @@ def show(
     json: Json = False,
 ) -> None:
     """Show one checkpoint: its tree, config, versions and parent."""
-    listing.show(places.checkpoint(source), part, everything, json)
+    with places.held(source) as checkpoint:
+        listing.show(checkpoint, part, everything, json)
 
 
 @app.command()
@@ -96,7 +97,8 @@ def diff(
     if part and len(part) > 2:
         raise typer.BadParameter("give it once or twice", param_hint="--part")
     first, second = (part[0], part[-1]) if part else (None, None)
-    raise typer.Exit(diff(places.checkpoint(old), first, places.checkpoint(new), second, json))
+    with places.held(old) as one, places.held(new) as other:
+        raise typer.Exit(diff(one, first, other, second, json))
 
 
 @app.command()
@@ -149,7 +151,8 @@ def export(
 
     if not (chosen := format or export.format_of(file)):
         raise typer.BadParameter("end its name in .safetensors, .npz, .pt or .pth, or give --format", param_hint="FILE")
-    export.export(places.checkpoint(source), part, file, chosen)
+    with places.held(source) as checkpoint:
+        export.export(checkpoint, part, file, chosen)
 
 
 @app.command()

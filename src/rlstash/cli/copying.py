@@ -2,8 +2,8 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import msgspec
@@ -16,9 +16,9 @@ from rlstash.cli import places
 from rlstash.errors import CheckpointNotFound, CorruptCheckpoint, WriterConflict
 from rlstash.run.context import capture_config
 from rlstash.storage import Folder, Location, Storage, locate
-from rlstash.store import mark, pins, reader, retention
+from rlstash.store import mark, reader, retention
 from rlstash.store.format import Base, Id, Keep, whole_number
-from rlstash.store.history import File, History, file
+from rlstash.store.history import History, file
 from rlstash.store.writer import Notes, Writer
 
 Progress = Callable[[int, int], None]
@@ -51,7 +51,9 @@ def copy(
         elif whole_run and step is None:
             _copy_run(first._storage, target, progress)
         else:
-            _copy_one(first, target, step, progress)
+            with places.held(found) as one:
+                assert isinstance(one, RunCheckpoint)
+                _copy_one(one, target, step, progress)
         return target.copied
 
 
@@ -124,7 +126,7 @@ def _copy_run(storage: Storage, target: _Target, progress: Progress) -> None:
         meter = _Meter(progress, sum(sizes))
         passing = [each for each in todo if not {"all", "every", "tagged"}.intersection(why[each.id])]
         collected = not history.current
-        with _holding(storage, [] if history.finished else passing[-_HOLDS:]):
+        with places.holding(storage, [] if history.finished else passing[-_HOLDS:]):
             for each, size in zip(todo, sizes, strict=True):
                 try:
                     _copy_stored(RunCheckpoint(storage, each, history), target, each.number, meter)
@@ -150,8 +152,7 @@ def _copy_one(checkpoint: RunCheckpoint, target: _Target, step: int | None, prog
         return _copy_pins(checkpoint, twin)
     target.check_room(step, checkpoint._where, related=_reached(history, target) is not None)
     target.keep = None if target.present else history.start[1].keep
-    with _holding(checkpoint._storage, [] if history.finished else [checkpoint._manifest]):
-        _copy_stored(checkpoint, target, step, _Meter(progress, checkpoint._head.total_bytes))
+    _copy_stored(checkpoint, target, step, _Meter(progress, checkpoint._head.total_bytes))
 
 
 def _copy_files(checkpoints: list[Checkpoint], target: _Target, step: int | None, progress: Progress) -> None:
@@ -240,17 +241,6 @@ def _led_here(history: History, id: Id) -> bool:
             earlier = history.read(file((last[0], 0), "base"), Base).lineage
             last = max((each for each in earlier if each[0] < last[0]), default=(0, 0))
     return last[0] == id[0] and last[1] >= id[1]
-
-
-@contextmanager
-def _holding(storage: Storage, manifests: list[File]) -> Iterator[None]:
-    with ExitStack() as stack:
-        with warnings.catch_warnings(action="ignore"):  # without write access there is no hold, and a copy copes
-            for manifest in reversed(manifests):
-                lease = pins.Lease(storage, None)
-                stack.callback(lease.close)
-                lease.move(manifest.id)
-        yield
 
 
 class _Meter:

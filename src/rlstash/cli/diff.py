@@ -1,7 +1,7 @@
 """`diff`: two states, leaf by leaf and bit for bit."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,8 @@ class _Side:
 
     def __init__(self, checkpoint: Checkpoint, part: str | None) -> None:
         self._unread: dict[int, tuple[int, np.ndarray]] = {}  # by address
+        self.heard: Callable[[int], None] = lambda done: None  # of the elements yielded so far
+        self._done = 0
         if isinstance(checkpoint, TreeCheckpoint):
             structure, self._fill = checkpoint._open()
             self._arrays = {each.blob for each in checkpoint._outline(part) if each.kind != "bytes"}
@@ -53,6 +55,8 @@ class _Side:
             block = flat[start : start + _BLOCK]
             if blob is not None:
                 self._fill([(blob, start * array.itemsize, block := np.empty_like(block))])
+            self._done += block.size
+            self.heard(self._done)
             yield block
 
 
@@ -61,8 +65,9 @@ def diff(one: Checkpoint, one_part: str | None, other: Checkpoint, other_part: s
     with output.progress("Comparing") as progress:
         old, new = _Side(one, one_part), _Side(other, other_part)
         every = old.leaves | new.leaves
-        for done, path in enumerate(every):
-            progress(done, len(every))
+        total = sum(each.size for each in old.leaves.values() if isinstance(each, np.ndarray))
+        old.heard = lambda done: progress(done, total)
+        for path in every:
             changes = list(_changes(path, old, new))
             found += changes
             same += not changes
@@ -115,7 +120,8 @@ def _measure(old: Iterator[np.ndarray], new: Iterator[np.ndarray]) -> dict[str, 
             unequal = np.array([repr(a) != repr(b) for a, b in zip(one.tolist(), other.tolist(), strict=True)])
         differing += int(np.count_nonzero(unequal))
         if numeric:
-            wide = complex if "c" in (one.dtype.kind, other.dtype.kind) else float
+            real = np.float32 if one.itemsize == other.itemsize == 1 else float  # enough for frames, and quicker
+            wide = complex if "c" in (one.dtype.kind, other.dtype.kind) else real
             with np.errstate(all="ignore"):
                 before = one.astype(wide)
                 delta = np.abs(other[unequal].astype(wide) - before[unequal])

@@ -43,7 +43,8 @@ def mixtures(pool: Pool) -> tuple[list[dict[str, float]] | None, str | None]:
 
 
 def overview(pool: Pool, json: bool) -> None:
-    rated, (mixture, why_not), table = standings(pool), mixtures(pool), pool.payoffs()
+    with output.progress("Rating"):
+        rated, (mixture, why_not), table = standings(pool), mixtures(pool), pool.payoffs()
     if json:
         ratings = {row["name"]: row["rating"] for row in rated}
         found = {"members": _members(pool), "ratings": ratings, "payoffs": _payoffs(table)}
@@ -77,7 +78,8 @@ def members(pool: Pool, json: bool) -> None:
 
 
 def ratings(pool: Pool, json: bool) -> None:
-    rows = standings(pool)
+    with output.progress("Rating"):
+        rows = standings(pool)
     output.as_json({row["name"]: row["rating"] for row in rows}) if json else _print_standings(pool, rows)
 
 
@@ -86,7 +88,9 @@ def payoffs(pool: Pool, json: bool) -> None:
 
 
 def nash(pool: Pool, json: bool) -> None:
-    output.as_json(pool.nash()) if json else _print_nash(pool.nash())
+    with output.progress("Solving"):
+        mixture = pool.nash()
+    output.as_json(mixture) if json else _print_nash(mixture)
 
 
 def import_table(table: str, location: str, policies: str | None) -> None:
