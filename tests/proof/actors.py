@@ -20,7 +20,7 @@ class Actor:
     def __init__(self, caching):
         self.busy = self.killed = False
         self.cache = {}
-        self._caching, self._random = caching, Random(0)
+        self.caching, self._random = caching, Random(0)
         self._go, self._stopped = threading.Semaphore(0), threading.Semaphore(0)
 
     def start(self, task):
@@ -56,7 +56,7 @@ class Actor:
                 del self.cache[key]
         if call not in ("list", "stat"):
             return do()
-        if (call, path) not in self.cache or not self._caching:
+        if (call, path) not in self.cache or not self.caching:
             try:
                 self.cache[call, path] = self._list(path, do) if call == "list" else do()
             except FileNotFoundError:

@@ -5,9 +5,9 @@ from random import Random
 
 import numpy as np
 import pytest
-from proof.disk import SOAK, Disk, mounted
 
 import rlstash
+from proof.disk import SOAK, Disk, mounted
 from rlstash.pool import roster, upkeep
 from rlstash.storage import Folder
 from rlstash.store.history import History

@@ -5,10 +5,10 @@ import itertools
 from random import Random
 
 import pytest
-from proof.disk import SOAK, WRITES, Disk, directly, mounted
-from proof.model import User, check_pool, check_run, check_stored, emptied, state, write_source
 
 import rlstash
+from proof.disk import SOAK, WRITES, Disk, directly, mounted
+from proof.model import User, check_pool, check_run, check_stored, emptied, state, write_source
 
 STRIDE = 1 if SOAK else 11  # a prime, so that the sample does not fall in step with the five calls that make a file
 

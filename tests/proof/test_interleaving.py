@@ -1,4 +1,4 @@
-"""Writers, followers, scorers and `gc` on one run, interleaved at system calls, against a model of what each is owed."""
+"""Writers, followers, scorers and `gc` on one run, interleaved at system calls, against a model of their dues."""
 
 import itertools
 import os
@@ -12,11 +12,11 @@ import pytest
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
+
+import rlstash
 from proof import actors
 from proof.disk import SOAK, Disk, directly, mounted
 from proof.model import check_run, open_run, resume, state, whole
-
-import rlstash
 from rlstash.checkpoint import RunCheckpoint
 from rlstash.storage import Folder
 from rlstash.store.collection import gc
@@ -58,18 +58,20 @@ class Machine(RuleBasedStateMachine):
         """Give an actor a turn: at the task that it is in the middle of, or else at this one."""
         actor = self.actors[name]
         if not actor.busy:
-            actor.start(partial(self.tolerantly, actor, task))
+            actor.start(partial(self.tolerantly, name, task))
         actor.advance(stop)
         seen["turns"] += 1
         seen["turns that stopped in mid-call"] += actor.busy
         self.look()
 
-    def tolerantly(self, actor, task):
+    def tolerantly(self, name, task):
         with suppress(rlstash.CheckpointNotFound, rlstash.WriterConflict):
             try:
                 task()
             except rlstash.StorageError:
-                if not actor.killed:
+                # A successor clears half-written packs, and a cache may hide its claim from their writer.
+                actor, run = self.actors[name], self.runs.get(name)
+                if not actor.killed and not (actor.caching and run and run._writer.epoch < self.history.epoch):
                     raise
 
     def look(self):

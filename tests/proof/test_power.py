@@ -5,11 +5,11 @@ import traceback
 from random import Random
 
 import pytest
+
+import rlstash
 from proof import power
 from proof.disk import SOAK, Disk, dead, directly, kind, mounted
 from proof.model import User, check_pool, check_run, emptied, write_source
-
-import rlstash
 
 
 class Unlucky(User):

@@ -1,0 +1,176 @@
+"""Fuzz what rlstash reads of its own files: python tests/fuzz/manifests.py SECONDS [libFuzzer's options]
+
+An input's first byte chooses a file of a small run or pool, and the rest is its new payload. The checksum is repaired,
+so that the payload reaches the parsers and the tree decoder. Reading must then give data or an rlstash error, within
+the caps on time and memory, and import nothing. It needs atheris; tests/proof/test_damage.py runs it blind, without.
+"""
+
+import contextlib
+import copy
+import datetime
+import decimal
+import enum
+import random
+import resource
+import sys
+import tempfile
+import uuid
+import warnings
+import zoneinfo
+from collections import Counter, defaultdict, deque, namedtuple
+from fractions import Fraction
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import zstandard
+
+with contextlib.ExitStack() as _stack:
+    if __name__ == "__main__":
+        import atheris
+
+        _stack.enter_context(atheris.instrument_imports(include=["rlstash"], enable_loader_override=False))
+    import rlstash
+    from rlstash.pool import upkeep
+    from rlstash.storage import Folder
+    from rlstash.store import format
+    from rlstash.store.collection import gc
+    from rlstash.store.history import History
+    from rlstash.store.verify import verify
+
+MEMORY_MB, INPUT_SECONDS = 1024, 20
+MAY_IMPORT = ("rlstash", "numpy", "ml_dtypes", "encodings", "tzdata")  # which rlstash names, and no file does
+NUMBERS = [-(2**63), -1, 0, 1, 2, 255, 2**20 + 1, 2**31, 2**40, 2**63 - 1, 2**64 - 1, float("nan"), float("inf")]
+OTHERS = [None, True, "", "\0", "../x", "this:s", "|O", "<U999999999", b"", b"\xff", [], {}, ["shared", 0]]
+
+Step = namedtuple("Step", "obs reward")
+Phase = enum.Enum("Phase", "WARM TRAIN")
+
+
+class Buffer:
+    def __init__(self):
+        self.rows, self.owner = np.arange(3000), self
+        self.recent = self.rows[10:20]
+
+
+def state():
+    return {
+        "arrays": [np.ones((2, 3), "f4").T, np.zeros(2, "i2,f8"), np.array([1, "a"], object), np.int8(3)],
+        "buffer": Buffer(),
+        "long": b"ab" * 10_000,
+        "rng": (np.random.default_rng(0), random.Random(0)),
+        "kinds": (Step(1, 2.0), Phase.WARM, {1j, 2**70}, deque([1], 4), Counter("a"), defaultdict(list), {(1, 2): 3}),
+        "values": [Path("a"), range(3), Fraction(1, 3), decimal.Decimal(1), uuid.UUID(int=1), datetime.date.min],
+        "more": [datetime.datetime(2020, 1, 1), bytearray(3), np.dtype("f2"), len],
+    }
+
+
+class Target:
+    """A run and a pool in `folder`, and the payloads of their files."""
+
+    def __init__(self, folder):
+        self.run, self.pool = Path(folder, "run"), Path(folder, "pool")
+        keep = rlstash.Keep(best=1, by="return", every=2, unscored=1)
+        with rlstash.Run(self.run, keep=keep, config={"rate": 0.1}, global_rng=False) as run:
+            run.save(1, state(), metrics={"loss": 1.0})
+        rlstash.open(self.run).record({"return": 1.0})
+        rlstash.open(self.run).tag("tag")
+        with rlstash.Pool(self.pool) as pool:
+            pool.add({"w": np.ones(3)}, name="a", meta={"seed": np.arange(2)})
+            pool.record(["a", "learner"], [1, -1], match_id=1)
+
+        [manifest] = self.run.glob("control/*.manifest")
+        self.places = [(manifest, 1)] * 8  # the body holds the most, so it is chosen the most
+        for pattern in ("*/*.manifest", "*/*.base", "*/*.score", "*/*.tag"):
+            self.places += [(file, 0) for file in self.run.glob(pattern)]
+        for pattern in ("players", "members/*", "results/*", "packs/*.policy"):
+            self.places += [(file, 0) for file in self.pool.glob(pattern)]
+        self.seeds = [bytes([index]) + _payloads(file)[frame] for index, (file, frame) in enumerate(self.places)]
+        self.target = state()
+        with contextlib.suppress(KeyError):
+            zoneinfo.ZoneInfo("nowhere")  # its first search imports parts of the standard library
+        for seed in self.seeds:
+            assert self.read(seed) == 0, "A sound file must raise nothing."
+
+    def read(self, data):
+        """Read with one payload replaced, and return how many calls raised an rlstash error."""
+        file, frame = self.places[data[0] % len(self.places)]
+        original, payloads = file.read_bytes(), _payloads(file)
+        payloads[frame] = data[1:]
+        file.write_bytes(b"".join(map(format._frame, [payloads[0], *map(zstandard.compress, payloads[1:])])))
+        errors, modules = 0, set(sys.modules)
+        try:
+            for call in self._pool_calls() if self.pool in file.parents else self._run_calls():
+                try:
+                    with warnings.catch_warnings(action="ignore"):
+                        call()
+                except rlstash.Error:
+                    errors += 1
+        finally:
+            file.write_bytes(original)
+        imported = [name for name in sys.modules.keys() - modules if not name.startswith(MAY_IMPORT)]
+        assert not imported, imported
+        return errors
+
+    def _run_calls(self):
+        storage, [checkpoint] = Folder(str(self.run)), rlstash.checkpoints(self.run) or [None]
+        yield lambda: (rlstash.open(self.run, "best").metrics, rlstash.open(self.run, "tag").config)
+        yield lambda: (verify(History(storage)), gc(storage, dry_run=True))
+        if checkpoint:
+            yield checkpoint.arrays
+            yield lambda: checkpoint.load("buffer/rows")
+            yield checkpoint._outline
+            yield lambda: checkpoint.restore(copy.deepcopy(self.target))
+
+    def _pool_calls(self):
+        pool = rlstash.Pool(self.pool)
+        yield lambda: upkeep.verify(pool)
+        yield lambda: [(each.meta, rlstash.open(each).config) for each in pool]
+        yield lambda: [rlstash.open(each).load() for each in pool]
+        yield lambda: (pool.payoffs().mean, pool.sample("pfsp", against="learner", rng=0))
+
+
+def _payloads(file):
+    data = file.read_bytes()
+    size = format._frame_size(data)
+    first, *rest = (format._payload(frame, "") for frame in (data[:size], data[size:]) if frame)
+    return [first, *map(zstandard.decompress, rest)]
+
+
+def edit(data, rng):
+    """Change one value of the payload, which stays valid MessagePack."""
+    places = [([msgspec.msgpack.decode(data[1:])], 0)]
+    for holder, key in places:
+        if isinstance(value := holder[key], dict | list):
+            places += [(value, inner) for inner in (value if isinstance(value, dict) else range(len(value)))]
+    (holder, key), (other, place) = rng.choice(places), rng.choice(places)
+    if rng.random() < 0.1 and holder is not places[0][0]:
+        del holder[key]
+    else:
+        fitting = NUMBERS if isinstance(holder[key], int | float) else OTHERS
+        holder[key] = copy.deepcopy(rng.choice([rng.choice(fitting), rng.choice(NUMBERS + OTHERS), other[place]]))
+    return data[:1] + msgspec.msgpack.encode(places[0][0][0])
+
+
+def main(seconds, *options):
+    def mutate(data, limit, seed):
+        with contextlib.suppress(msgspec.MsgspecError, ValueError, TypeError, RecursionError):
+            if seed % 4:
+                return edit(data, random.Random(seed))[:limit]
+        return atheris.Mutate(data, limit)
+
+    with tempfile.TemporaryDirectory() as folder:
+        target, corpus = Target(folder), Path(folder, "corpus")
+        corpus.mkdir()
+        for index, seed in enumerate(target.seeds):
+            (corpus / str(index)).write_bytes(seed)
+        resource.setrlimit(resource.RLIMIT_DATA, (2 * MEMORY_MB << 20,) * 2)  # stops even memory that is never touched
+        caps = [f"-max_total_time={int(seconds)}", f"-timeout={INPUT_SECONDS}", f"-rss_limit_mb={MEMORY_MB}"]
+        quiet = ["-seed=1", "-verbosity=0", "-print_final_stats=1", f"-artifact_prefix={tempfile.gettempdir()}/"]
+        arguments = [sys.argv[0], str(corpus), *caps, *quiet, *options]
+        atheris.Setup(arguments, lambda data: data and target.read(data), custom_mutator=mutate)
+        atheris.Fuzz()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:] or [60])

@@ -1,0 +1,58 @@
+"""The manifest fuzzer's checks, on seeded edits and on what it has found."""
+
+from random import Random
+
+import msgspec
+import pytest
+
+from fuzz.manifests import Target, edit
+
+
+@pytest.fixture(scope="module")
+def target(tmp_path_factory):
+    return Target(tmp_path_factory.mktemp("fuzz"))
+
+
+def test_any_edit_behind_a_valid_checksum_gives_data_or_an_rlstash_error(target):
+    random = Random(0)
+    errors = [target.read(edit(random.choice(target.seeds), random)) for _ in range(300)]
+    assert 0 < errors.count(0) < len(errors)
+
+
+def root(node, tree="state"):
+    return lambda body: body["trees"][tree]["structure"].update(root=node)
+
+
+def large_seed_pool(body):
+    nodes = [body["trees"]["state"]["structure"]["root"]]
+    for node in nodes:
+        if node[:1] == ["dict"] and "pool_size" in node[3]:
+            node[2][node[3].index("pool_size")] = 2**40
+        nodes += [each for each in node if isinstance(each, list)]
+
+
+def unhashable_key(body):
+    values = body["trees"]["state"]["structure"]["root"][2]
+    values[-1] = ["dict", None, [1], [["list", None, []]]]
+
+
+FINDINGS = {
+    "a huge array": (".manifest", root(["array", 0, "|u1", [2**40], {}])),
+    "huge bytes": (".manifest", root(["bytes", 0, 2**40])),
+    "a huge pool of seeds": (".manifest", large_seed_pool),
+    "an unhashable key": (".manifest", unhashable_key),
+    "a config that is no dict": (".manifest", root("text", "config")),
+    "a member's name that is no text": ("00000000", lambda entry: entry.update(name=b"\xff")),
+    "meta that is no dict": ("00000000", lambda entry: entry["meta"][0].update(root=1)),
+    "meta without its blobs": ("00000000", lambda entry: entry["meta"][1].clear()),
+    "a structure that is no MessagePack": (".policy", lambda policy: policy.update(structure=b"\xc1")),
+    "a policy without its blobs": (".policy", lambda policy: policy["contents"]["blobs"].clear()),
+}
+
+
+@pytest.mark.parametrize("finding", FINDINGS)
+def test_a_finding_is_an_rlstash_error(target, finding):
+    ending, change = FINDINGS[finding]
+    seed = next(seed for seed in target.seeds if target.places[seed[0]][0].name.endswith(ending))
+    change(payload := msgspec.msgpack.decode(seed[1:]))
+    assert target.read(seed[:1] + msgspec.msgpack.encode(payload)) > 0
