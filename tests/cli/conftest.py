@@ -81,9 +81,10 @@ def browser(tmp_path_factory):
     home, options = tmp_path_factory.mktemp("chromium"), webdriver.ChromeOptions()
     options.binary_location = chromium
     options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
+    # Not the older ~NOTFOUND, with which Chromium still checks for a route to a public IPv6 address.
     for flag in (
         *("headless=new", "no-sandbox", "disable-gpu", "disable-dev-shm-usage", "window-size=1200,900"),
-        *("host-resolver-rules=MAP * ~NOTFOUND", "no-proxy-server", "remote-debugging-pipe"),
+        *("host-resolver-rules=MAP * ^NOTFOUND", "no-proxy-server", "remote-debugging-pipe"),
         *("disable-background-networking", "disable-component-update", "disable-sync", "disable-extensions"),
         f"user-data-dir={home / 'profile'}",
     ):
