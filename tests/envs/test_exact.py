@@ -19,6 +19,11 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning:rlstash")
 gym.register_envs(ale_py)
 
 
+@pytest.fixture(autouse=True)
+def _elsewhere(tmp_path_factory, monkeypatch):
+    monkeypatch.chdir(tmp_path_factory.getbasetemp())  # MuJoCo logs its warnings to a file in the working folder
+
+
 class Player:
     """A loop and its variables. Its actions come from the action space, whose generator must be restored too."""
 

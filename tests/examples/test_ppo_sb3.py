@@ -32,7 +32,8 @@ def sbatch(tmp_path):
     for job in jobs:
         if job.poll() is None:
             os.killpg(job.pid, signal.SIGKILL)
-        job.communicate()
+        job.stdout.close()
+        job.wait()
 
 
 def wait_for_a_save(job, folder, after):

@@ -70,6 +70,18 @@ def test_a_forgotten_env():
         rlstash.check_resume(lambda run: cartpole(run, "env"))
 
 
+def test_a_space_needs_a_seed_only_if_it_is_sampled():
+    def train(run, seed):
+        envs = gym.make_vec("CartPole-v1", 2, vectorization_mode="sync")
+        envs.action_space.seed(seed)
+        state = {"envs": envs, "obs": envs.reset(seed=0)[0]}
+        for _ in run.steps(state, 30, every=15):
+            state["obs"] = envs.step(envs.action_space.sample())[0]
+
+    rlstash.check_resume(lambda run: train(run, 0))
+    assert "action space too" in failure(lambda run: train(run, None), "not deterministic")
+
+
 @pytest.mark.parametrize("draw", [random.random, np.random.random, lambda: LINGERING.rng.random(), time.time_ns])
 def test_a_run_that_is_not_deterministic(draw):
     def train(run):

@@ -146,6 +146,24 @@ def test_settings_come_from_the_script_and_what_training_changed_from_the_checkp
         ppo().learn(48, [Resume(run), at(2, crash)])
 
 
+def test_a_callback_may_hold_the_model_and_the_locals_and_be_dropped_later(run):
+    class Watcher(callbacks.BaseCallback):
+        def _on_training_start(self):
+            self.watched, self.names, self.rewards = self.model, self.locals, []
+
+        def _on_step(self):
+            self.rewards.append(self.names["rewards"].sum())
+            return True
+
+    ppo().learn(32, [Watcher(), Resume(run)])
+    watcher = Watcher()
+    assert digest(ppo().learn(64, [watcher, Resume(run)])) == digest(ppo().learn(64))
+    assert len(watcher.rewards) == 32
+    with pytest.warns(UserWarning, match="callbacks differ.*Watcher"):
+        resumed = digest(ppo(seed=9).learn(96, Resume(run)))
+    assert resumed == digest(ppo().learn(96))
+
+
 def test_warm_starts(run, tmp_path):
     parent = ppo().learn(32, Resume(run))
     fork = ppo(seed=7).learn(64, Resume(rlstash.Run(tmp_path / "fork"), every=16, warm_start=run))
@@ -260,6 +278,10 @@ def test_what_does_not_fit_is_named(run, tmp_path):
         ppo(envs("CartPole-v1", 4)).learn(64, Resume(run))
     with pytest.raises(rlstash.StateMismatch, match=r"policy/action_net\.weight"):
         PPO("MlpPolicy", envs("CartPole-v1")).learn(64, Resume(run))
+    other = rlstash.Run(tmp_path / "dqn")
+    DQN("MlpPolicy", "CartPole-v1", **off_policy()).learn(4, Resume(other))
+    with pytest.raises(rlstash.StateMismatch, match="stored 64 rows of 1 envs, but the target's buffer has 99 of 1"):
+        DQN("MlpPolicy", "CartPole-v1", **off_policy(buffer_size=99)).learn(8, Resume(other))
     with pytest.raises(ValueError, match="one Resume"):
         ppo().learn(64, [Resume(run), Resume(run)])
     with pytest.raises(TypeError, match="takes a Run"):

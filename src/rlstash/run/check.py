@@ -25,6 +25,8 @@ from rlstash.tree.packed import pack, unpack
 _INTERRUPTIONS = 4
 # What Gymnasium's episode statistics and SB3's monitors time.
 _STOPWATCH = re.compile(r"(^|/)(episode_start_times?|time_queue|(episode|ep_info_buffer/\d+)/t)(/|$)")
+# Vector envs seed their spaces from entropy, even those that nobody samples. A draw that matters shows elsewhere.
+_SPACE_GENERATOR = re.compile(r"space/(.*/)?_np_random/")
 _CLOCKS = (time.time, time.monotonic, time.perf_counter)
 
 
@@ -154,7 +156,8 @@ class _Check:
     def differences(self, one: Any, other: Any) -> Iterator[tuple[str, Any, Any]]:
         for path, ours, theirs in differences(one, other):
             ignored = any(fnmatch.fnmatchcase(f"{path}/", f"{glob}/*") for glob in self.ignore)
-            if not (ignored or _STOPWATCH.search(path) or self.are_clock_readings(ours, theirs)):
+            noise = _STOPWATCH.search(path) or _SPACE_GENERATOR.search(path) or self.are_clock_readings(ours, theirs)
+            if not (ignored or noise):
                 yield path, ours, theirs
 
     def are_clock_readings(self, *values: Any) -> bool:

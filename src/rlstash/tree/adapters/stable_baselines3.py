@@ -66,6 +66,16 @@ class Attributes(Adapter):
         set_attributes(obj, state)
 
 
+class Callback(Attributes):
+    """What `learn` hands it is no part of it, under any name: a stored `locals` would bring back the old total."""
+
+    GIVEN = ("model", "locals", "globals")
+
+    def get(self, obj: Any) -> Any:
+        given = {id(vars(obj)[name]) for name in self.GIVEN if vars(obj).get(name) is not None}
+        return {name: value for name, value in super().get(obj).items() if id(value) not in given}
+
+
 class Buffer(Attributes):
     rebinds = False
 
@@ -80,7 +90,7 @@ class Buffer(Attributes):
 
     def check(self, obj: Any, saved: Saved) -> Iterable[str]:
         if saved.info not in (None, self.info(obj)):
-            yield f"stored a buffer of {saved.info} rows and envs, but the target's has {self.info(obj)}"
+            yield "stored {} rows of {} envs, but the target's buffer has {} of {}".format(*saved.info, *self.info(obj))
 
     def rings(self, obj: Any) -> Iterable[tuple[Any, int]]:
         count = getattr(vars(obj).get("add"), "func", None)
@@ -178,7 +188,7 @@ def adapter_for(cls: type) -> Adapter | None:
     if issubclass(cls, base_class.BaseAlgorithm):
         return Attributes("_logger", "_custom_logger", "start_time", "policy_kwargs")
     if issubclass(cls, callbacks.BaseCallback):
-        return Attributes("model", "locals", "globals", "parent")
+        return Callback(*Callback.GIVEN, "parent")
     if issubclass(cls, buffers.ReplayBuffer):
         return Buffer("env")
     if issubclass(cls, distributions.Distribution):  # all but gSDE's noise is left over from the last forward pass
