@@ -74,7 +74,9 @@ def atari(folder):
         arrays = {name: torch.as_tensor(array) for name, array in vars(replay).items()}
 
         def theirs():
-            torch.save([each.state_dict() for each in (state.model, state.target, state.optim)] + [arrays], folder / "t")
+            torch.save(
+                [each.state_dict() for each in (state.model, state.target, state.optim)] + [arrays], folder / "t"
+            )
 
         found.append(Windows(run, lambda: run.save(step, state), "torch.save", theirs))
         for step in range(replay.added, stop):

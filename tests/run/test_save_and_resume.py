@@ -315,3 +315,10 @@ def test_checkpoints_and_followers_in_a_state_are_references(tmp_path):
         assert state == {"teacher": second, "news": follower}
         assert second.load("step") == follower.poll().step == 2
     assert rlstash.open(run).load("teacher").endswith("teacher@1")
+
+
+def test_a_config_that_contains_itself_is_refused(tmp_path):
+    config = {}
+    config["again"] = [config]
+    with pytest.raises(rlstash.UnsupportedState, match="contains itself"):
+        rlstash.Run(tmp_path, config=config)

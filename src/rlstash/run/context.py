@@ -68,6 +68,10 @@ def capture_config(config: Any) -> tree.Snapshot:
         snapshot = tree.capture(_settings(vars(config) if isinstance(config, Namespace | SimpleNamespace) else config))
     except UnsupportedState as error:
         raise UnsupportedState(f"In the config, {error}") from None
+    except RecursionError:
+        raise UnsupportedState(
+            "The config contains itself. Give plain settings, and keep the rest in the state."
+        ) from None
     blobs = [tree.Blob(f"(config)/{path}", np.frombuffer(to_bytes(data), np.uint8)) for path, data, _ in snapshot.blobs]
     return tree.Snapshot(snapshot.structure, blobs)
 
