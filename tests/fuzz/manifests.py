@@ -2,7 +2,7 @@
 
 An input's first byte chooses a file of a small run or pool, and the rest is its new payload. The checksum is repaired,
 so that the payload reaches the parsers and the tree decoder. Reading must then give data or an rlstash error, within
-the caps on time and memory, and import nothing. It needs atheris; tests/proof/test_damage.py runs it blind, without.
+the caps on time and memory, and import nothing. It needs atheris; tests/proof/test_fuzz.py runs it blind, without.
 """
 
 import contextlib
@@ -10,6 +10,7 @@ import copy
 import datetime
 import decimal
 import enum
+import multiprocessing
 import random
 import resource
 import sys
@@ -152,25 +153,28 @@ def edit(data, rng):
     return data[:1] + msgspec.msgpack.encode(places[0][0][0])
 
 
-def main(seconds, *options):
+def fuzz(folder, seconds, *options):
     def mutate(data, limit, seed):
         with contextlib.suppress(msgspec.MsgspecError, ValueError, TypeError, RecursionError):
             if seed % 4:
                 return edit(data, random.Random(seed))[:limit]
         return atheris.Mutate(data, limit)
 
-    with tempfile.TemporaryDirectory() as folder:
-        target, corpus = Target(folder), Path(folder, "corpus")
-        corpus.mkdir()
-        for index, seed in enumerate(target.seeds):
-            (corpus / str(index)).write_bytes(seed)
-        resource.setrlimit(resource.RLIMIT_DATA, (2 * MEMORY_MB << 20,) * 2)  # stops even memory that is never touched
-        caps = [f"-max_total_time={int(seconds)}", f"-timeout={INPUT_SECONDS}", f"-rss_limit_mb={MEMORY_MB}"]
-        quiet = ["-seed=1", "-verbosity=0", "-print_final_stats=1", f"-artifact_prefix={tempfile.gettempdir()}/"]
-        arguments = [sys.argv[0], str(corpus), *caps, *quiet, *options]
-        atheris.Setup(arguments, lambda data: data and target.read(data), custom_mutator=mutate)
-        atheris.Fuzz()
+    target, corpus = Target(folder), Path(folder, "corpus")
+    corpus.mkdir()
+    for index, seed in enumerate(target.seeds):
+        (corpus / str(index)).write_bytes(seed)
+    resource.setrlimit(resource.RLIMIT_DATA, (2 * MEMORY_MB << 20,) * 2)  # stops even memory that is never touched
+    caps = [f"-max_total_time={int(seconds)}", f"-timeout={INPUT_SECONDS}", f"-rss_limit_mb={MEMORY_MB}"]
+    output = ["-verbosity=0", "-print_final_stats=1", f"-artifact_prefix={tempfile.gettempdir()}/"]
+    arguments = [sys.argv[0], str(corpus), "-seed=1", "-max_len=16384", *caps, *output, *options]
+    atheris.Setup(arguments, lambda data: data and target.read(data), custom_mutator=mutate)
+    atheris.Fuzz()
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:] or [60])
+    with tempfile.TemporaryDirectory() as scratch:  # libFuzzer ends its process with no cleanup, so it gets its own
+        child = multiprocessing.get_context("fork").Process(target=fuzz, args=(scratch, *(sys.argv[1:] or [60])))
+        child.start()
+        child.join()
+    sys.exit(child.exitcode)

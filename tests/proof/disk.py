@@ -35,9 +35,9 @@ def kind(path):
 class Disk:
     """Each call goes through `hook(call, path, do)`, and each change that happens joins `trace`."""
 
-    def __init__(self, links=True):
+    def __init__(self, links=True, seed=0):
         self.hook, self.trace = directly, []
-        self._links, self._paths, self._random = links, {}, random.Random(0)
+        self._links, self._paths, self._random = links, {}, random.Random(seed)
 
     def __getattr__(self, name):
         return getattr(os, name)

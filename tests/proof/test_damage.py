@@ -1,5 +1,6 @@
 """Flip or cut any byte of any file: each read gives the right data or an rlstash error, and `verify` says where."""
 
+import shutil
 import warnings
 from random import Random
 
@@ -102,3 +103,13 @@ def test_a_pool(tmp_path, count, monkeypatch):
             "payoffs": lambda: [repr(each) for table in [pool().payoffs()] for each in (table.mean, table.games)],
         }
         assert len(set(check_all(tmp_path, reads, lambda: upkeep.verify(pool()), count))) >= 13
+
+
+def test_a_run_that_has_lost_its_control_folder_is_not_started_afresh(tmp_path):
+    with rlstash.Run(tmp_path) as run:
+        run.save(1, state(1))
+    shutil.rmtree(tmp_path / "control")
+    for _ in range(2):
+        with pytest.raises(rlstash.CorruptCheckpoint, match="lost its control folder"):
+            rlstash.Run(tmp_path).resume(state(0))
+    assert list(tmp_path.glob("packs/*.pack"))

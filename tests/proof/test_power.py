@@ -83,7 +83,7 @@ class Recording:
 
     def survives(self, cut, folder):
         power.write_out(cut[0], emptied(folder))
-        with mounted(Disk()):
+        with mounted(Disk(seed=1)):  # else its temporary names would meet those that the cut left
             self.check(folder / "runs" / "place", dict(cut[1]))
 
 
@@ -125,7 +125,7 @@ def test_it_fails_without_any_one_fsync(script, recordings, tmp_path, count):
             try:
                 if cut not in harmless:
                     recording.survives(cut, tmp_path / "disk")
-            except (AssertionError, rlstash.Error, FileExistsError):
+            except (AssertionError, rlstash.CorruptCheckpoint, rlstash.CheckpointNotFound):
                 count("kinds of fsync shown to be needed")
                 break
         else:

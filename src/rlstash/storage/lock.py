@@ -18,8 +18,8 @@ NAME = "rlstash-lock"
 _PATIENCE_SECONDS = 2  # a killed process frees its memory before its locks
 
 # Closing any descriptor of a file drops the process's locks on it, so all are closed with the last holder's.
-_descriptors: dict[tuple[int, int], list[int]] = {}
-_holders: dict[tuple[int, int], int] = {}
+_descriptors: dict[tuple[int, ...], list[int]] = {}
+_holders: dict[tuple[int, ...], int] = {}
 
 
 def acquire(folder: str) -> Callable[[], None]:
@@ -27,7 +27,8 @@ def acquire(folder: str) -> Callable[[], None]:
     if sys.platform == "win32":
         return lambda: None
     descriptor = os.open(os.path.join(folder, NAME), os.O_RDWR | os.O_CREAT, 0o666)
-    key = os.getpid(), os.fstat(descriptor).st_ino
+    found = os.fstat(descriptor)
+    key = os.getpid(), found.st_dev, found.st_ino
     _descriptors.setdefault(key, []).append(descriptor)
     _holders[key] = _holders.get(key, 0) + 1
 

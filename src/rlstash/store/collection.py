@@ -14,7 +14,7 @@ from rlstash.store.history import File, History, file
 from rlstash.store.pins import HOLD_SECONDS, token
 from rlstash.store.retention import DAMAGED, SET_ASIDE, reasons
 
-_PACK = re.compile(r"(\d{6,19})-(\d{8,19})-\d+\.pack(\.[0-9a-f]{12}\.tmp)?", re.ASCII)
+PACK = re.compile(r"(\d{6,19})-(\d{8,19})-\d+\.pack(\.[0-9a-f]{12}\.tmp)?", re.ASCII)
 _ROOT_LITTER = re.compile(r"rlstash-(run|probe)\.[0-9a-f]{12}\.tmp")
 _PROBE = (0, 0)  # no checkpoint has this id
 
@@ -119,7 +119,7 @@ class _Collection:
             unknown[settled[0]] = settled[1]
         packs = []
         for name in storage.list("packs"):
-            if (match := _PACK.fullmatch(name)) and f"packs/{name}" not in needed:
+            if (match := PACK.fullmatch(name)) and f"packs/{name}" not in needed:
                 epoch, sequence = int(match[1]), int(match[2])
                 if (epoch, sequence) <= settled and sequence > unknown.get(epoch, 0):
                     packs.append(f"packs/{name}")

@@ -10,10 +10,10 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import NamedTuple, Protocol
 
-from rlstash.errors import Error, StorageError, WriterConflict
+from rlstash.errors import CorruptCheckpoint, Error, StorageError, WriterConflict
 from rlstash.storage import Storage
 from rlstash.store.changes import Blob
-from rlstash.store.collection import collect
+from rlstash.store.collection import PACK, collect
 from rlstash.store.format import Base, Body, Head, Keep, Tree, encode, encode_manifest
 from rlstash.store.history import File, History, file, stem
 from rlstash.store.packing import Packer, Save
@@ -64,6 +64,13 @@ class Writer:
         self._lost, self._token = False, token()
         try:
             self.history = History(storage)
+            # A claim comes before any pack, so packs without one are not litter: the history is lost.
+            orphans = not self.history.last_claim and any(map(PACK.fullmatch, storage.list("packs")))
+            if orphans and not self.history.again().last_claim:
+                raise CorruptCheckpoint(
+                    f"The run {storage.url!r} has data but has lost its control folder, so it is not started afresh. "
+                    "Restore it from a copy, or use a new location."
+                )
             epoch = self.history.last_claim + 1
             while not self._claim(epoch):
                 epoch += 1
