@@ -56,6 +56,15 @@ def test_it_reads_what_dopamine_wrote(samples):
     assert (bundle["current_iteration"], bundle["state"].flags.writeable) == (5, True)
 
 
+def test_on_a_bucket(s3):
+    checkpointer = Checkpointer(s3, checkpoint_duration=2)
+    for iteration, value in [(0, 0), (1, 1), (2, 2), (2, 3)]:
+        checkpointer.save_checkpoint(iteration, {"value": value})
+    assert get_latest_checkpoint_number(s3) == 2
+    assert [checkpointer.load_checkpoint(n) for n in (0, 2)] == [None, {"value": 3}]
+    assert [each.load("bundle/value") for each in rlstash.checkpoints(s3)] == [1, 3]
+
+
 def test_unusable_paths(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(ValueError, match=r"^No path provided to Checkpointer\.$"):

@@ -1,5 +1,6 @@
 import io
 import pickle
+import re
 import struct
 import tarfile
 import warnings
@@ -97,6 +98,17 @@ def test_step_config_and_other_values(tmp_path):
         1.5,
     )
     assert checkpoint.arrays()["optimizer/state/#0/exp_avg"] == pytest.approx(0.1)
+
+
+@pytest.mark.parametrize("core", [b"numpy.core", b"numpy._core"])
+def test_a_scalar_of_either_numpy_and_an_object_of_an_absent_module(tmp_path, core):
+    def rewrite(name, data):
+        return re.sub(rb"numpy\._?core", core, data).replace(b"argparse\nNamespace", b"absent\nTrainer")
+
+    content = {"w": torch.ones(2), "best": np.float64(1.5), "trainer": Namespace(lr=0.1)}
+    data = rlstash.open(rezipped(saved(tmp_path, content), rewrite)).load()
+    assert (data["w"].tolist(), type(data["best"]), data["best"]) == ([1, 1], np.float64, 1.5)
+    assert data["trainer"] == {"__type__": "absent.Trainer", "lr": 0.1}
 
 
 def test_big_endian_and_no_checksums(tmp_path):

@@ -46,6 +46,11 @@ def test_damage_is_named(bundle, name, change, cause):
         rlstash.open(bundle).load()
 
 
+def test_the_format_before_bundles_is_not_called_damaged():
+    with pytest.raises(rlstash.UnsupportedFormat, match=r"single-file TensorFlow checkpoint \(V1\)"):
+        rlstash.open(Path(__file__).with_name("data") / "tf-v1")
+
+
 @pytest.mark.parametrize("size", [0, 1, 4, 9, 1027, (1 << 18) + 6])
 def test_the_checksum_against_its_definition(size):
     data, crc = np.random.default_rng(size).bytes(size), 0xFFFFFFFF

@@ -207,6 +207,12 @@ BOMBS = {
     "shared member": lambda: b"\x80\x04(" + SHARED_TUPLES + b"\x91.",
     "equal hashes": lambda: pickle.dumps(dict.fromkeys(range(0, 1200 * sys.hash_info.modulus, sys.hash_info.modulus))),
     "long paths": lambda: pickle.dumps({"k" * 100_000: [[0] * 1000] * 1000}),
+    "long paths of bytes": lambda: pickle.dumps({b"k" * 100_000: [[0] * 1000] * 1000}),
+    "long tuple key": lambda: pickle.dumps({(("k" * 100_000,) * 300,) * 300: 1}),
+    "shared text": lambda: pickle.dumps(["k" * 100_000] * 100_000),
+    "shared number": lambda: (
+        b"\x80\x02\x8b" + struct.pack("<I", 100_000) + b"k" * 100_000 + b"q\0(" + b"h\0" * 50_000 + b"l."
+    ),
     "huge bytes": lambda: gzip.compress(b"\x80\x04\x8e" + struct.pack("<Q", 1 << 36) + bytes(1 << 20)),
     "layers": lambda: doubled(lambda data, _: gzip.compress(data) if data != 1 else b"N.", 12),
 }
@@ -222,6 +228,12 @@ def test_bombs_are_refused_with_little_memory(opened, bomb):
         assert tracemalloc.get_traced_memory()[1] < 20 << 20
     finally:
         tracemalloc.stop()
+
+
+def test_masked_records_do_not_each_copy_a_shared_mask(opened):
+    state = (1, (0,), np.dtype([("a", "u1")]), False, b"", "m" * 1000, None)
+    first, second = opened(pickle.dumps([Calls(*np.ma.ones(1).__reduce__()[:2], state) for _ in range(2)])).load()
+    assert first.mask is second.mask
 
 
 def test_an_endless_pickle_is_refused(opened):

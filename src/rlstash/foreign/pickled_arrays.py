@@ -70,7 +70,7 @@ def _reconstruct(reader: Unpickler, call: Call) -> Any:
 @rule("numpy.ma.core._mareconstruct")
 def _masked(reader: Unpickler, call: Call) -> Any:
     _, shape, dtype, fortran, raw, mask, _ = reader.build(call.state)
-    mask = as_bytes(mask) if _checked(dtype).names else _array(reader, shape, np.dtype(bool), fortran, mask)
+    mask = mask if _checked(dtype).names else _array(reader, shape, np.dtype(bool), fortran, mask)
     return reader.stand_in("numpy.ma.MaskedArray", {"data": _array(reader, shape, dtype, fortran, raw), "mask": mask})
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rlstash.errors import CorruptCheckpoint
+from rlstash.errors import CorruptCheckpoint, UnsupportedFormat
 from rlstash.foreign.crc32c import masked_crc32c
 from rlstash.foreign.files import File
 from rlstash.foreign.folders import Folder
@@ -34,6 +34,11 @@ def read_bundle(index: File, folder: Folder) -> Foreign:
     with reading(index.where):
         entries = {key: _message(value) for key, value in _table(index)}
         header = entries.pop(b"")
+        if type(header.get(1, [0])[0]) is bytes:  # the same kind of table, but it starts with a list of its tensors
+            raise UnsupportedFormat(
+                f"{index.where} is a single-file TensorFlow checkpoint (V1), which rlstash does not read. Read it with "
+                "tf.train.load_checkpoint, and save its arrays with numpy.savez."
+            )
         if _first(header, 2):
             raise ValueError("it is big-endian")
 

@@ -23,7 +23,9 @@ RULES: dict[str, Rule] = {}
 INLINE: dict[str, Callable[["Unpickler", Call, Stream], Any]] = {}  # for objects whose bytes follow their state
 
 _T = TypeVar("_T")
-_SCALARS = {type(None), bool, int, float, str, bytes, bytearray}
+_TEXTS = (str, bytes, bytearray)
+_SCALARS = {type(None), bool, int, float, *_TEXTS}
+_LONG = 100
 _BY_VALUE = re.compile(r"(?:.*\.)?(?:cloudpickle|cloudpickle_fast|_dill)\.(\w+)")
 _FUNCTIONS = {"_make_function", "_fill_function", "_make_skel_func", "_create_function"}
 
@@ -107,7 +109,10 @@ class Unpickler:
     def build(self, node: Any) -> Any:
         kind, budget = type(node), self.budget
         if kind in _SCALARS:
-            budget.nodes += 1
+            budget.count(1 + (node.bit_length() >> 9 if kind is int else 0))  # hashing a long one takes long
+            if kind in _TEXTS and len(node) > _LONG:
+                budget.spend(len(node) * (id(node) in self._built))  # whoever stores the data copies it each time
+                self.keep(node, node)
             return node
         if known := self._built.get(id(node)):
             budget.count(known[2])  # whoever walks the data meets all of it again
@@ -146,8 +151,8 @@ class Unpickler:
         for key, value in zip(keys, pairs[1::2], strict=True):
             before = self.budget.nodes
             target[key] = self.build(value)
-            if type(key) is str and len(key) > 100:  # it is part of every path below it
-                self.budget.spend(len(key) * (self.budget.nodes - before))
+            if (length := _length(key)) > _LONG:  # it is part of every path below it
+                self.budget.spend(length * (self.budget.nodes - before))
         return target
 
     def key(self, value: Any, index: int) -> Any:
@@ -226,6 +231,11 @@ def state_parts(state: Any) -> tuple[Any, ...]:
     if type(state) is tuple and len(state) == 2 and isinstance(state[0], dict | None) and isinstance(state[1], dict):
         return state
     return (state,)
+
+
+def _length(key: Any) -> int:
+    """Say roughly how long a key is as text."""
+    return sum(map(_length, key)) if type(key) in (tuple, frozenset) else len(key) if type(key) in _TEXTS else 1
 
 
 def is_key(value: Any) -> bool:

@@ -60,6 +60,8 @@ with tf.Graph().as_default():
         session.run(v1.global_variables_initializer())
         session.run(v1.get_collection("fill"))
         v1.train.Saver(save_relative_paths=True).save(session, "tf1/model", write_meta_graph=False)
+        single = v1.train.Saver(v1.global_variables("global_step"), write_version=1)
+        single.save(session, "./tf-v1", write_meta_graph=False, write_state=False)
 
 np.object, np.unicode_, np.string_, np.ComplexWarning = object, np.str_, np.bytes_, np.exceptions.ComplexWarning
 import deepdish  # noqa: E402
