@@ -1,6 +1,7 @@
 import copy
 import pickle
 import signal
+import time
 import zipfile
 
 import gymnasium as gym
@@ -119,7 +120,15 @@ def test_the_users_own_handler_runs_after_the_save_and_may_let_training_go_on(ru
 
 
 @pytest.mark.parametrize("failing_step", [40, 50, 90])
-def test_a_script_of_several_learn_calls(tmp_path, failing_step):
+def test_a_script_of_several_learn_calls(tmp_path, failing_step, monkeypatch):
+    commit = rlstash.store.writer.Writer._commit
+
+    def slowly(writer, manifest, *args):  # still in flight when the script starts again, as in a notebook
+        time.sleep(0.5 * (manifest.number == 64))
+        return commit(writer, manifest, *args)
+
+    monkeypatch.setattr(rlstash.store.writer.Writer, "_commit", slowly)
+
     def script(step, resume=lambda: [Resume(rlstash.Run(tmp_path), every=16)]):
         model = ppo(learning_rate=lambda left: 0.01 * left)
         for lesson in range(3):

@@ -47,7 +47,7 @@ class Resumable(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):  # ty
         self._attach()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
         self._attach()  # a copy of an EzPickle environment is a new one
 
     def _attach(self) -> None:

@@ -181,7 +181,7 @@ class _Check:
 
 
 def _generators(checkpoint: Any) -> dict[str, Any]:
-    return tree.load(*checkpoint._open("rng")) if checkpoint else {}  # type: ignore[no-any-return]
+    return tree.load(*checkpoint._open("rng")) if checkpoint else {}
 
 
 def _metric_changes(one: dict[int, Checkpoint], other: dict[int, Checkpoint]) -> set[str]:

@@ -48,7 +48,7 @@ class Policy:
             raise ValueError(f"This policy takes observations of shape {shape}, or a batch of them, not {raw.shape}.")
         axis = _stack_axis(mean.shape, shape)
         frames = [raw] if axis is None else np.split(raw, shape[axis] // mean.shape[axis], axis)
-        padding = np.True_
+        padding: Any = np.True_
         for index, frame in enumerate(frames):
             # VecFrameStack, when it is outside the normaliser, fills in zeros for frames before an episode's start.
             padding = padding & ~frame.any(tuple(range(-len(shape), 0)), keepdims=True) & (index < len(frames) - 1)

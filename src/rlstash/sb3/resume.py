@@ -26,10 +26,12 @@ from rlstash.run import Run
 from rlstash.run.loop import Schedule
 from rlstash.run.run import WarmStart
 from rlstash.sb3 import recipe, workers
+from rlstash.store.writer import settle_all
+from rlstash.tree.adapter import set_attributes
 from rlstash.tree.adapters.stable_baselines3 import Hook, RowCount, hook, without_hooks
 from rlstash.tree.registry import adapter_for, register
 
-_SCALAR = type(None) | int | float | str | PurePath | np.generic
+_SCALAR = (type(None), int, float, str, PurePath, np.generic)
 # Of the model's attributes: stored under another name, views of the policy's tensors, or empty between rollouts.
 _ELSEWHERE = ("env", "_vec_normalize_env", "replay_buffer", "rollout_buffer", "_num_timesteps_at_start")
 
@@ -155,6 +157,7 @@ class Resume(BaseCallback):  # type: ignore[misc]
         model, run, total = self.model, self._run, int(self.locals["total_timesteps"])
         self._begun, first, url = True, int(model.num_timesteps), run._storage.url
         self._given = {path: value for path, _, _, value in self._scalars()}
+        settle_all()  # an earlier Run in this process may still be committing what the resume will find
         newest, notes = _newest(sources.checkpoints(run))
         last, self._stored = _calls.pop(model, None), newest.step if newest else None
         goes_on = last and last.url == url and not self.locals.get("reset_num_timesteps", True)
@@ -197,7 +200,7 @@ class Resume(BaseCallback):  # type: ignore[misc]
         stored = notes.get("callbacks", mine)
         if changed := sorted(set(stored) ^ mine):
             state["callbacks"] = register(type("Callbacks", (), {}), skip=changed)()
-            vars(state["callbacks"]).update(self._siblings())
+            set_attributes(state["callbacks"], self._siblings())
         if callable(warm_start) and not sources.is_source(warm_start):
             state, start = self._run.resume(state, warm_start=lambda state: (warm_start(state), state)[1])
         else:
@@ -211,7 +214,7 @@ class Resume(BaseCallback):  # type: ignore[misc]
                 "New ones start afresh, and the state of missing ones is dropped.",
                 stacklevel=1,
             )
-        vars(self.model).update(state["model"])
+        set_attributes(self.model, state["model"])
         settings, self._earlier = set(state["learn"]["settings"]), state["learn"]["earlier"]
         for path, obj, name, _ in self._scalars():
             if path in settings and path in self._given:
@@ -220,7 +223,7 @@ class Resume(BaseCallback):  # type: ignore[misc]
 
     def _state(self) -> dict[str, Any]:
         model, siblings = self.model, Callbacks()
-        vars(siblings).update(self._siblings())
+        set_attributes(siblings, self._siblings())
         parts = {id(module) for module in model.policy.modules()}
         attributes = {
             name: value

@@ -4,7 +4,6 @@ Every array is kept, not only the integrator's state: environments read derived 
 (Ant's and Humanoid's rewards do), and domain randomisation writes into the model.
 """
 
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,28 +14,31 @@ from rlstash.tree.adapter import Adapter, Code, Saved
 
 SIZES = ("nq", "nv", "nu", "na", "nbody", "ngeom", "nsensordata")
 _POINTERS = ("plugin", "plugin_data")
+_fields: dict[type, list[str]] = {}
 _names: dict[type, list[str]] = {}
 
 
 def _arrays(obj: Any) -> dict[str, np.ndarray]:
     """The struct's arrays of fixed size. Those of the arena, which each step makes anew, come as new objects."""
     if type(obj) not in _names:
-        fields = ((name, getattr(obj, name)) for name in _properties(type(obj)) if name not in _POINTERS)
+        fields = ((name, getattr(obj, name)) for name in _properties(obj) if name not in _POINTERS)
         _names[type(obj)] = [name for name, x in fields if isinstance(x, np.ndarray) and x is getattr(obj, name)]
     return {name: array for name in _names[type(obj)] if (array := getattr(obj, name)).size}
 
 
-@functools.cache
-def _properties(cls: type) -> list[str]:
-    return [name for name in dir(cls) if name[0] != "_" and isinstance(getattr(cls, name), property)]
+def _properties(obj: Any) -> list[str]:
+    cls = type(obj)
+    if cls not in _fields:
+        _fields[cls] = [name for name in dir(cls) if name[0] != "_" and isinstance(getattr(cls, name), property)]
+    return _fields[cls]
 
 
 def _flags(obj: Any) -> dict[str, Any]:
-    return {name: getattr(obj, name) for name in _properties(type(obj)) if name.startswith("flg_")}
+    return {name: getattr(obj, name) for name in _properties(obj) if name.startswith("flg_")}
 
 
 def _write(obj: Any, values: dict[str, Any]) -> None:
-    for name in values.keys() & _properties(type(obj)):
+    for name in values.keys() & _properties(obj):
         value, own = values[name], getattr(obj, name)
         if isinstance(value, dict):
             _write(own, value)
@@ -59,7 +61,7 @@ class Model(Adapter):
 
     def get(self, obj: Any) -> Any:
         parts = {"opt": obj.opt, "stat": obj.stat}
-        settings = {key: {name: getattr(x, name) for name in _properties(type(x))} for key, x in parts.items()}
+        settings = {key: {name: getattr(x, name) for name in _properties(x)} for key, x in parts.items()}
         return _arrays(obj) | _flags(obj) | settings
 
     def set(self, obj: Any, state: Any) -> None:
