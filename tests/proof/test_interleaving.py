@@ -46,10 +46,10 @@ class Machine(RuleBasedStateMachine):
         self.stack.enter_context(mounted(Disk())).hook = actors.hook
         self.actors = {name: actors.Actor(name in caching) for name in ACTORS}
         self.history = History(Folder(self.path))
-        self.serials, self.ids = itertools.count(1), {}
+        self.serials, self.ids, self.known = itertools.count(1), {}, []
         self.runs, self.steps, self.followers = {}, {}, {}
         self.changes, self.tags, self.scores = [], [], {}
-        self.held, self.backlog, self.delivered, self.excused = None, None, [], set()
+        self.held, self.backlog, self.delivered, self.given, self.excused = None, None, [], set(), set()
         self.latest, self.other = ACTORS[:2]
         for _ in range(saves + 1):
             self.write("save", None)
@@ -79,6 +79,9 @@ class Machine(RuleBasedStateMachine):
         for id, manifest in history.manifests.items():
             if id not in self.ids:
                 self.ids[id] = int(history.head(manifest).metrics["serial"])
+                if manifest in history.lineage:  # what it replaces may be gone already
+                    self.excused |= {self.ids[old.id] for old in self.known if old.number >= manifest.number}
+                self.known.append(manifest)
         # What is set aside or replaced is owed to no follower, and wins no `best`.
         self.excused |= {self.ids[id] for id in history.manifests.keys() - {each.id for each in history.current}}
 
@@ -130,7 +133,7 @@ class Machine(RuleBasedStateMachine):
             self.runs[name].save(step, state(serial), metrics={"serial": serial})
             self.runs[name].flush()
         self.steps[name] = step + 1
-        if owed:
+        if owed and serial not in self.given:  # a follower may be quicker than the save's answer
             self.backlog.add(serial)
         seen["saves"] += 1
 
@@ -224,6 +227,7 @@ class Machine(RuleBasedStateMachine):
             assert serial not in self.delivered
             self.delivered.append(serial)
             assert not {each for each in self.backlog - self.excused if each < serial}, "it skipped one"
+            self.given.add(serial)
             self.backlog.discard(serial)
             seen["checkpoints followed"] += 1
         return checkpoint
