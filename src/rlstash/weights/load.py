@@ -195,7 +195,7 @@ def _reshape(name: str, stored: np.ndarray, current: np.ndarray, mismatch: Misma
 def _cast(value: np.ndarray, dtype: np.dtype[Any]) -> tuple[np.ndarray, str | None]:
     """Return the array in `dtype`, and None if it is exact, "rounded" for floats that are near, or else "wrong"."""
     if value.dtype == dtype:
-        return np.require(value, requirements="CW"), None
+        return np.require(value, requirements=["C", "W"]), None
     if value.dtype.kind in "OSU" or (value.dtype.kind == "c" and dtype.kind != "c"):
         return value, "wrong"
     with np.errstate(all="ignore"):

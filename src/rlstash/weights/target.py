@@ -50,7 +50,8 @@ class Leaf(NamedTuple):
     def write(self, new: Any) -> Any:
         """Return what takes the value's place: itself, if it could be filled."""
         if self.arrays is None:
-            return type(self.value)(new[()]) if isinstance(new, np.ndarray) and np.isscalar(self.value) else new
+            kind = type(self.value)
+            return kind(new[()]) if isinstance(new, np.ndarray) and np.isscalar(self.value) else new
         if self.arrays.kind == "jax":
             return self.arrays.finish(new, {}, self.value, None)
         result = self.value if self.in_place else self.arrays.empty(new.dtype, new.shape, {}, self.value)
