@@ -158,7 +158,7 @@ class Writer:
         save = self._packer.stage(stem(id), blobs, trust)
         self._pending = spawn(lambda: self._commit(file(id, "manifest", step), save, placed, notes, untidy))
         _unreported.add(self._pending)
-        self._pending.add_done_callback(lambda future: future.exception() or _unreported.discard(future))
+        self._pending.add_done_callback(lambda future: None if future.exception() else _unreported.discard(future))
 
     def wait(self, block: bool = True) -> None:
         """Raise the failure of the save in flight, once."""
