@@ -22,6 +22,7 @@ soak: .venv/installed-soak
 	RLSTASH_SOAK=1 RLSTASH_LARGE=1 $(BIN)/pytest --timeout 0 tests/proof tests/store
 	$(BIN)/python tests/soak.py
 	$(BIN)/python tests/fuzz/manifests.py 60
+	for target in pickle tensorflow torch; do $(BIN)/python tests/fuzz/foreign.py $$target 60 || exit; done
 
 # The bucket tests start this S3 server on loopback, and skip without it.
 minio:

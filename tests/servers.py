@@ -1,5 +1,6 @@
 """Real servers on loopback: MinIO, a proxy that breaks its traffic, and a Ray cluster. A pytest plugin."""
 
+import atexit
 import http.client
 import http.server
 import os
@@ -22,6 +23,7 @@ KEY, SECRET, BUCKET = "dummy-key-id", "dummy-secret-key", "test"
 # Bound and never listening: connections to it are refused, and nothing else can take the port.
 _nowhere = socket.socket()
 _nowhere.bind(("127.0.0.1", 0))
+atexit.register(_nowhere.close)
 NOWHERE = f"127.0.0.1:{_nowhere.getsockname()[1]}"
 
 # No test may use the developer's accounts, or look for a cloud's metadata service. Child processes inherit this.

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 from rlstash.errors import CorruptCheckpoint, UnsupportedFormat
 from rlstash.foreign.files import File, Stream, stored_file
@@ -65,6 +65,28 @@ def stored_folder(storage: Storage, name: str) -> Folder:
     )
 
 
+class _Member(zipfile.ZipExtFile):
+    """Seeks by reading. From Python 3.12 on, zipfile's own seek skips bytes, and so turns the checksum off."""
+
+    def __init__(self, raw: Stream, member: zipfile.ZipInfo) -> None:
+        self._raw, self._member, self._start = raw, member, raw.tell()
+        self._rewind()
+
+    def _rewind(self) -> None:
+        self._raw.seek(self._start)
+        super().__init__(self._raw, "r", self._member)
+        if not self._member.CRC:  # torch can be told to write none
+            self._expected_crc = None
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        target = offset + (0, self.tell(), self._member.file_size)[whence]
+        if target < self.tell():
+            self._rewind()
+        while self.tell() < target and self.read(min(1 << 22, target - self.tell())):
+            pass
+        return self.tell()
+
+
 def open_zip(file: File) -> Folder:
     file = file.seekable()
     with file.open() as stream:
@@ -93,10 +115,7 @@ def open_zip(file: File) -> Folder:
             if magic != b"PK\3\4":
                 raise ValueError("its header in the zip is not where it should be")
             raw.seek(sum(lengths), io.SEEK_CUR)
-            stream: Any = zipfile.ZipExtFile(raw, "r", member)
-            if not member.CRC:  # torch can be told to write none
-                stream._expected_crc = None
-            yield stream
+            yield cast(Stream, _Member(raw, member))
 
     return _archive(file, {m.filename: (partial(opener, m), m.file_size) for m in members})
 
