@@ -127,11 +127,12 @@ def dense(folder):
     yield row("dense: stall", "ms", stall, 0.5, copy_limit(sorted(state.values(), key=np.size)))
     yield row("dense: time to durable", "ms", durable, 1.2, write_limit(folder, 269_000_000))
 
-    target = {name: torch.zeros(array.shape) for name, array in state.items()}
+    target = {name: np.ones_like(array) for name, array in state.items()}
+    tensors = {name: torch.from_numpy(array) for name, array in target.items()}
 
     def restore_safetensors():
         for name, tensor in safetensors.torch.load_file(folder / "safetensors" / "state").items():
-            target[name].copy_(tensor)
+            tensors[name].copy_(tensor)
 
     ours, theirs = [], []
     for _ in range(15):

@@ -14,7 +14,8 @@ from rlstash.errors import CorruptCheckpoint, Error, UnsupportedFormat
 from rlstash.storage import Storage
 from rlstash.store import Fill, pins, reader
 from rlstash.store.format import Body, Head, read_body, real_numbers
-from rlstash.store.history import File, History, lazy
+from rlstash.store.history import File, History
+from rlstash.threads import lazy
 from rlstash.tree.nodes import distrust
 
 

@@ -61,7 +61,7 @@ def _same(one: Any, other: Any) -> bool:
             return False
         if one.dtype.names or one.dtype.char in "gG":  # their padding is arbitrary
             return repr(one.tolist()) == repr(other.tolist())
-        return np.array_equal(*(np.ravel(each).view(np.uint8) for each in (one, other)))
+        return np.array_equal(np.ravel(one).view(np.uint8), np.ravel(other).view(np.uint8))
     if type(one) is not type(other):
         return False
     return repr(one) == repr(other) if isinstance(one, float | complex) else bool(one == other)

@@ -131,6 +131,7 @@ class Follower:
                 self._warn_of_gap(manifest.number)
             # A cursor was there before this listing; a hold was not.
             safe = self._name is not None and not history.pinned("doom", manifest.id)
+            safe = safe and pins.exists(self._storage, manifest.name)  # a listing can miss the marker, and not this
             if safe or doubted == manifest.id or pins.survives(history, manifest, patience=0.5):
                 self._taken = manifest.id
                 return RunCheckpoint(self._storage, manifest, history)

@@ -3,7 +3,6 @@
 import itertools
 import os
 import time
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
 
 from rlstash import tree
@@ -14,6 +13,7 @@ from rlstash.store import kind_of, retention
 from rlstash.store.format import Keep, whole_number
 from rlstash.store.history import File, History, key
 from rlstash.store.pins import exists
+from rlstash.threads import lazy
 
 if TYPE_CHECKING:
     from rlstash.foreign import Foreign
@@ -207,22 +207,22 @@ class ForeignCheckpoint(Checkpoint):
                 state["_at"] = self.step
         return state
 
-    @cached_property
+    @lazy
     def _file(self) -> "Foreign":
         from rlstash import foreign
 
         return foreign.read(self._storage, self._name, self._at)
 
-    @cached_property
-    def format(self) -> str:  # type: ignore[override]
+    @lazy
+    def format(self) -> str:
         return self._file.format
 
-    @cached_property
-    def metrics(self) -> dict[str, float]:  # type: ignore[override]
+    @lazy
+    def metrics(self) -> dict[str, float]:
         return dict(self._file.metrics)
 
-    @cached_property
-    def config(self) -> Config:  # type: ignore[override]
+    @lazy
+    def config(self) -> Config:
         return as_config(self._file.config)
 
     def load(self, part: str | None = None) -> Any:

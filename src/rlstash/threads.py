@@ -7,12 +7,20 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import nullcontext
+from functools import cached_property
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 CORES = min(8, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+
+
+class lazy(cached_property[T]):
+    """Drops the lock that Python 3.11 shares among all instances: a forked child could inherit it, held for ever."""
+
+    lock = property(lambda self: nullcontext(), lambda self, lock: None)
 
 
 class _Workers:

@@ -15,10 +15,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
-from servers import BUCKET, KEY, SECRET
 
 import rlstash
 from rlstash.storage import bucket, locate
+from servers import BUCKET, KEY, SECRET
 
 FAULTS = ["busy", "late 503", "lost request", "lost reply", "cut", "short"]
 

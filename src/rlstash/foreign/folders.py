@@ -7,13 +7,14 @@ import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, cast
 
 from rlstash.errors import CorruptCheckpoint, UnsupportedFormat
 from rlstash.foreign.files import File, Stream, stored_file
 from rlstash.foreign.limits import check_depth
 from rlstash.storage import Storage
+from rlstash.threads import lazy
 
 _LITTER = ("._", ".DS_Store", "__MACOSX")
 
@@ -31,7 +32,7 @@ class Folder:
     def name(self) -> str:
         return self.where.rpartition("/")[2]
 
-    @cached_property
+    @lazy
     def names(self) -> list[str]:
         """What is directly inside, with `/` after folders, and without what file managers leave behind."""
         found = self.lister(self.path.rstrip("/"))
@@ -40,7 +41,7 @@ class Folder:
     def __contains__(self, name: str) -> bool:
         return name in self._set
 
-    @cached_property
+    @lazy
     def _set(self) -> set[str]:
         return set(self.names)
 

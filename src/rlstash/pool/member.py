@@ -3,7 +3,7 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -16,6 +16,7 @@ from rlstash.errors import CorruptCheckpoint, UnsupportedState
 from rlstash.pool.results import to_text
 from rlstash.pool.roster import Added, Inline
 from rlstash.storage import Storage
+from rlstash.threads import lazy
 from rlstash.tree.memory import fill_from
 from rlstash.tree.nodes import distrust
 from rlstash.tree.packed import inline, pack
@@ -126,7 +127,7 @@ class Member:
         self.player = entry.player
         self.parent = None if entry.parent is None else to_text(entry.parent)
 
-    @cached_property
+    @lazy
     def meta(self) -> dict[str, Any]:
         return _unpack(self._entry.meta)
 
@@ -164,11 +165,11 @@ class Frozen(TreeCheckpoint):
     def __reduce__(self) -> tuple[Any, ...]:
         return Frozen, (self._member,)
 
-    @cached_property
-    def config(self) -> Config:  # type: ignore[override]
+    @lazy
+    def config(self) -> Config:
         return Config(_unpack(self._stored()[0].config) | self._member.meta)
 
-    @cached_property
+    @lazy
     def _policy(self) -> Policy:
         return read_policy(self._member._pool._storage, self._member._entry.key, self._where)
 

@@ -2,12 +2,12 @@
 
 import itertools
 import math
-from functools import cached_property
 
 import numpy as np
 
 from rlstash.errors import Error, import_extra
 from rlstash.pool.results import Cells, Floats, Ints, Results
+from rlstash.threads import lazy
 
 
 class Payoffs:
@@ -17,7 +17,7 @@ class Payoffs:
         self.names = names
         self._cells, self._shape, self._index = cells, tuple(map(len, names)), tuple(cells.seats.T)
 
-    @cached_property
+    @lazy
     def mean(self) -> Floats:
         """`mean[i]` is player i's mean payoff, or NaN where unplayed."""
         mean = np.full((len(self._shape), *self._shape), np.nan)
@@ -25,7 +25,7 @@ class Payoffs:
             mean[player][self._index] = totals / self._cells.games
         return mean
 
-    @cached_property
+    @lazy
     def games(self) -> Ints:
         games = np.zeros(self._shape, np.int64)
         games[self._index] = self._cells.games

@@ -4,8 +4,6 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
-from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 from xxhash import xxh3_64_hexdigest
@@ -13,6 +11,7 @@ from xxhash import xxh3_64_hexdigest
 from rlstash.errors import CorruptCheckpoint
 from rlstash.storage import Storage
 from rlstash.store.format import Base, Head, Id, decode, read_head
+from rlstash.threads import lazy
 
 T = TypeVar("T")
 
@@ -58,12 +57,6 @@ def replaced(manifests: list[File]) -> set[Id]:
         else:
             lowest = manifest.number
     return found
-
-
-class lazy(cached_property[T]):
-    """Drops the lock that Python 3.11 shares among all instances: a forked child could inherit it, held for ever."""
-
-    lock = property(lambda self: nullcontext(), lambda self, lock: None)
 
 
 class History:
