@@ -1,7 +1,7 @@
 """Stall, time to durable, bytes and restore, beside the five peers.
 
 The contestants take turns, so that a change in the machine's mood hits them alike. Each save begins after the last
-has finished. rlstash's time to durable includes deleting its previous checkpoint; the peers' does not.
+has finished. Deleting the previous checkpoint is timed only where a row says so, and then for all.
 """
 
 import copy
@@ -13,6 +13,7 @@ import statistics
 import time
 import warnings
 from collections import defaultdict
+from functools import partial
 
 import gymnasium
 import numpy as np
@@ -30,6 +31,7 @@ from rlstash.threads import CORES, parallel
 logging.getLogger("absl").setLevel(logging.ERROR)
 warnings.filterwarnings("ignore", "torch.distributed is")
 WARM_UP = 2
+KEEPING = "rlstash, keeping all"  # its flush waits for no deletion
 
 
 def peers(arrays):
@@ -60,15 +62,15 @@ def peers(arrays):
 
 
 def race(folder, ours, theirs, change, rounds):
-    """Return stall, time to durable and megabytes written, each as {contestant: measurements}."""
-    stall, durable, written = (defaultdict(list) for _ in range(3))
-    runs = {name: rlstash.Run(folder / name, keep=rlstash.Keep(last=1)) for name in ours}
+    """Return the stall, the time to durable, that with the deletion too, and megabytes written, by contestant."""
+    stall, durable, replaced, written = (defaultdict(list) for _ in range(4))
+    runs = {name: rlstash.Run(folder / name, keep=None if name == KEEPING else rlstash.Keep(last=1)) for name in ours}
     for step in range(WARM_UP + rounds):
         change()
         for name in [*ours, *theirs]:
-            place = folder / name
+            place, deleting = folder / name, 0
             if name in theirs:
-                shutil.rmtree(place, ignore_errors=True)
+                deleting = milliseconds(partial(shutil.rmtree, place, ignore_errors=True))
                 place.mkdir()
             before = set(common.files(place))
             os.sync()
@@ -81,11 +83,12 @@ def race(folder, ours, theirs, change, rounds):
                 common.on_each([*place.rglob("*"), place], os.fsync)
             if step >= WARM_UP:
                 durable[name].append((time.perf_counter() - start) * 1e3)
+                replaced[name].append(durable[name][-1] + deleting)
                 stall[name].append((returned - start) * 1e3)
                 written[name].append(sum(path.stat().st_size for path in set(common.files(place)) - before) / 1e6)
     for run in runs.values():
         run.close()
-    return stall, durable, written
+    return stall, durable, replaced, written
 
 
 def row(figure, unit, results, target, limit="", ours="rlstash"):
@@ -116,16 +119,19 @@ def write_limit(folder, size):
 
 def small(folder):
     state = common.small()
-    stall, durable, _ = race(folder, {"rlstash": state}, peers(lambda: state), lambda: common.train(state), 40)
+    ours = dict.fromkeys(["rlstash", KEEPING], state)
+    stall, durable, _, _ = race(folder, ours, peers(lambda: state), lambda: common.train(state), 60)
     yield row("small: stall", "ms", stall, 0.7, copy_limit(state.values()))
-    yield row("small: time to durable", "ms", durable, None, write_limit(folder, 1_700_000))
+    yield row("small: time to durable", "ms", durable, None, write_limit(folder, 1_700_000), KEEPING)
 
 
 def dense(folder):
     state = common.dense()
-    stall, durable, _ = race(folder, {"rlstash": state}, peers(lambda: state), lambda: common.train(state), 9)
+    ours = dict.fromkeys(["rlstash", KEEPING], state)
+    stall, durable, replaced, _ = race(folder, ours, peers(lambda: state), lambda: common.train(state), 9)
     yield row("dense: stall", "ms", stall, 0.5, copy_limit(sorted(state.values(), key=np.size)))
-    yield row("dense: time to durable", "ms", durable, 1.2, write_limit(folder, 269_000_000))
+    yield row("dense: time to durable", "ms", durable, 1.2, write_limit(folder, 269_000_000), KEEPING)
+    yield row("dense: that, and deleting the previous one", "ms", replaced, None)
 
     target = {name: np.ones_like(array) for name, array in state.items()}
     tensors = {name: torch.from_numpy(array) for name, array in target.items()}
@@ -145,7 +151,7 @@ def replay(folder):
     frames = common.atari_frames()
     state = common.replay(200_000, frames)
     ours = {"rlstash": state, "rlstash ring": common.hinted(state)}
-    stall, _, written = race(folder, ours, peers(lambda: state), lambda: common.play(state, frames), 7)
+    stall, _, _, written = race(folder, ours, peers(lambda: state), lambda: common.play(state, frames), 5)
     yield row("replay: stall, no hint", "ms", stall, 0.5)
     yield row("replay: stall with `ring`", "ms", stall, 1 / 30, copy_limit([frames[:1000]] * 2), "rlstash ring")
     yield row("replay: written per save", "MB", written, 1 / 20)
@@ -155,7 +161,7 @@ def capacity(folder):
     frames = common.atari_frames()
     states = {"rlstash 200k": common.replay(200_000, frames), "rlstash 1M": common.replay(1_000_000, frames)}
     ours = {name: common.hinted(state) for name, state in states.items()}
-    stall, _, _ = race(folder, ours, {}, lambda: [common.play(state, frames) for state in states.values()], 30)
+    stall, *_ = race(folder, ours, {}, lambda: [common.play(state, frames) for state in states.values()], 30)
     figure = "replay: stall with `ring` at 1,000,000 frames"
     yield Row(figure, "ms", stall["rlstash 1M"], "itself at 200,000", stall["rlstash 200k"], 1.1)
 
@@ -178,14 +184,14 @@ def live(folder):
 
     theirs = peers(flat)
     theirs["torch.save"] = lambda place: torch.save([model.state_dict(), optim.state_dict()], place / "state")
-    stall, _, _ = race(folder, {"rlstash": {"model": model, "optim": optim, "env": env}}, theirs, train, 30)
+    stall, *_ = race(folder, {"rlstash": {"model": model, "optim": optim, "env": env}}, theirs, train, 30)
     yield row("torch module, Adam and env: stall", "ms", stall, None)
 
 
 def leaves(folder):
     state = common.weights([(16,)] * 10_000)
     theirs = {name: save for name, save in peers(lambda: state).items() if name not in ("Orbax", "torch DCP")}
-    stall, durable, _ = race(folder, {"rlstash": state}, theirs, lambda: common.train(state), 7)
+    stall, durable, _, _ = race(folder, {"rlstash": state}, theirs, lambda: common.train(state), 7)
     yield row("10,000 small leaves: stall", "ms", stall, None)
     yield row("10,000 small leaves: time to durable", "ms", durable, None)
 

@@ -6,7 +6,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any, Self, TypeVar
 from weakref import WeakValueDictionary
 
@@ -17,7 +17,7 @@ from rlstash.run import context
 from rlstash.run.loop import ForgottenEntries, Schedule, adopt, check_mutable, check_started
 from rlstash.run.signals import Signals
 from rlstash.sources import Source
-from rlstash.storage import Folder, locate
+from rlstash.storage import locate
 from rlstash.store import mark
 from rlstash.store.format import Keep, real_numbers, whole_number
 from rlstash.store.writer import Notes, Writer, settle_all
@@ -89,7 +89,8 @@ class Run:
         """
         if warm_start is not None and not sources.is_source(warm_start) and not callable(warm_start):
             raise TypeError(f"warm_start must be a source or a function of the state, not {warm_start!r}.")
-        with self._lock_writer() as writer:
+        with self._open_lock():
+            writer = self._own_writer()
             history, damage = writer.look(), []
             self._sums.clear()
             for manifest in reversed(history.lineage):
@@ -162,7 +163,8 @@ class Run:
     def rewind(self, step: int) -> None:
         """Make `step` the newest checkpoint, for the next `resume`. Later ones are set aside, not deleted."""
         step = whole_number("step", step)
-        with self._lock_writer() as writer:
+        with self._open_lock():
+            writer = self._own_writer()
             history = writer.look()
             manifest = next((each for each in history.current if each.number == step), None)
             if manifest is None:
@@ -176,7 +178,8 @@ class Run:
 
     def finish(self) -> None:
         """Flush, and tell followers that nothing more comes. A later save or resume reopens the run."""
-        with self._lock_writer() as writer:
+        with self._open_lock():
+            writer = self._own_writer()
             writer.finish()
 
     def __enter__(self) -> Self:
@@ -210,13 +213,13 @@ class Run:
     def _stage(self, step: int, state: Any, given: dict[str, float], last: bool) -> None:
         trees = {"state": tree.capture(state)}  # before anything is claimed, since it may refuse
         if self._global_rng:
-            trees["rng"] = _capture_global_rng()
+            trees["rng"] = tree.capture_global_rng()
         if self._config is not None:
             trees["config"] = self._config
-        with self._lock_writer() as writer:
+        with self._open_lock():
+            writer = self._own_writer()
             writer.wait()
-            if isinstance(self._storage, Folder):  # a bucket's answer is too slow to wait for: the commit asks
-                writer._check_epoch()
+            writer.glance()
             newest = writer.newest.number if writer.newest else -1
             if step < newest or (step == newest and step != self._own_step):
                 raise ValueError(
@@ -318,16 +321,17 @@ class Run:
         if self._closed:
             raise ValueError(f"This Run of {self._storage.url!r} is closed. Make a new one to go on.")
 
-    @contextmanager
-    def _lock_writer(self) -> Iterator[Writer]:
-        self._check_open()
-        with self._lock:
-            if self._writer is None:
-                key = self._pid, self._storage.url
-                if (earlier := _writers.get(key)) is not None:
-                    earlier.settle()  # a notebook cell that is run again gets its last save
-                self._writer = _writers[key] = Writer(self._storage, self._keep)
-            yield self._writer
+    def _open_lock(self) -> AbstractContextManager[bool]:
+        self._check_open()  # first, since a forked child may inherit the lock held
+        return self._lock
+
+    def _own_writer(self) -> Writer:
+        if self._writer is None:
+            key = self._pid, self._storage.url
+            if (earlier := _writers.get(key)) is not None:
+                earlier.settle()  # a notebook cell that is run again gets its last save
+            self._writer = _writers[key] = Writer(self._storage, self._keep)
+        return self._writer
 
 
 _writers: WeakValueDictionary[tuple[int, str], Writer] = WeakValueDictionary()
@@ -338,8 +342,3 @@ def _close_holders() -> None:
     with ExitStack() as stack:  # one's failure must not stop the others
         for run in list(_holding_signals):
             stack.callback(run.close)
-
-
-def _capture_global_rng() -> tree.Snapshot:
-    structure, blobs = tree.capture(tree.global_rng())
-    return tree.Snapshot(structure, [tree.Blob(f"(global rng)/{blob.path}", blob.data) for blob in blobs])

@@ -13,7 +13,6 @@ from typing import IO
 from rlstash.errors import StorageError
 from rlstash.storage import lock
 from rlstash.storage.base import Buffer, Stat, Storage
-from rlstash.threads import CORES
 
 _UNSUPPORTED = {errno.EPERM, errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EXDEV, errno.EMLINK}
 _MAX_VECTORS = 1024  # IOV_MAX
@@ -28,7 +27,7 @@ _REMEDIES = {
 
 
 class Folder(Storage):
-    streams = max(4, CORES)
+    streams = 8
     merge_gap = 4096
 
     def __init__(self, path: str) -> None:

@@ -13,6 +13,7 @@ from rlstash.store.format import Id
 from rlstash.store.history import File, History, file
 from rlstash.store.pins import HOLD_SECONDS, token
 from rlstash.store.retention import DAMAGED, SET_ASIDE, reasons
+from rlstash.threads import parallel
 
 PACK = re.compile(r"(\d{6,19})-(\d{8,19})-\d+\.pack(\.[0-9a-f]{12}\.tmp)?", re.ASCII)
 _ROOT_LITTER = re.compile(r"rlstash-(run|probe)\.[0-9a-f]{12}\.tmp")
@@ -25,8 +26,12 @@ class Collected:
 
     manifests: list[File] = field(default_factory=list)
     files: list[str] = field(default_factory=list)  # the manifests' too
-    size: int = 0  # counted only by `gc`
+    sizes: list[int] = field(default_factory=list)  # measured only by `gc`
     failures: list[StorageError] = field(default_factory=list)
+
+    @property
+    def size(self) -> int:
+        return sum(self.sizes)
 
 
 def ages(storage: Storage, now: Callable[[], float] = time.time) -> Callable[[File], float]:
@@ -125,8 +130,8 @@ class _Collection:
                     packs.append(f"packs/{name}")
         if packs and not self.dry_run:  # syncs the folder, so that no power cut brings a manifest back without them
             storage.delete(file(_PROBE, "doom", 0).name, durable=True)
-        for name in packs:
-            self._delete(name)
+        # Freeing a large file takes a while, and so does a request; a few small files are not worth a thread.
+        parallel(self._delete, packs, min(storage.streams, len(packs) // 2))
         for each in self._litter(second.manifests.keys() - deleted, settled):
             self._delete(each)
 
@@ -157,5 +162,5 @@ class _Collection:
             self.done.failures.append(error)
             return False
         self.done.files.append(name)
-        self.done.size += size
+        self.done.sizes.append(size)
         return True

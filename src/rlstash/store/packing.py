@@ -18,6 +18,7 @@ from rlstash.store.staging import Bytes, Piece, Staging
 _AUDIT_BYTES, _AUDIT_CHUNKS, _AUDIT_PACKS = 4 << 20, 1024, 4  # of what a save reuses, it rereads this much
 _PROBE_BYTES = 4096
 _WORTH_COMPRESSING = 0.8
+_SKEWED_FROM = 256 << 10
 _PRESUMED_STEADY = 16 << 20  # a new blob this large is more likely a buffer than weights
 
 
@@ -183,6 +184,11 @@ class _PackBuilder:
 
     def add(self, digest: bytes, data: Buffer) -> Chunk:
         if digest not in self._chunks:
+            # A large NumPy array starts 16 bytes into a page. AMD's Zen 3 copies three times more slowly to an address
+            # that is just past the source's place in its page, so a read from a page's start would crawl.
+            if len(data) >= _SKEWED_FROM and self.size % 4096 == 0:
+                self.parts.append(bytes(32))
+                self.size += 32
             self._chunks[digest] = Chunk(digest, self.number, self.size, len(data))
             self.parts.append(data)
             self.size += len(data)

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import NamedTuple, Protocol
 
 from rlstash.errors import CorruptCheckpoint, Error, StorageError, WriterConflict
-from rlstash.storage import Storage
+from rlstash.storage import Folder, Storage
 from rlstash.store.changes import Blob
 from rlstash.store.collection import PACK, collect
 from rlstash.store.format import Base, Body, Head, Keep, Tree, encode, encode_manifest
@@ -87,6 +87,8 @@ class Writer:
         self.history = self.history.again()
         self.newest: File | None = self.history.lineage[-1] if self.history.lineage else None
         self.epoch, self._sequence = epoch, 0
+        local = isinstance(self.storage, Folder)
+        self._successor = f"{self.storage.url}/{file((epoch + 1, 0), 'claim').name}" if local else None
         self._base: Base | None = None
         self._packer = Packer(self.storage)  # shares nothing with other epochs, so no old writer can delete from it
         self._trust_hints = self._untidy = self._finished = self._spent = False
@@ -171,6 +173,11 @@ class Writer:
                 raise error
         while self._notices:
             warnings.warn(self._notices.pop(0), stacklevel=3)
+
+    def glance(self) -> None:
+        """Raise `WriterConflict` for a takeover that shows at no cost. The commit checks properly."""
+        if self._lost or (self._successor and os.access(self._successor, os.F_OK)):
+            self._check_epoch()
 
     def settle(self) -> None:
         """Wait for the save in flight, and leave its failure to `wait`."""

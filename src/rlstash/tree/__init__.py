@@ -1,6 +1,6 @@
 """Objects to a plain structure plus blobs, and back. This layer knows no files."""
 
-from rlstash.tree._capture import capture
+from rlstash.tree._capture import capture, capture_global_rng
 from rlstash.tree._restore import load, plain, restore, restore_plain
 from rlstash.tree.generators import global_rng
 from rlstash.tree.nodes import Blob, Fill, Snapshot
@@ -15,6 +15,7 @@ __all__ = [
     "Snapshot",
     "arrays",
     "capture",
+    "capture_global_rng",
     "global_rng",
     "load",
     "outline",

@@ -12,6 +12,7 @@ import numpy as np
 from rlstash.errors import UnsupportedState
 from rlstash.tree import memory, rings
 from rlstash.tree.adapter import HINT, Adapter, Code, Value
+from rlstash.tree.generators import GlobalRandom, global_rng
 from rlstash.tree.memory import NUMPY, Arrays, Window
 from rlstash.tree.nodes import (
     FACTORIES,
@@ -54,6 +55,21 @@ def capture(state: Any, *, playing: bool = False) -> Snapshot:
         shared.append(node[:])
         node[:] = "shared", index
     return Snapshot({"version": VERSION, "root": root, "shared": shared}, walk.blobs)
+
+
+def capture_global_rng() -> Snapshot:
+    """The same as `capture(global_rng())`, which would be a tenth of a small save's stall."""
+    rng = global_rng()
+    state = GlobalRandom().get(rng)
+    if "cuda" in state or state["numpy"]["bit_generator"] != "MT19937":
+        structure, blobs = capture(rng)
+        return Snapshot(structure, [Blob(f"(global rng)/{blob.path}", blob.data) for blob in blobs])
+    root = ["object", {"kind": GlobalRandom.kind, "class": class_name(type(rng))}, _of_scalars(state), None]
+    return Snapshot({"version": VERSION, "root": root, "shared": []}, [])
+
+
+def _of_scalars(state: dict[str, Any]) -> list[Any]:
+    return ["dict", None, [_of_scalars(each) if type(each) is dict else each for each in state.values()], [*state]]
 
 
 class _Capture:

@@ -89,15 +89,15 @@ def distrust() -> Iterator[None]:
         raise CorruptCheckpoint(f"the state tree is malformed ({type(error).__name__}: {error})") from error
 
 
-@contextlib.contextmanager
-def no_gc() -> Iterator[None]:
+class no_gc:
     """A walk makes many containers and no garbage. Collections would double its time on a long list of transitions."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
+
+    def __enter__(self) -> None:
+        self._enabled = gc.isenabled()
+        gc.disable()
+
+    def __exit__(self, *exception: object) -> None:
+        if self._enabled:
             gc.enable()
 
 

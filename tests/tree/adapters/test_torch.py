@@ -327,3 +327,8 @@ def test_cuda_training_state():
     back = stored.restore([twin, torch.optim.Adam(twin.parameters()), tree.global_rng()])
     assert torch.equal(torch.randn(3, device="cuda"), expected)
     assert torch.equal(back[1].state[twin[0].weight]["exp_avg"], optim.state[model[0].weight]["exp_avg"])
+
+
+def test_the_quick_capture_of_global_generators_is_the_general_one():
+    np.random.normal()  # leaves a cached value
+    assert tree.capture_global_rng() == tree.capture(tree.global_rng())
