@@ -102,7 +102,7 @@ def gc(location: str, dry_run: bool, set_aside: bool, json: bool) -> None:
             from rlstash.pool import upkeep
 
             litter = dict(upkeep.clear_litter(places.pool(location), dry_run=dry_run))
-            done = collection.Collected(files=list(litter), sizes=[sum](litter.values()))
+            done = collection.Collected(files=list(litter), sizes=list(litter.values()))
     steps = [each.number for each in done.manifests]
     if json:
         output.as_json({"dry_run": dry_run, "steps": steps, "files": done.files, "bytes": done.size})
