@@ -70,6 +70,32 @@ def test_a_forgotten_env():
         rlstash.check_resume(lambda run: cartpole(run, "env"))
 
 
+def test_a_forgotten_vector_env_is_named_though_its_spaces_are_unseeded():
+    def train(run):
+        envs = gym.make_vec("Pendulum-v1", 2, vectorization_mode="sync")
+        state = {"obs": envs.reset(seed=0)[0]}
+        for _ in run.steps(state, 3, every=1):
+            state["obs"] = envs.step(np.ones((2, 1), np.float32))[0]
+
+    assert "left out of the state: 'envs'. " in failure(train, "loop variable")
+
+
+def test_a_forgotten_optimizer_is_named_though_its_scheduler_is_in_the_state():
+    torch = pytest.importorskip("torch")
+
+    def train(run):
+        weight, scratch = torch.nn.Parameter(torch.ones(1)), torch.zeros(1)
+        optim = torch.optim.SGD([weight], lr=0.1, momentum=0.9)
+        schedule = torch.optim.lr_scheduler.StepLR(optim, 10)
+        for _ in run.steps({"weight": weight, "schedule": schedule}, 3, every=1):
+            scratch[:] = weight.detach()
+            weight.grad = scratch.clone()
+            optim.step()
+            schedule.step()
+
+    assert "'optim'" in failure(train, "loop variable")
+
+
 def test_a_space_needs_a_seed_only_if_it_is_sampled():
     def train(run, seed):
         envs = gym.make_vec("CartPole-v1", 2, vectorization_mode="sync")

@@ -26,6 +26,7 @@ class Variable(NamedTuple):
     digest: bytes
     in_state: bool  # the very object can be reached from the state
     is_generator: bool
+    is_env: bool  # two new ones may differ, since spaces are seeded from entropy
 
 
 Variables = dict[str, Variable]
@@ -44,7 +45,8 @@ def variables(state: Any, outermost: CodeType) -> Variables:
     for path, value in _reach(named.items()):
         generator = _is_generator(path, value)
         if (generator or path in named) and (digest := _digest(value)):
-            found[path] = Variable(digest, id(value) in inside and not isinstance(value, int | str | None), generator)
+            in_state = id(value) in inside and not isinstance(value, int | str | None)
+            found[path] = Variable(digest, in_state, generator, _is_a(value, ("Env", "VectorEnv", "VecEnv")))
     return found
 
 
@@ -55,7 +57,7 @@ def explain(whole: dict[int | str, Variables], broken: dict[int | str, Variables
     for name, end in later.items():
         differs = _differ(end, broken.get(step, {}).get(name))
         if name in fresh:
-            steady = not _differ(whole["new"].get(name), broken["new"].get(name))  # unlike a clock reading
+            steady = end.is_env or not _differ(whole["new"].get(name), broken["new"].get(name))  # unlike a clock
             if steady and _differ(fresh[name], saved.get(name)) and (differs or not end.is_generator):
                 lost.append(name)
         elif differs and not end.in_state and _differ(end, saved.get(name)):  # made after the resume, or a temporary
@@ -113,6 +115,8 @@ def _children(value: Any) -> Iterator[tuple[str, Any]]:
             used = {name: _contents(cell) for name, cell in cells}
             used |= _globals(value.__code__, value.__globals__)
             yield from ((f"().{name}", item) for name, item in used.items())
+    elif _is_a(value, ("LRScheduler",)):  # it points to its optimizer, but does not save it
+        return
     elif not type(value).__module__.startswith(("logging", "jax", "numpy")):
         skip = frozenset(["locals", "globals"])  # of an SB3 callback
         yield from ((f".{name}", item) for name, item in attributes(value, skip).items())
@@ -125,8 +129,12 @@ def _contents(cell: Any) -> Any:
         return None
 
 
+def _is_a(value: Any, names: tuple[str, ...]) -> bool:
+    return any(cls.__name__ in names for cls in type(value).__mro__)
+
+
 def _is_generator(path: str, value: Any) -> bool:
-    if any(cls.__name__ in _GENERATORS for cls in type(value).__mro__):
+    if _is_a(value, _GENERATORS):
         return True
     raw_key = type(value).__module__.startswith("jax") and getattr(value, "dtype", None) == np.uint32
     return bool(raw_key and re.search("key|rng", path, re.IGNORECASE))
