@@ -399,6 +399,14 @@ def test_the_target_keeps_its_own_code(code):
     assert tree.plain(Link(code)) == {}
 
 
+@pytest.mark.parametrize("module", ["torch.utils.tensorboard.writer", "tensorboardX.writer"])
+def test_the_target_keeps_its_own_tensorboard_writer(module):
+    writer = type("SummaryWriter", (), {"__module__": module})  # known by name, so TensorBoard need not be installed
+    saved, own = writer(), writer()
+    saved.events = iter(())  # which cannot be saved
+    assert again(Link(saved), Link(own)).below is own
+
+
 @pytest.mark.parametrize("bits", ["PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64"])
 @pytest.mark.parametrize("held", [True, False])
 def test_numpy_generators_draw_and_spawn_as_before(bits, held):

@@ -42,6 +42,8 @@ _CODE = (
 _CODE_NAMES = {
     "logging:Logger",
     "logging:LoggerAdapter",
+    "torch.utils.tensorboard.writer:SummaryWriter",
+    "tensorboardX.writer:SummaryWriter",
     "re:Pattern",
     "functools:_lru_cache_wrapper",
     "operator:itemgetter",
