@@ -104,3 +104,9 @@ def test_the_import_loads_no_framework_and_nothing_posix_only():
         print(sorted(heavy & set(sys.modules)))
     """
     assert processes.run(code) == ["[]"]
+
+
+def test_a_misspelt_metric_shows_those_that_there_are(tmp_path):
+    write(tmp_path, [1, 2], [1, 9], keep=rlstash.Keep(best=1, by="retrun"))
+    with pytest.raises(rlstash.CheckpointNotFound, match=r"'retrun'\. Its metrics: 'return'"):
+        rlstash.open(tmp_path, "best")

@@ -401,3 +401,11 @@ def test_the_format_chooses_between_online_and_target(samples):
     load_weights(target, whole[0])
     stored = rlstash.open(whole[0]).arrays("weights")
     np.testing.assert_equal(target, {name: stored[f"Online/{name}"] for name in target})
+
+
+def test_load_policy_says_where_a_built_model_and_its_arguments_go(save):
+    run = save({"model": Net()})
+    with pytest.raises(TypeError, match=r"this Net is built already.*load_weights"):
+        load_policy(run, Net())
+    with pytest.raises(TypeError, match=r"'hidden'.*overrides="):
+        load_policy(run, Net, hidden=8)

@@ -183,7 +183,10 @@ def _choose(history: History, at: int | str | None) -> File:
         for id, rule in retention.apply(Keep(best=1, by=keep.by, mode=keep.mode), steps, metrics):
             if rule == "best":
                 return history.manifests[id]
-        raise CheckpointNotFound(f"The run {where} has no best yet: no checkpoint has a number for {keep.by!r}.")
+        names = ", ".join(map(repr, sorted({name for each in metrics.values() for name in each}))) or "none"
+        raise CheckpointNotFound(
+            f"The run {where} has no best yet: no checkpoint has a number for {keep.by!r}. Its metrics: {names}."
+        )
     for manifest in current:
         if manifest.number == at:
             return manifest

@@ -299,3 +299,11 @@ class HomeMade(gym.Env):
 
 def test_an_object_that_reset_builds(tmp_path):
     assert_resumes(HomeMade, tmp_path)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_another_number_of_envs_is_named(tmp_path, count):
+    with rlstash.Run(tmp_path) as run:
+        run.save(0, {"envs": gym.make_vec("CartPole-v1", 2, vectorization_mode="sync")})
+    with pytest.raises(rlstash.StateMismatch, match=f"'envs': stored 2 environments, but the target has {count}"):
+        rlstash.open(tmp_path).restore({"envs": gym.make_vec("CartPole-v1", count, vectorization_mode="sync")})

@@ -38,7 +38,15 @@ def load_policy(
     """
     if not callable(build):
         raise TypeError(f"build is a class or a function that makes the policy, not {build!r}.")
-    inspect.signature(load_weights).bind(None, source, **options)
+    if not isinstance(build, type) and hasattr(build, "load_state_dict"):
+        raise TypeError(
+            f"build is a class or a function, but this {type(build).__name__} is built already. Pass its class, or "
+            "fill it with rlstash.load_weights(policy, source)."
+        )
+    try:
+        inspect.signature(load_weights).bind(None, source, **options)
+    except TypeError as error:
+        raise TypeError(f"load_policy {error}. Give build its arguments with env= or overrides={{...}}.") from None
     checkpoint = sources.open(source)
     signature = inspect.signature(build)
     arguments = _arguments(signature, checkpoint.config, env, device, overrides or {})

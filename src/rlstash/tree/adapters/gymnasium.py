@@ -161,6 +161,12 @@ class Statistics(Wrapper):
             obj.episode_start_times = np.full(obj.num_envs, time.perf_counter())
 
 
+class SyncVector(Wrapper):
+    def check(self, obj: Any, saved: Saved) -> Iterator[str]:
+        if "num_envs" in saved.keys and (count := saved.state()["num_envs"]) != obj.num_envs:
+            yield f"stored {count} environments, but the target has {obj.num_envs}"
+
+
 class AsyncVector(Adapter):
     """Each worker packs its own environment. The methods called here are those of `rlstash.gym.Resumable`."""
 
@@ -247,6 +253,8 @@ def adapter_for(cls: type) -> Adapter | None:
         return Code()
     if issubclass(cls, gymnasium.vector.AsyncVectorEnv):
         return AsyncVector()
+    if issubclass(cls, gymnasium.vector.SyncVectorEnv):
+        return SyncVector(cls)
     if any(
         base.__name__ == "RecordEpisodeStatistics" and comes_from(base, "gymnasium.wrappers") for base in cls.__mro__
     ):
