@@ -130,6 +130,21 @@ def test_rereading_works_its_way_through_a_large_buffer(tmp_path):
     np.testing.assert_array_equal(rlstash.open(tmp_path).load("buffer"), state["buffer"])
 
 
+def test_rereading_covers_each_stored_copy_of_a_chunk(tmp_path, monkeypatch):
+    monkeypatch.setattr("rlstash.store.staging.SLAB_BYTES", 2 << 20)  # so that the twins land in different packs
+    monkeypatch.setattr("rlstash.store.packing._PRESUMED_STEADY", 1)
+    state = {name: np.random.default_rng(0).random(1 << 18) for name in ("model", "target")}
+    run = rlstash.Run(tmp_path, global_rng=False)
+    run.save(0, state)
+    run.flush()
+    assert place_of(tmp_path, 0, "model") != place_of(tmp_path, 0, "target")
+    flip(*place_of(tmp_path, 0, "model"))
+    run.save(1, state)
+    with pytest.warns(UserWarning, match="written anew"):
+        run.flush()
+    np.testing.assert_equal(rlstash.open(run).load(), state)
+
+
 def test_a_full_disk_costs_only_the_save_that_met_it(tmp_path, monkeypatch):
     def full(*args):
         raise OSError(errno.ENOSPC, "No space left on device")

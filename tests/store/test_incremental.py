@@ -177,3 +177,54 @@ def test_a_huge_array_round_trips_in_place_within_the_memory_limit(tmp_path, gib
         shutil.rmtree(sys.argv[1])
     """
     assert processes.run(code, tmp_path / "run", gibibytes) == ["True True True"]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_ring_that_was_rolled_back_in_place_and_refilled_is_saved_exactly(tmp_path):
+    state = {"replay": (replay := Replay(400_000, hint=True))}
+    with rlstash.Run(tmp_path) as run:
+        for step, count in enumerate([300_000, 20_000]):
+            replay.add(count)
+            run.save(step, state)
+        rlstash.open(run, 0).restore(state)
+        replay.add(1)
+        replay.add(21_000)  # other rows than before, and `added` has not fallen
+        run.save(2, state)
+    assert_saved(run, replay)
+
+
+def test_one_wrong_hint_has_all_rings_scanned(tmp_path):
+    replay = Replay(400_000, 1, hint=True)
+    replay.add(400_000)
+    with rlstash.Run(tmp_path) as run:
+        run.save(0, {"replay": replay})
+        replay.obs[:300_000] = replay.reward[350_000] = -1
+        with pytest.warns(UserWarning, match="save is exact"):
+            run.save(1, {"replay": replay})
+    assert_saved(run, replay)
+
+
+def test_identical_arrays_are_read_once(tmp_path, monkeypatch):
+    rng, reads, read = np.random.default_rng(0), [], Folder.read_into
+    noise, flat = rng.random(100), np.ones(500_000)
+    state = {"copies": [noise.copy() for _ in range(200)], "flat": flat, "last": rng.random(100)}
+    with rlstash.Run(tmp_path) as run:
+        run.save(1, state)
+    monkeypatch.setattr(Folder, "read_into", lambda *args: reads.append(args) or read(*args))
+    np.testing.assert_equal(rlstash.open(tmp_path).load(), state)
+    assert len(reads) == 1
+
+
+def test_many_small_arrays_and_a_large_one_share_the_memory_limit(tmp_path):
+    code = """
+        import resource, shutil
+        peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        rng = np.random.default_rng(0)
+        state = {"frames": [rng.random(1000) for _ in range(50_000)], "weights": rng.random(50_000_000)}
+        before = peak()
+        with rlstash.Run(sys.argv[1]) as run:
+            run.save(1, state)
+        print(peak() - before < 600e6, all(map(np.array_equal, rlstash.open(run).load("frames"), state["frames"])))
+        shutil.rmtree(sys.argv[1])
+    """
+    assert processes.run(code, tmp_path / "run") == ["True True"]

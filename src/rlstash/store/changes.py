@@ -17,6 +17,7 @@ from rlstash.threads import CORES, parallel
 MIN_CHUNK = 8 << 10
 _LIVE_SHARE = 0.55  # a pack with less than this in use is abandoned, which keeps the disk within 2x
 _RECHECK_BYTES = 1 << 20  # of rows that a ring hint says are unchanged, per save, beside those being audited
+_TAIL_BYTES = 32 << 10
 _SMALL_BATCH = 1024  # blobs of one chunk are copied this many at a time
 _SCAN_BYTES = 4 << 20  # one thread's share at a time
 
@@ -34,6 +35,7 @@ class Ring(NamedTuple):
     rows: int
     added: int
     address: int  # another array at the same path has another history
+    tail: bytes  # and so has one whose newest old rows differ, as after a restore in place
 
 
 @dataclass
@@ -48,7 +50,7 @@ class Memory:
     live: dict[int, int] = field(default_factory=dict)  # bytes in use, by pack
     residents: dict[int, list[tuple[str, int]]] = field(default_factory=dict)  # chunks of steady blobs, by pack
     abandoned: set[int] = field(default_factory=set)  # packs that are damaged or mostly dead
-    audit: dict[bytes, tuple[str, int]] = field(default_factory=dict)  # chunks that the next save rereads
+    audit: dict[Chunk, tuple[str, int]] = field(default_factory=dict)  # chunks that the next save rereads
 
     def mostly_dead(self, pack: int, dying: int = 0) -> bool:
         return self.live[pack] - dying < _LIVE_SHARE * self.packs[pack].size
@@ -125,11 +127,12 @@ class Changes:
     def _hinted(self, blob: Blob, source: Bytes | Windowed, old: Record | None) -> set[int] | None:
         if not blob.ring or blob.path in self._wrong_hints:
             return None
-        now = self.rings[blob.path] = Ring(*blob.ring, source.ctypes.data if isinstance(source, np.ndarray) else 0)
+        address = source.ctypes.data if isinstance(source, np.ndarray) else 0
+        now = self.rings[blob.path] = Ring(*blob.ring, address, _tail(source, *blob.ring))
         then = self._memory.rings.get(blob.path)
-        if not old or not then or old.size != source.nbytes or then != now._replace(added=then.added):
+        if not old or not then or old.size != source.nbytes or (then.rows, then.address) != (now.rows, address):
             return None
-        if now.added < then.added:
+        if now.added < then.added or then.tail != _tail(source, then.rows, then.added):
             return None
         # One more row at each end: buffers close the last episode late, and write the next observation early.
         row, step = old.size // now.rows, old.chunk_size
@@ -155,11 +158,12 @@ class Changes:
                 each.wanted |= each.hinted
             looks.append((each, chunks))
         _compare(looks)
-        for each in steady:
-            if each.hinted is not None and not each.wanted <= each.hinted:
+        rings = [(each, each.hinted) for each in steady if each.hinted is not None]
+        if trust_hints and any(each.wanted - hinted for each, hinted in rings):  # the others may share its `added`
+            _compare([(each, range(len(each.old.chunks))) for each, _ in rings])
+        for each, hinted in rings:
+            if each.wanted - hinted:
                 self._wrong_hints.add(each.old.path)
-                each.wanted.clear()
-                _compare([(each, range(len(each.old.chunks)))])
                 warnings.warn(
                     f"Rows of {each.old.path!r} changed that its ring hint calls old, so the hint is dropped. This "
                     "save is exact, but those since the last full scan may hold stale rows. Make `added` count every "
@@ -185,6 +189,16 @@ def _bytes(data: NDArray[Any] | Windowed) -> bytes:
     return (data if isinstance(data, np.ndarray) else data.read(0, data.nbytes)).tobytes()
 
 
+def _read(source: Bytes | Windowed, start: int, stop: int) -> memoryview:
+    return (source[start:stop] if isinstance(source, np.ndarray) else source.read(start, stop)).data
+
+
+def _tail(source: Bytes | Windowed, rows: int, added: int) -> bytes:
+    """Hash the end of a ring's settled rows, which are all but the newest."""
+    stop = ((added - 2) % rows + 1) * (source.nbytes // rows)
+    return xxh3_128_digest(_read(source, max(0, stop - _TAIL_BYTES), stop))
+
+
 def _chunk_size(ideal: int, old: Record | None, size: int) -> int:
     # A new size shares no chunk with the old one, so it has to be much better.
     if old and (old.size == size or old.chunk_size * 8 > min(ideal, MAX_CHUNK)):
@@ -200,7 +214,7 @@ def _compare(looks: list[tuple[_Steady, Sequence[int]]]) -> None:
         source, step, old, size = blob.source, blob.old.chunk_size, blob.old.chunks, blob.source.nbytes
         for first, end in _runs(indexes):
             start, stop = first * step, min(end * step, size)
-            data = (source[start:stop] if isinstance(source, np.ndarray) else source.read(start, stop)).data
+            data = _read(source, start, stop)
             for index, at in enumerate(range(0, stop - start, step), first):
                 if index >= len(old) or xxh3_128_digest(data[at : at + step]) != old[index].digest:
                     blob.wanted.add(index)

@@ -82,7 +82,7 @@ class Packer:
             for turn, (path, blob, index) in enumerate(itertools.chain(places[start:], places[:start]), start):
                 if size >= _AUDIT_BYTES or len(memory.audit) >= _AUDIT_CHUNKS:
                     return
-                memory.audit[blob.chunks[index].digest] = path, index
+                memory.audit[blob.chunks[index]] = path, index
                 size += blob.size_of(index)
                 if rotating:
                     self._audit_cursor = (turn + 1) % len(places)
@@ -170,7 +170,7 @@ class Save:
     def _audit(self, sizes: dict[bytes, int]) -> None:
         """Reread those of these staged chunks that are due, so that a bad one is written anew."""
         memory = self._memory
-        due = [Wanted(memory.chunks[digest], sizes[digest], "") for digest in memory.audit.keys() & sizes.keys()]
+        due = [Wanted(chunk, sizes[chunk.digest], "") for chunk in memory.audit if chunk.digest in sizes]
         due = [each for each in due if each.chunk.pack not in self.changes.abandoned]
         for damage in fetch(self._packer.storage, {n: pack.name for n, pack in memory.packs.items()}, due):
             self.damaged[damage.wanted.chunk.pack] = damage.pack

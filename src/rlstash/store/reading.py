@@ -84,7 +84,7 @@ def fetch(storage: Storage, packs: dict[int, str], wanted: list[Wanted]) -> list
     pack = first = end = unpacked = total = -1
     for each in sorted(wanted, key=lambda each: (each.chunk.pack, each.chunk.offset)):
         chunk = each.chunk
-        near = chunk.pack == pack and 0 <= chunk.offset - end <= storage.merge_gap
+        near = chunk.pack == pack and (0 <= chunk.offset - end <= storage.merge_gap or chunk == reads[-1][-1].chunk)
         if not near or end - first >= limit or unpacked >= 4 * limit:
             reads.append([])
             pack, first, unpacked = chunk.pack, chunk.offset, 0
@@ -101,8 +101,12 @@ def fetch(storage: Storage, packs: dict[int, str], wanted: list[Wanted]) -> list
 def _read(storage: Storage, pack: str | None, wanted: list[Wanted]) -> list[Damage]:
     """Fetch neighbours in one pack with one request."""
     start = end = wanted[0].chunk.offset
-    buffers, stored = [], []
+    buffers: list[memoryview] = []
+    stored: list[memoryview] = []
     for chunk, size, _, target, _ in wanted:
+        if chunk.offset < end:  # the same chunk again
+            stored.append(stored[-1])
+            continue
         if chunk.offset > end:
             buffers.append(memoryview(bytearray(chunk.offset - end)))
         if target is None or not chunk.length == size == len(target):

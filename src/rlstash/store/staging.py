@@ -16,6 +16,7 @@ SLAB_BYTES = 32 << 20  # also the bound on a pack
 MAX_SLABS = 12
 _COPY_BYTES = 2 << 20  # one thread's share at a time
 _PIECE_OVERHEAD = 256  # what the interpreter spends on one small piece
+_LEAF_OVERHEAD = 1024  # and on its place in the tree and the manifest, until the commit
 
 Bytes = NDArray[np.uint8]
 Piece = tuple[int, int, bytes | memoryview]  # a blob's index, a chunk's, and a copy of the chunks from there on
@@ -42,15 +43,23 @@ class Staging:
         self._slab: Bytes | None = None
         self._used = 0
         self._copies: list[list[tuple[Bytes, Bytes]]] = [[]]
-        self._share = 0
+        self._share = self._leaves = 0
 
     def add_small(self, pieces: list[Piece], size: int) -> None:
         """Take copies that the caller made, of `size` bytes in all."""
+        self._leaves += len(pieces)
         size += len(pieces) * _PIECE_OVERHEAD
         if self._used + size > SLAB_BYTES:
             self._seal()
+        if self._full or self._writing:  # loose copies would come on top of the slabs, so only a slab's worth stay so
+            slab, at = self._open_slab().data, self._used
+            for blob, chunk, data in pieces:
+                target = slab[at : (at := at + len(data))]
+                target[:] = data
+                self._pieces.append((blob, chunk, target))
+        else:
+            self._pieces += pieces
         self._used += size
-        self._pieces += pieces
 
     def add(self, blob: int, source: Bytes | Windowed, chunk_size: int, start: int, stop: int) -> None:
         """Stage `source[start:stop]`, which is whole chunks. The copy is complete only after `copy`."""
@@ -59,9 +68,7 @@ class Staging:
             self._used += -self._used % 64  # whole cache lines
             if self._used + size > SLAB_BYTES:
                 self._seal()
-            if self._slab is None:
-                self._slab = self._spare.pop() if self._spare else np.empty(SLAB_BYTES, np.uint8)
-            target = self._slab[self._used : self._used + size]
+            target = self._open_slab()[self._used : self._used + size]
             self._used += size
             if isinstance(source, np.ndarray):
                 self._copies[-1].append((target, source if size == len(source) else source[start : start + size]))
@@ -91,15 +98,22 @@ class Staging:
         for future in self._writing:
             future.exception()
 
+    def _open_slab(self) -> Bytes:
+        if self._slab is None:
+            self._slab = self._spare.pop() if self._spare else np.empty(SLAB_BYTES, np.uint8)
+        return self._slab
+
     def _seal(self) -> None:
         self._full.append((self._pieces, self._slab))
         self._pieces, self._slab, self._used = [], None, 0
-        if len(self._full) + len(self._writing) >= MAX_SLABS:
+        slabs = max(2, MAX_SLABS - self._leaves * _LEAF_OVERHEAD // SLAB_BYTES)
+        if len(self._full) + len(self._writing) >= slabs:
             self.copy()
             while self._full:
                 self._writing.append(spawn(partial(self._write_batch, self._full.pop(0))))
-            self._writing[0].result()
-            self._writing.popleft()
+            while len(self._writing) >= slabs:
+                self._writing[0].result()
+                self._writing.popleft()
 
     def _write_batch(self, batch: tuple[list[Piece], Bytes | None]) -> None:
         pieces, slab = batch
