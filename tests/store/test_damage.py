@@ -145,6 +145,18 @@ def test_rereading_covers_each_stored_copy_of_a_chunk(tmp_path, monkeypatch):
     np.testing.assert_equal(rlstash.open(run).load(), state)
 
 
+def test_the_last_save_does_not_build_on_a_lost_pack(tmp_path):
+    state = {"buffer": np.random.default_rng(0).random(3_000_000)}
+    run = rlstash.Run(tmp_path)
+    steps = run.steps(state, 2, every=1)
+    next(steps), next(steps)
+    run.flush()
+    place_of(tmp_path, 0, "buffer")[0].unlink()
+    with pytest.warns(UserWarning, match="written anew"):
+        next(steps, None)
+    np.testing.assert_equal(rlstash.open(run).load(), state)
+
+
 def test_a_full_disk_costs_only_the_save_that_met_it(tmp_path, monkeypatch):
     def full(*args):
         raise OSError(errno.ENOSPC, "No space left on device")

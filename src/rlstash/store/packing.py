@@ -14,6 +14,7 @@ from rlstash.store.changes import Blob, Changes, Memory, Plan
 from rlstash.store.format import Chunk, Contents, Pack, Record
 from rlstash.store.reading import Wanted, fetch, zeros_digest
 from rlstash.store.staging import Bytes, Piece, Staging
+from rlstash.threads import parallel
 
 _AUDIT_BYTES, _AUDIT_CHUNKS, _AUDIT_PACKS = 4 << 20, 1024, 4  # of what a save reuses, it rereads this much
 _PROBE_BYTES = 4096
@@ -37,6 +38,9 @@ class Packer:
         """Copy what is needed of `blobs`. The caller may change them once this returns."""
         save = Save(self, prefix, Changes(self.memory, self._wrong_hints, self._turn), self._spare)
         try:
+            if not trust_hints:  # this may be the last save, so a lost pack cannot be left for the next to mend
+                save.damaged.update(self.cut_packs(len(self.memory.packs)))
+                save.changes.abandoned.update(save.damaged)
             save.changes.stage(blobs, save.staging, trust_hints)
         except BaseException:
             save.discard()
@@ -87,17 +91,19 @@ class Packer:
                 if rotating:
                     self._audit_cursor = (turn + 1) % len(places)
 
-    def cut_packs(self) -> list[Pack]:
-        """Check the size of a few packs: a lost or cut file is found long before its chunks come up for rereading."""
-        packs, cut = list(self.memory.packs.values()), []
-        for turn in range(min(_AUDIT_PACKS, len(packs))):
-            pack = packs[(self._turn * _AUDIT_PACKS + turn) % len(packs)]
+    def cut_packs(self, count: int) -> dict[int, str]:
+        """Check the size of some packs: a lost or cut file is found long before its chunks come up for rereading."""
+
+        def is_cut(pack: Pack) -> bool:
             try:
-                if self.storage.stat(pack.name).size < pack.size:
-                    cut.append(pack)
+                return self.storage.stat(pack.name).size < pack.size
             except FileNotFoundError:
-                cut.append(pack)
-        return cut
+                return True
+
+        packs = list(self.memory.packs.values())
+        due = [packs[(self._turn * count + turn) % len(packs)] for turn in range(min(count, len(packs)))]
+        found = parallel(is_cut, due, self.storage.streams if len(due) > _AUDIT_PACKS else 1)
+        return {pack.number: pack.name for pack in itertools.compress(due, found)}
 
 
 class Save:
@@ -114,7 +120,7 @@ class Save:
 
     def write(self) -> Contents:
         """Make the packs durable, and return where everything lies."""
-        self.damaged.update((pack.number, pack.name) for pack in self._packer.cut_packs())
+        self.damaged.update(self._packer.cut_packs(_AUDIT_PACKS))
         self.staging.write()
         self.plans = list(self.changes.plans())
         tables: list[list[Any]] = []
