@@ -48,7 +48,8 @@ def follow(folder):
             run.finish()
         arrivals, idle = follower.result()
     delays = [(arrivals[step] - durable[step]) * 1e3 for step in range(30, 130) if step in arrivals]
-    yield Row("follow: from durable to the follower's loop", "ms", delays, target=10)
+    note = f"{len(delays)} of 100 steps seen"
+    yield Row("follow: from durable to the follower's loop", "ms", delays, target=10, note=note)
     yield Row("follow: idle CPU", "%", idle, target=1)
 
 

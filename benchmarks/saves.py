@@ -67,7 +67,8 @@ def race(folder, ours, theirs, change, rounds):
     runs = {name: rlstash.Run(folder / name, keep=None if name == KEEPING else rlstash.Keep(last=1)) for name in ours}
     for step in range(WARM_UP + rounds):
         change()
-        for name in [*ours, *theirs]:
+        names = [*ours, *theirs]
+        for name in names[step % len(names) :] + names[: step % len(names)]:  # the first finds the caches warm
             place, deleting = folder / name, 0
             if name in theirs:
                 deleting = milliseconds(partial(shutil.rmtree, place, ignore_errors=True))
@@ -167,7 +168,7 @@ def capacity(folder):
 
 
 def live(folder):
-    """The peers get the state dicts, flattened where they need it, and not the env, which they cannot hold."""
+    """The peers are timed with taking the state dicts, flattened where they need it. They do not get the env."""
     model = nn.Sequential(nn.Linear(17, 256), nn.Tanh(), *(nn.Linear(256, 256) for _ in range(2)), nn.Linear(256, 6))
     optim, env = torch.optim.Adam(model.parameters()), gymnasium.make("CartPole-v1")
     env.reset(seed=0)
@@ -189,6 +190,7 @@ def live(folder):
 
 
 def leaves(folder):
+    """Orbax and torch DCP are left out: they are the slowest with 36 arrays already."""
     state = common.weights([(16,)] * 10_000)
     theirs = {name: save for name, save in peers(lambda: state).items() if name not in ("Orbax", "torch DCP")}
     stall, durable, _, _ = race(folder, {"rlstash": state}, theirs, lambda: common.train(state), 7)

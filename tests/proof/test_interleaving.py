@@ -415,3 +415,23 @@ def test_a_read_that_hangs_holds_up_no_other_checkpoint(tmp_path):
             reader.advance(stop)
         assert [reader.busy for reader in readers] == [True, False]
         readers[0].advance()
+
+
+def test_a_tag_does_not_vanish_with_a_manifest_that_landed_after_a_takeover():
+    machine = Machine()
+    machine.begin(caching={"writer b"}, saves=0)
+    machine.take_over(7)
+    machine.tag(0, "tagger", None)
+    machine.train(0)
+    machine.train(3)
+    machine.take_over(0)
+    machine.train(4)
+    machine.train(23)
+    machine.follow_newest(None)
+    machine.write("rewind_far", None)
+    machine.write("rewind_far", 4)
+    machine.wake_old_writer("rewind", 3)
+    machine.wake_old_writer("rewind", 1)
+    machine.tag(3, "scorer", 15)
+    machine.take_over(4)
+    machine.teardown()  # which checks the model

@@ -32,6 +32,10 @@ def add_score(storage: Storage, manifest: File, metrics: dict[str, float]) -> No
 
 def add_tag(storage: Storage, manifest: File, name: str) -> None:
     history = History(storage)
+    # One that landed just after a takeover may have lost its packs, and must not draw the name from a sound one.
+    aside = history.sound_head(manifest) if manifest not in history.lineage else None
+    if aside and not all(exists(storage, pack) for pack in aside.packs):
+        raise gone(storage, manifest)
     new = _pin(history, manifest, "tag", (key(name),), name)
     if (history := history.again()).tags().get(key(name)) != new:  # the first listing was stale
         new = _pin(history, manifest, "tag", (key(name),), name)

@@ -218,9 +218,6 @@ class Writer:
             self._check_epoch()
         except BaseException as error:
             self._spent = True  # it may have landed, or land yet: the next epoch's base settles whether it counts
-            with suppress(StorageError):  # a successor takes the packs of a save in flight for litter
-                if self._lost and not all(exists(self.storage, pack) for pack in head.packs):
-                    self.storage.delete(manifest.name)
             self._blame_takeover(error)
             raise
         replacing = self.newest is not None and self.newest.number >= manifest.number
