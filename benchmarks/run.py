@@ -54,12 +54,12 @@ def chart(rows, path):
     rows = [row for row in rows if row.theirs and not row.peer.startswith(("itself", "saves", "never"))][::-1]
     figure = Figure((8, 0.36 * len(rows) + 1.1), layout="constrained")
     axes = figure.subplots()
-    bars = axes.barh([row.figure.replace("`", "") for row in rows], [row.value - 1 for row in rows], left=1, height=0.6)
-    axes.bar_label(bars, [f"{row.value:.2g}" for row in rows], padding=3)
+    labels = [f"{row.figure.replace('`', '')}  ({row.value:.2g})" for row in rows]
+    axes.barh(labels, [row.value - 1 for row in rows], left=1, height=0.6)
     targets = [(row.target, index) for index, row in enumerate(rows) if row.target]
     axes.scatter(*zip(*targets, strict=True), marker="|", s=250, color="darkorange", label="target", zorder=3)
     axes.axvline(1, color="black", linewidth=1)
-    axes.set(xscale="log", xlim=(0.004, 4), xlabel="rlstash / best peer (left is better)")
+    axes.set(xscale="log", xlabel="rlstash / best peer (left is better)")
     axes.legend(loc="lower left")
     figure.savefig(path, dpi=90)
 

@@ -31,7 +31,8 @@ from rlstash.threads import CORES, parallel
 logging.getLogger("absl").setLevel(logging.ERROR)
 warnings.filterwarnings("ignore", "torch.distributed is")
 WARM_UP = 2
-KEEPING = "rlstash, keeping all"  # its flush waits for no deletion
+KEEPING, BARE = "rlstash, keeping all", "rlstash, no generators"
+OPTIONS = {KEEPING: {"keep": None}, BARE: {"global_rng": False}}  # each leaves out work that the peers do not do
 
 
 def peers(arrays):
@@ -64,7 +65,7 @@ def peers(arrays):
 def race(folder, ours, theirs, change, rounds):
     """Return the stall, the time to durable, that with the deletion too, and megabytes written, by contestant."""
     stall, durable, replaced, written = (defaultdict(list) for _ in range(4))
-    runs = {name: rlstash.Run(folder / name, keep=None if name == KEEPING else rlstash.Keep(last=1)) for name in ours}
+    runs = {name: rlstash.Run(folder / name, **{"keep": rlstash.Keep(last=1)} | OPTIONS.get(name, {})) for name in ours}
     for step in range(WARM_UP + rounds):
         change()
         names = [*ours, *theirs]
@@ -120,9 +121,10 @@ def write_limit(folder, size):
 
 def small(folder):
     state = common.small()
-    ours = dict.fromkeys(["rlstash", KEEPING], state)
+    ours = dict.fromkeys(["rlstash", KEEPING, BARE], state)
     stall, durable, _, _ = race(folder, ours, peers(lambda: state), lambda: common.train(state), 60)
     yield row("small: stall", "ms", stall, 0.7, copy_limit(state.values()))
+    yield row("small: stall with `global_rng=False`", "ms", stall, None, ours=BARE)
     yield row("small: time to durable", "ms", durable, None, write_limit(folder, 1_700_000), KEEPING)
 
 

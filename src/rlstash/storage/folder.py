@@ -16,7 +16,7 @@ from rlstash.storage.base import Buffer, Stat, Storage
 
 _UNSUPPORTED = {errno.EPERM, errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EXDEV, errno.EMLINK}
 _MAX_VECTORS = 1024  # IOV_MAX
-_POLL_SECONDS = 0.01
+_POLL_SECONDS = 0.014  # a follower is late by half of this, and each wake-up costs about 0.1 ms of CPU
 _REMEDIES = {
     errno.ENOSPC: "Free some space, then try again.",
     errno.EDQUOT: "Free some space, then try again.",
