@@ -15,6 +15,7 @@ from rlstash.storage import Storage
 from rlstash.store import Fill, pins, reader
 from rlstash.store.format import Body, Head, read_body, real_numbers
 from rlstash.store.history import File, History
+from rlstash.store.trail import Trail
 from rlstash.threads import lazy
 from rlstash.tree.nodes import distrust
 
@@ -172,6 +173,10 @@ class RunCheckpoint(TreeCheckpoint):
                 read([(stored.first_blob + blob, start, array) for blob, start, array in requests])
 
         return stored.structure, fill
+
+    def _trail(self) -> Trail:
+        """The saved metrics of this checkpoint, and a sample of those that led to it."""
+        return self._body.trail | {self.step: self._head.metrics}
 
     def _listing(self) -> History:
         if self._history is None:

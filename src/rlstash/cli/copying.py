@@ -189,6 +189,8 @@ def _copy_stored(checkpoint: RunCheckpoint, target: _Target, step: int, meter: "
         for (name, each), end in zip(body.trees.items(), ends, strict=True)
     }
     origin = {_ORIGIN: _origin(checkpoint._listing(), checkpoint._manifest.id)}
+    if step == checkpoint.step:
+        target.writer().trail |= body.trail
     target.save(step, trees, Notes(checkpoint.metrics, body.environment | origin, body.parent, checkpoint._head.time))
     _copy_pins(checkpoint, target.newest)  # while it is the newest, and so safe from retention
 

@@ -96,6 +96,7 @@ class Run:
             for manifest in reversed(history.lineage):
                 checkpoint = RunCheckpoint(self._storage, manifest, history)
                 try:
+                    writer.trail = checkpoint._trail()
                     state = self._restore(checkpoint, state)
                 except CorruptCheckpoint as error:
                     damage.append(str(error))
@@ -171,7 +172,8 @@ class Run:
                 raise CheckpointNotFound(
                     f"The run {self._storage.url!r} has no step {step} to rewind to. Its steps: {history.steps()}."
                 )
-            self._parent = RunCheckpoint(self._storage, manifest, history)._body.parent
+            checkpoint = RunCheckpoint(self._storage, manifest, history)
+            self._parent, writer.trail = checkpoint._body.parent, checkpoint._trail()
             writer.rewind(manifest)
             self._own_step = None
             self._sums.clear()

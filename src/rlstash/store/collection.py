@@ -25,6 +25,7 @@ class Collected:
     """What a collection deleted, or would."""
 
     manifests: list[File] = field(default_factory=list)
+    metrics: dict[int, dict[str, float]] = field(default_factory=dict)  # theirs, by step, with late scores
     files: list[str] = field(default_factory=list)  # the manifests' too
     sizes: list[int] = field(default_factory=list)  # measured only by `gc`
     failures: list[StorageError] = field(default_factory=list)
@@ -95,6 +96,10 @@ class _Collection:
                 raise WriterConflict(f"Another writer has taken over {storage.url!r}.")
             if (second.epoch, second.last_claim) != (first.epoch, first.last_claim):
                 raise WriterConflict(f"A writer is starting on {storage.url!r}. Nothing was deleted: try again.")
+            for each in second.current if unwanted else ():
+                if each.id in unwanted:
+                    with suppress(CorruptCheckpoint, FileNotFoundError):
+                        self.done.metrics[each.number] = second.metrics(each)
             self.done.manifests = [first.manifests[id] for id in sorted(unwanted) if self._delete(first.manifests[id])]
         finally:
             for marker in markers:

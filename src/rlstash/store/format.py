@@ -124,6 +124,7 @@ class Body(msgspec.Struct):
     environment: dict[str, str]
     parent: str | None
     contents: Contents
+    trail: dict[Count, dict[str, float]]
 
 
 def whole_number(what: str, value: Any, least: int = 0) -> int:

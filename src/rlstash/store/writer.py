@@ -12,6 +12,7 @@ from typing import NamedTuple, Protocol
 
 from rlstash.errors import CorruptCheckpoint, Error, StorageError, WriterConflict
 from rlstash.storage import Folder, Storage
+from rlstash.store import trail
 from rlstash.store.changes import Blob
 from rlstash.store.collection import PACK, collect
 from rlstash.store.format import Base, Body, Head, Keep, Tree, encode, encode_manifest
@@ -61,6 +62,7 @@ class Writer:
         at_exit(settle_all)
         self._pending: Future[None] | None = None
         self._notices: list[str] = []
+        self.trail: trail.Trail = {}
         self._lost, self._token = False, token()
         try:
             self.history = History(storage)
@@ -207,7 +209,8 @@ class Writer:
                 new_bytes=sum(pack.size for pack in save.written.values()),
                 total_bytes=sum(blob.size for blob in contents.blobs),
             )
-            parts = encode_manifest(head, Body(trees, notes.environment, notes.parent, contents))
+            earlier = trail.before(self.trail, head.step)
+            parts = encode_manifest(head, Body(trees, notes.environment, notes.parent, contents, earlier))
         except BaseException as error:
             save.discard()
             self._blame_takeover(error)
@@ -221,7 +224,7 @@ class Writer:
             self._blame_takeover(error)
             raise
         replacing = self.newest is not None and self.newest.number >= manifest.number
-        self.newest = manifest
+        self.newest, self.trail = manifest, earlier | {head.step: head.metrics}
         self._packer.remember(save, contents)
         self._trust_hints, self._untidy = True, False
         self._notices += [
@@ -235,7 +238,9 @@ class Writer:
     def _collect(self, written: File, retain: bool) -> None:
         try:
             self.history = self.history.again()
-            failures: Sequence[Exception] = collect(self.history, self.epoch, written, retain=retain).failures
+            done = collect(self.history, self.epoch, written, retain=retain)
+            self.trail |= done.metrics
+            failures: Sequence[Exception] = done.failures
         except (Error, FileNotFoundError) as error:
             failures = [error]
         if failures:

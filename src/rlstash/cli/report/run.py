@@ -11,6 +11,7 @@ from rlstash.cli.listing import Row
 from rlstash.cli.report import page
 from rlstash.cli.report.page import COLOURS, Html, section, tag
 from rlstash.errors import CheckpointNotFound, CorruptCheckpoint, UnsupportedFormat
+from rlstash.store.trail import Trail
 
 _CHARTS = 40
 _MARKERS = 300  # more plain points than this only thicken the line
@@ -28,21 +29,24 @@ _MARKS = [
 def run_page(location: str) -> str:
     rows, history = listing.rows(location)
     summary = output.count(len(rows), "checkpoint") + ", finished" * bool(history and history.finished)
-    sections = [_curves(rows), _checkpoints(rows)] if rows else []
+    trail: Trail = {}
+    newest = []
     for checkpoint in reversed(places.checkpoints(location) if rows else []):
         with suppress(CheckpointNotFound, CorruptCheckpoint, UnsupportedFormat):  # the table says which are damaged
-            sections += [_parts(checkpoint), _settings(checkpoint)]
-            sections[1:3] = sections[2], sections[1]
+            newest = [_parts(checkpoint), _settings(checkpoint)]
+            trail = checkpoint._trail() if isinstance(checkpoint, RunCheckpoint) else {}
             break
+    sections = [_curves(rows, trail), *newest[:1], _checkpoints(rows), *newest[1:]] if rows else []
     return page.document(history.storage.url if history else location, summary, *sections)
 
 
-def _curves(rows: list[Row]) -> Html:
-    names = list(dict.fromkeys(name for row in rows for name in row.metrics))
+def _curves(rows: list[Row], trail: Trail) -> Html:
+    trail = trail | {row.step or 0: row.metrics for row in rows}
+    names = list(dict.fromkeys(name for metrics in trail.values() for name in metrics))
     if not names:
         return section("Metrics", "None were recorded. Add them with run.record(...) or run.save(..., metrics=...).")
-    charts = [tag("div", tag("h3", name), _curve(rows, name, len(names) == 1)) for name in names[:_CHARTS]]
-    note = "A checkpoint's metrics go when it is collected, so these are the points that remain."
+    charts = [tag("div", tag("h3", name), _curve(rows, trail, name, len(names) == 1)) for name in names[:_CHARTS]]
+    note = "The marks are the checkpoints that remain. Each line also runs through a sample of the collected ones."
     note += f" The first {_CHARTS} metrics are drawn; the table has all." * (len(names) > _CHARTS)
     used = set(map(_mark, rows))
     keys = page.legend((symbol, colour, why) for why, symbol, _, colour, _ in _MARKS if why in used)
@@ -54,12 +58,15 @@ def _mark(row: Row) -> str:
     return next((why for why in ("best", "tagged") if why in row.kept), kept)
 
 
-def _curve(rows: list[Row], name: str, wide: bool) -> Html:
-    rows = [row for row in rows if abs(row.metrics.get(name, math.nan)) < 1e300]  # more overflows an axis
-    if not rows:
+def _curve(rows: list[Row], trail: Trail, name: str, wide: bool) -> Html:
+    def fits(metrics: dict[str, float]) -> bool:
+        return abs(metrics.get(name, math.nan)) < 1e300  # more overflows an axis
+
+    rows, steps = [row for row in rows if fits(row.metrics)], [step for step in sorted(trail) if fits(trail[step])]
+    if not steps:
         return tag("p", "No finite value.")
     chart = page.axes(10.4 if wide else 5.2, 2.8)
-    chart.plot([row.step or 0 for row in rows], [row.metrics[name] for row in rows], color=COLOURS[0], linewidth=1.3)
+    chart.plot(steps, [trail[step][name] for step in steps], color=COLOURS[0], linewidth=1.3)
     for why, _, marker, colour, size in reversed(_MARKS):
         points = [(row.step or 0, row.metrics[name]) for row in rows if _mark(row) == why]
         if points and (len(points) <= _MARKERS or why != "kept"):

@@ -1,0 +1,43 @@
+import numpy as np
+
+import rlstash
+from rlstash.cli import main
+from rlstash.store import trail
+
+
+def train(location, stop):
+    with rlstash.Run(location, keep=rlstash.Keep(last=1)) as run:
+        for step in run.steps({}, stop, every=1):
+            run.record({"return": step})
+
+
+def test_metrics_outlive_collection_restarts_and_a_copy(tmp_path):
+    train(tmp_path / "run", 3)
+    rlstash.open(tmp_path / "run").record({"eval": 7})
+    train(tmp_path / "run", 6)
+    expected = {step: {"return": step} for step in range(6)} | {2: {"return": 2, "eval": 7}}
+    assert main(["cp", str(tmp_path / "run"), str(tmp_path / "copy")]) == 0
+    for name in ("run", "copy"):
+        (only,) = rlstash.checkpoints(tmp_path / name)
+        assert only._trail() == expected
+    assert main(["report", str(tmp_path / "run"), "-o", str(tmp_path / "page.html")]) == 0
+    assert "<h3>eval</h3>" in (tmp_path / "page.html").read_text()
+
+
+def test_a_rewind_forgets_what_it_sets_aside(tmp_path):
+    with rlstash.Run(tmp_path) as run:
+        for step in range(4):
+            run.save(step, {}, metrics={"return": step})
+        run.rewind(1)
+        run.save(9, {}, metrics={"return": 9})
+    assert list(rlstash.open(tmp_path)._trail()) == [0, 1, 9]
+
+
+def test_a_long_trail_is_bounded_and_evenly_spread():
+    points = {}
+    for step in range(3000):
+        points = trail.before(points, step) | {step: {"return": step}}
+    assert (len(points), min(points), max(points)) == (201, 0, 2999)
+    assert np.diff(list(points)).max() <= 2 * 3000 / 200
+    wide = dict.fromkeys(range(50), dict.fromkeys(map(str, range(100)), 0.0))
+    assert len(trail.before(wide, 50)) == 10
