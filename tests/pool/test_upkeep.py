@@ -53,8 +53,9 @@ def test_only_litter_is_cleared(pool, folder, flip, monkeypatch):
             pool.record(("a", "b"), (1, -1))
             pool.flush()
         pool.close()
-    old, young = (f"members/00000001.{digit * 12}.tmp" for digit in "ab")
-    for name in (old, young, "packs/notes.pack", "results/notes.tmp"):
+    old = [f"{name}.{'a' * 12}.tmp" for name in ("members/00000001", "players", "rlstash-pool", "rlstash-probe")]
+    young = f"members/00000001.{'b' * 12}.tmp"
+    for name in (*old, young, "packs/notes.pack", "results/notes.tmp", f"7.{'a' * 12}.tmp"):
         (folder / name).touch()
         os.utime(folder / name, None if name == young else (0, 0))
     merged = next(folder.glob("results/*-0-2"))
@@ -64,7 +65,8 @@ def test_only_litter_is_cleared(pool, folder, flip, monkeypatch):
     with pytest.raises(rlstash.CorruptCheckpoint):
         upkeep.clear_litter(pool)
     merged.write_bytes(sound)
-    assert [name for name, _ in upkeep.clear_litter(pool)] == [old, f"results/{writer}-0-1", f"results/{writer}-1-2"]
+    cleared = {name for name, _ in upkeep.clear_litter(pool)}
+    assert cleared == {*old, f"results/{writer}-0-1", f"results/{writer}-1-2"}
     assert Pool(folder).payoffs().games.sum() == 2
     assert upkeep.verify(pool) == []
 

@@ -18,7 +18,7 @@ from rlstash.pool.results import to_text
 from rlstash.store.reading import chunks_of, fetch
 
 _ABANDONED_SECONDS = 3600  # after which a half-written control file has no live writer
-_TEMPORARY = re.compile(r"(?:[0-9]+|[0-9a-f]{16}-[0-9]+-[0-9]+)\.[0-9a-f]{12}\.tmp")
+_TEMPORARY = re.compile(r"(players|rlstash-(pool|probe)|[a-z]+/([0-9]+|[0-9a-f]{16}-[0-9]+-[0-9]+))\.[0-9a-f]{12}\.tmp")
 _POLICY_PART = re.compile(r"([0-9a-f]{24})(?:-[0-9]+\.pack|\.policy)(\.[0-9a-f]{12}\.tmp)?")
 
 
@@ -88,11 +88,11 @@ def clear_litter(pool: Pool, *, dry_run: bool = False) -> list[tuple[str, int]]:
     unsure = {file.writer for file in kept if file.writer in writers and not ledger.read_batch(storage, file)}
     litter = [file.name for file in merged if file.writer not in unsure]
 
-    for folder in ("members", "catalogue", "results"):
-        for name in filter(_TEMPORARY.fullmatch, storage.list(folder)):
-            with suppress(FileNotFoundError):  # should the clocks differ by an hour, a live write fails and says so
-                if time.time() - storage.stat(f"{folder}/{name}").time > _ABANDONED_SECONDS:
-                    litter.append(f"{folder}/{name}")
+    names = [f"{folder}/{name}" for folder in ("members", "catalogue", "results") for name in storage.list(folder)]
+    for name in filter(_TEMPORARY.fullmatch, storage.list() + names):
+        with suppress(FileNotFoundError):  # should the clocks differ by an hour, a live write fails and says so
+            if time.time() - storage.stat(name).time > _ABANDONED_SECONDS:
+                litter.append(name)
 
     parts = list(filter(None, map(_POLICY_PART.fullmatch, storage.list("packs"))))
 
