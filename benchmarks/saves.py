@@ -8,6 +8,7 @@ import copy
 import logging
 import os
 import pickle
+import random
 import shutil
 import statistics
 import time
@@ -69,7 +70,8 @@ def race(folder, ours, theirs, change, rounds):
     for step in range(WARM_UP + rounds):
         change()
         names = [*ours, *theirs]
-        for name in names[step % len(names) :] + names[: step % len(names)]:  # the first finds the caches warm
+        random.Random(step).shuffle(names)  # who goes first finds the data in the caches, and who follows, the code
+        for name in names:
             place, deleting = folder / name, 0
             if name in theirs:
                 deleting = milliseconds(partial(shutil.rmtree, place, ignore_errors=True))
@@ -121,11 +123,13 @@ def write_limit(folder, size):
 
 def small(folder):
     state = common.small()
-    ours = dict.fromkeys(["rlstash", KEEPING, BARE], state)
-    stall, durable, _, _ = race(folder, ours, peers(lambda: state), lambda: common.train(state), 60)
-    yield row("small: stall", "ms", stall, 0.7, copy_limit(state.values()))
-    yield row("small: stall with `global_rng=False`", "ms", stall, None, ours=BARE)
-    yield row("small: time to durable", "ms", durable, None, write_limit(folder, 1_700_000), KEEPING)
+
+    def alone(name):  # in one race they would warm the caches for each other, which no peer has done for it
+        return race(folder, {name: state}, peers(lambda: state), lambda: common.train(state), 60)
+
+    yield row("small: stall", "ms", alone("rlstash")[0], 0.7, copy_limit(state.values()))
+    yield row("small: stall with `global_rng=False`", "ms", alone(BARE)[0], None, ours=BARE)
+    yield row("small: time to durable", "ms", alone(KEEPING)[1], None, write_limit(folder, 1_700_000), KEEPING)
 
 
 def dense(folder):

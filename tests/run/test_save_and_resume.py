@@ -4,14 +4,17 @@ import math
 import os
 import pickle
 import random
+import threading
 import warnings
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import processes
 import rlstash
 from rlstash.storage import Folder
+from rlstash.threads import spawn
 from runs import assert_is, blank, files, state_at, steps_of, write
 
 
@@ -258,16 +261,37 @@ def test_a_closed_run_refuses(tmp_path):
         run.save(1, {})
 
 
-def test_an_interrupt_during_a_save_leaves_the_run_usable(tmp_path, monkeypatch):
-    def interrupt(self):
+@pytest.mark.parametrize("padding", [0, 5 << 20], ids=["small", "large"])
+def test_what_changes_before_the_background_starts_is_not_saved(tmp_path, monkeypatch, padding):
+    go = threading.Event()
+    monkeypatch.setattr("rlstash.store.writer.spawn", lambda task: spawn(lambda: go.wait() and task()))
+    kinds = [np.uint8, np.float32, ml_dtypes.bfloat16, "datetime64[s]", [("a", "i1"), ("b", "f8")]]
+    state = [np.ones(shape, kind) for kind in kinds for shape in ((), 0, 3, 9000)] + [np.ones(padding, np.uint8)]
+    expected = [array.tobytes() for array in state]
+    with rlstash.Run(tmp_path) as run:
+        run.save(0, state)
+        draws = random.random(), np.random.random()
+        for array in state:
+            array[...] = np.zeros((), array.dtype)
+        go.set()
+        run.resume(state)
+    assert [array.tobytes() for array in state] == expected
+    assert (random.random(), np.random.random()) == draws
+
+
+@pytest.mark.parametrize(
+    ("copier", "padding"), [("packing.copy_if_small", 0), ("staging.Staging.copy", 5 << 20)], ids=["small", "large"]
+)
+def test_an_interrupt_during_a_save_leaves_the_run_usable(tmp_path, monkeypatch, copier, padding):
+    def interrupt(_):
         raise KeyboardInterrupt
 
     with rlstash.Run(tmp_path) as run:
         run.save(1, state_at(1))
         with monkeypatch.context() as patch:
-            patch.setattr("rlstash.store.staging.Staging.copy", interrupt)
+            patch.setattr(f"rlstash.store.{copier}", interrupt)
             with pytest.raises(KeyboardInterrupt):
-                run.save(2, state_at(2))
+                run.save(2, state_at(2) | {"padding": np.ones(padding, np.uint8)})
         run.save(2, state_at(2))
     assert_is(rlstash.open(tmp_path).load(), 2)
 

@@ -1,8 +1,9 @@
-"""Which chunks a save has to copy. All of this runs while the caller waits."""
+"""Which chunks a save has to copy. Unless the state is small, all of this runs while the caller waits."""
 
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -19,6 +20,7 @@ _LIVE_SHARE = 0.55  # a pack with less than this in use is abandoned, which keep
 _RECHECK_BYTES = 1 << 20  # of rows that a ring hint says are unchanged, per save, beside those being audited
 _TAIL_BYTES = 32 << 10
 _SMALL_BATCH = 1024  # blobs of one chunk are copied this many at a time
+_SMALL_STATE = 4 << 20
 _SCAN_BYTES = 4 << 20  # one thread's share at a time
 
 
@@ -29,6 +31,12 @@ class Blob(Protocol):
     def data(self) -> NDArray[Any] | Windowed: ...
     @property
     def ring(self) -> tuple[int, int] | None: ...  # rows, and rows ever added
+
+
+class _Copy(NamedTuple):
+    path: str
+    data: Bytes
+    ring: None = None
 
 
 class Ring(NamedTuple):
@@ -183,6 +191,17 @@ class Changes:
         for path, index in (*moving, *self._memory.audit.values()):
             if (blob := steady.get(path)) and index * blob.old.chunk_size < blob.source.nbytes:
                 blob.wanted.add(index)
+
+
+def copy_if_small(blobs: Sequence[Blob]) -> Iterable[Blob] | None:
+    """Copy a small state in one call, which is quicker than choosing what to copy. The copy is cut up when read."""
+    arrays: list[Any] = [blob.data for blob in blobs if not blob.ring and isinstance(blob.data, np.ndarray)]
+    sizes = [array.nbytes for array in arrays]
+    if len(arrays) < len(blobs) or sum(sizes) > _SMALL_STATE:
+        return None
+    copy, paths = b"".join(arrays), [blob.path for blob in blobs]
+    places = zip(paths, sizes, accumulate(sizes), strict=True)
+    return (_Copy(path, np.frombuffer(copy, np.uint8, size, stop - size)) for path, size, stop in places)
 
 
 def _bytes(data: NDArray[Any] | Windowed) -> bytes:

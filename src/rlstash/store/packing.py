@@ -1,7 +1,7 @@
 """From staged copies to packs: hash, reuse, compress, write. All but `Packer.stage` runs in the background."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,11 +10,11 @@ from xxhash import xxh3_128_digest
 
 from rlstash.errors import StorageError
 from rlstash.storage import Buffer, Storage
-from rlstash.store.changes import Blob, Changes, Memory, Plan
+from rlstash.store.changes import Blob, Changes, Memory, Plan, copy_if_small
 from rlstash.store.format import Chunk, Contents, Pack, Record
 from rlstash.store.reading import Wanted, fetch, zeros_digest
 from rlstash.store.staging import Bytes, Piece, Staging
-from rlstash.threads import parallel
+from rlstash.threads import lazy, parallel
 
 _AUDIT_BYTES, _AUDIT_CHUNKS, _AUDIT_PACKS = 4 << 20, 1024, 4  # of what a save reuses, it rereads this much
 _PROBE_BYTES = 4096
@@ -36,12 +36,9 @@ class Packer:
 
     def stage(self, prefix: str, blobs: Sequence[Blob], trust_hints: bool = False) -> "Save":
         """Copy what is needed of `blobs`. The caller may change them once this returns."""
-        save = Save(self, prefix, Changes(self.memory, self._wrong_hints, self._turn), self._spare)
+        save = Save(self, prefix, Changes(self.memory, self._wrong_hints, self._turn), self._spare, trust_hints)
         try:
-            if not trust_hints:  # this may be the last save, so a lost pack cannot be left for the next to mend
-                save.damaged.update(self.cut_packs(len(self.memory.packs)))
-                save.changes.abandoned.update(save.damaged)
-            save.changes.stage(blobs, save.staging, trust_hints)
+            save.take(blobs)
         except BaseException:
             save.discard()
             raise
@@ -109,17 +106,29 @@ class Packer:
 class Save:
     """One save's blobs, on their way from staging to packs."""
 
-    def __init__(self, packer: Packer, prefix: str, changes: Changes, spare: list[Bytes]) -> None:
+    def __init__(self, packer: Packer, prefix: str, changes: Changes, spare: list[Bytes], trust_hints: bool) -> None:
         self.changes = changes
-        self.staging = Staging(spare, self._write, packer.storage.streams)
         self.plans: list[Plan] = []  # made in the background
         self.written: dict[int, Pack] = {}
         self.damaged: dict[int, str] = {}  # packs of the last commit that turned out bad
         self._packer, self._prefix, self._memory = packer, prefix, packer.memory
         self._placed: list[tuple[int, int, Chunk]] = []
+        self._spare, self._trust_hints = spare, trust_hints
+        self._copied: Iterable[Blob] | None = None
+
+    @lazy
+    def staging(self) -> Staging:
+        return Staging(self._spare, self._write, self._packer.storage.streams)
+
+    def take(self, blobs: Sequence[Blob]) -> None:
+        self._copied = copy_if_small(blobs)
+        if self._copied is None:
+            self._stage(blobs)
 
     def write(self) -> Contents:
         """Make the packs durable, and return where everything lies."""
+        if self._copied is not None:
+            self._stage(list(self._copied))
         self.damaged.update(self._packer.cut_packs(_AUDIT_PACKS))
         self.staging.write()
         self.plans = list(self.changes.plans())
@@ -144,6 +153,12 @@ class Save:
         for pack in self.written.values():
             with suppress(StorageError):  # collection tries again
                 self._packer.storage.delete(pack.name)
+
+    def _stage(self, blobs: Sequence[Blob]) -> None:
+        if not self._trust_hints:  # this may be the last save, so a lost pack cannot be left for the next to mend
+            self.damaged.update(self._packer.cut_packs(len(self._memory.packs)))
+            self.changes.abandoned.update(self.damaged)
+        self.changes.stage(blobs, self.staging, self._trust_hints)
 
     def _write(self, pieces: list[Piece]) -> None:
         known, hashed = self._memory.chunks, []

@@ -22,6 +22,7 @@ from rlstash.store.pins import exists, gone, survives, token
 from rlstash.threads import at_exit, spawn
 
 log = logging.getLogger("rlstash")
+Placed = dict[str, tuple[object, int]]  # each tree's structure, and its first blob
 
 _unreported: set[Future[None]] = set()  # saves in flight, and failures that nobody has been told of
 if hasattr(os, "register_at_fork"):
@@ -38,7 +39,7 @@ def settle_all() -> None:
 
 class Snapshot(Protocol):
     @property
-    def structure(self) -> object: ...
+    def structure(self) -> object: ...  # or a function that gives it, which is called in the background
     @property
     def blobs(self) -> Sequence[Blob]: ...
 
@@ -153,7 +154,7 @@ class Writer:
         blobs: list[Blob] = []
         placed = {}
         for name, tree in trees.items():
-            placed[name] = Tree(tree.structure, len(blobs))
+            placed[name] = tree.structure, len(blobs)
             blobs += tree.blobs
         self._sequence += 1
         id = self.epoch, self._sequence
@@ -193,9 +194,10 @@ class Writer:
         self.storage.create(done.name, [encode(None)])
         self._collect(done, retain=self._sequence > 0 and not self._untidy)  # late scores may have freed some
 
-    def _commit(self, manifest: File, save: Save, trees: dict[str, Tree], notes: Notes, untidy: bool) -> None:
+    def _commit(self, manifest: File, save: Save, placed: Placed, notes: Notes, untidy: bool) -> None:
         assert self._base is not None
         try:
+            trees = {name: Tree(tree() if callable(tree) else tree, first) for name, (tree, first) in placed.items()}
             contents = save.write()
             self._check_epoch()  # as late as can be: a successor takes these packs for litter
             head = Head(

@@ -12,7 +12,7 @@ import numpy as np
 from rlstash.errors import UnsupportedState
 from rlstash.tree import memory, rings
 from rlstash.tree.adapter import HINT, Adapter, Code, Value
-from rlstash.tree.generators import GlobalRandom, global_rng
+from rlstash.tree.generators import GlobalRandom, global_rng, pack_globals, read_globals
 from rlstash.tree.memory import NUMPY, Arrays, Window
 from rlstash.tree.nodes import (
     FACTORIES,
@@ -58,14 +58,18 @@ def capture(state: Any, *, playing: bool = False) -> Snapshot:
 
 
 def capture_global_rng() -> Snapshot:
-    """The same as `capture(global_rng())`, which would be a tenth of a small save's stall."""
-    rng = global_rng()
-    state = GlobalRandom().get(rng)
-    if "cuda" in state or state["numpy"]["bit_generator"] != "MT19937":
-        structure, blobs = capture(rng)
+    """Like `capture(global_rng())`, but in the usual case it only copies, and a function gives the structure later."""
+    python, numpy, torch = read_globals()
+    if len(torch) > 1 or numpy["bit_generator"] != "MT19937":
+        structure, blobs = capture(global_rng())
         return Snapshot(structure, [Blob(f"(global rng)/{blob.path}", blob.data) for blob in blobs])
-    root = ["object", {"kind": GlobalRandom.kind, "class": class_name(type(rng))}, _of_scalars(state), None]
-    return Snapshot({"version": VERSION, "root": root, "shared": []}, [])
+
+    def later() -> dict[str, Any]:
+        info = {"kind": GlobalRandom.kind, "class": class_name(type(global_rng()))}
+        root = ["object", info, _of_scalars(pack_globals(python, numpy, torch)), None]
+        return {"version": VERSION, "root": root, "shared": []}
+
+    return Snapshot(later, [])
 
 
 def _of_scalars(state: dict[str, Any]) -> list[Any]:

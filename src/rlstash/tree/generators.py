@@ -105,13 +105,7 @@ class GlobalRandom(Adapter):
     rebuilds = opaque = True
 
     def get(self, obj: Any) -> Any:
-        numpy: Any = np.random.get_state(legacy=False)
-        if numpy["bit_generator"] == "MT19937":
-            numpy["state"]["key"] = numpy["state"]["key"].astype("<u4", copy=False).tobytes()
-        state = {"python": _pack(random.getstate()), "numpy": numpy}
-        if "torch" in sys.modules:
-            state |= adapters.module("torch").get_global_rng()
-        return state
+        return pack_globals(*read_globals())
 
     def set(self, obj: Any, state: Any) -> None:
         random.setstate(_unpack(state["python"]))
@@ -124,6 +118,23 @@ class GlobalRandom(Adapter):
         np.random.set_state(numpy)
         if "torch" in state and "torch" in sys.modules:
             adapters.module("torch").set_global_rng(state)
+
+
+def read_globals() -> tuple[Any, Any, list[Any]]:
+    """Copies of the global generators' states, as Python, NumPy and torch give them."""
+    torch = adapters.module("torch").get_global_rng() if "torch" in sys.modules else []
+    return random.getstate(), np.random.get_state(legacy=False), torch
+
+
+def pack_globals(python: Any, numpy: Any, torch: list[Any]) -> dict[str, Any]:
+    if numpy["bit_generator"] == "MT19937":
+        numpy = numpy | {"state": numpy["state"] | {"key": numpy["state"]["key"].astype("<u4").tobytes()}}
+    state: dict[str, Any] = {"python": _pack(python), "numpy": numpy}
+    if torch:
+        state["torch"], *cuda = (each.numpy().tobytes() for each in torch)
+        if cuda:
+            state["cuda"] = cuda
+    return state
 
 
 def global_rng() -> object:

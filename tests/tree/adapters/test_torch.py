@@ -1,4 +1,5 @@
 import copy
+import random
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -331,4 +332,6 @@ def test_cuda_training_state():
 
 def test_the_quick_capture_of_global_generators_is_the_general_one():
     np.random.normal()  # leaves a cached value
-    assert tree.capture_global_rng() == tree.capture(tree.global_rng())
+    quick, general = tree.capture_global_rng(), tree.capture(tree.global_rng())
+    random.random(), np.random.normal(), torch.rand(1)  # training goes on before the structure is asked for
+    assert (quick.structure() if callable(quick.structure) else quick.structure, quick.blobs) == general
