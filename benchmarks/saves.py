@@ -32,8 +32,6 @@ from rlstash.threads import CORES, parallel
 logging.getLogger("absl").setLevel(logging.ERROR)
 warnings.filterwarnings("ignore", "torch.distributed is")
 WARM_UP = 2
-KEEPING, BARE = "rlstash, keeping all", "rlstash, no generators"
-OPTIONS = {KEEPING: {"keep": None}, BARE: {"global_rng": False}}  # each leaves out work that the peers do not do
 
 
 def peers(arrays):
@@ -63,10 +61,14 @@ def peers(arrays):
     }
 
 
-def race(folder, ours, theirs, change, rounds):
-    """Return the stall, the time to durable, that with the deletion too, and megabytes written, by contestant."""
-    stall, durable, replaced, written = (defaultdict(list) for _ in range(4))
-    runs = {name: rlstash.Run(folder / name, **{"keep": rlstash.Keep(last=1)} | OPTIONS.get(name, {})) for name in ours}
+def race(folder, ours, theirs, change, rounds, replace=True, **options):
+    """Return the stall, the time to durable, and megabytes written, by contestant.
+
+    With `replace`, the time to durable includes deleting the previous checkpoint. Peers do that first, which is unsafe
+    but quicker: they write to the memory and the blocks that were just freed. Without it, nobody deletes.
+    """
+    stall, durable, written = (defaultdict(list) for _ in range(3))
+    runs = {name: rlstash.Run(folder / name, keep=rlstash.Keep() if replace else None, **options) for name in ours}
     for step in range(WARM_UP + rounds):
         change()
         names = [*ours, *theirs]
@@ -74,7 +76,10 @@ def race(folder, ours, theirs, change, rounds):
         for name in names:
             place, deleting = folder / name, 0
             if name in theirs:
-                deleting = milliseconds(partial(shutil.rmtree, place, ignore_errors=True))
+                if replace:
+                    deleting = milliseconds(partial(shutil.rmtree, place, ignore_errors=True))
+                elif step:
+                    place.rename(folder / f"{name} {step}")
                 place.mkdir()
             before = set(common.files(place))
             os.sync()
@@ -86,13 +91,12 @@ def race(folder, ours, theirs, change, rounds):
             if name in theirs:
                 common.on_each([*place.rglob("*"), place], os.fsync)
             if step >= WARM_UP:
-                durable[name].append((time.perf_counter() - start) * 1e3)
-                replaced[name].append(durable[name][-1] + deleting)
+                durable[name].append((time.perf_counter() - start) * 1e3 + deleting)
                 stall[name].append((returned - start) * 1e3)
                 written[name].append(sum(path.stat().st_size for path in set(common.files(place)) - before) / 1e6)
     for run in runs.values():
         run.close()
-    return stall, durable, replaced, written
+    return stall, durable, written
 
 
 def row(figure, unit, results, target, limit="", ours="rlstash"):
@@ -113,10 +117,9 @@ def copy_limit(arrays):
 
 def write_limit(folder, size):
     data, times = np.random.default_rng(0).bytes(size), []
-    for _ in range(5):
-        (folder / "raw").unlink(missing_ok=True)
+    for turn in range(5):
         os.sync()
-        with open(folder / "raw", "wb", buffering=0) as file:
+        with open(folder / f"raw {turn}", "wb", buffering=0) as file:
             times.append(milliseconds(lambda: (file.write(data), os.fsync(file.fileno()))))
     return f"limit: one raw write and fsync {number(statistics.median(times))}"
 
@@ -124,20 +127,22 @@ def write_limit(folder, size):
 def small(folder):
     state = common.small()
 
-    def alone(name):  # in one race they would warm the caches for each other, which no peer has done for it
-        return race(folder, {name: state}, peers(lambda: state), lambda: common.train(state), 60)
+    def alone(name, **options):  # in one race they would warm the caches for each other, as nobody does for a peer
+        return race(folder / name, {"rlstash": state}, peers(lambda: state), lambda: common.train(state), 60, **options)
 
-    yield row("small: stall", "ms", alone("rlstash")[0], 0.7, copy_limit(state.values()))
-    yield row("small: stall with `global_rng=False`", "ms", alone(BARE)[0], None, ours=BARE)
-    yield row("small: time to durable", "ms", alone(KEEPING)[1], None, write_limit(folder, 1_700_000), KEEPING)
+    yield row("small: stall", "ms", alone("usual")[0], 0.7, copy_limit(state.values()))
+    yield row("small: stall with `global_rng=False`", "ms", alone("bare", global_rng=False)[0], None)
+    yield row("small: time to durable", "ms", alone("kept", replace=False)[1], None, write_limit(folder, 1_700_000))
 
 
 def dense(folder):
     state = common.dense()
-    ours = dict.fromkeys(["rlstash", KEEPING], state)
-    stall, durable, replaced, _ = race(folder, ours, peers(lambda: state), lambda: common.train(state), 9)
+    contest = {"rlstash": state}, peers(lambda: state), lambda: common.train(state), 9
+    _, durable, _ = race(folder / "kept", *contest, replace=False)
+    shutil.rmtree(folder / "kept")
+    stall, replaced, _ = race(folder, *contest)
     yield row("dense: stall", "ms", stall, 0.5, copy_limit(sorted(state.values(), key=np.size)))
-    yield row("dense: time to durable", "ms", durable, 1.2, write_limit(folder, 269_000_000), KEEPING)
+    yield row("dense: time to durable", "ms", durable, 1.2, write_limit(folder, 269_000_000))
     yield row("dense: that, and deleting the previous one", "ms", replaced, None)
 
     target = {name: np.ones_like(array) for name, array in state.items()}
@@ -158,7 +163,7 @@ def replay(folder):
     frames = common.atari_frames()
     state = common.replay(200_000, frames)
     ours = {"rlstash": state, "rlstash ring": common.hinted(state)}
-    stall, _, _, written = race(folder, ours, peers(lambda: state), lambda: common.play(state, frames), 5)
+    stall, _, written = race(folder, ours, peers(lambda: state), lambda: common.play(state, frames), 5)
     yield row("replay: stall, no hint", "ms", stall, 0.5)
     yield row("replay: stall with `ring`", "ms", stall, 1 / 30, copy_limit([frames[:1000]] * 2), "rlstash ring")
     yield row("replay: written per save", "MB", written, 1 / 20)
@@ -199,7 +204,7 @@ def leaves(folder):
     """Orbax and torch DCP are left out: they are the slowest with 36 arrays already."""
     state = common.weights([(16,)] * 10_000)
     theirs = {name: save for name, save in peers(lambda: state).items() if name not in ("Orbax", "torch DCP")}
-    stall, durable, _, _ = race(folder, {"rlstash": state}, theirs, lambda: common.train(state), 7)
+    stall, durable, _ = race(folder, {"rlstash": state}, theirs, lambda: common.train(state), 15, replace=False)
     yield row("10,000 small leaves: stall", "ms", stall, None)
     yield row("10,000 small leaves: time to durable", "ms", durable, None)
 

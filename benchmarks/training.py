@@ -1,13 +1,18 @@
 """Whole training loops with full buffers: time per step when saving every 10 s, against never saving.
 
 One process trains throughout, in windows of 10 s. A window opens with a contestant's save, or with none, and the
-contestants take turns. So each save holds 30 s of new rows, and the machine's drift hits all alike.
+contestants take turns. So each save holds about 30 s of new rows, and the machine's drift hits all alike.
+
+That drift is larger than what is to be measured. So the steps from a save until its commit has ended are also set
+against those of the second that follows, which gives the time that the save cost.
 """
 
 import os
+import random
 import statistics
 import sys
 import time
+from bisect import bisect
 from collections import defaultdict
 from contextlib import redirect_stdout, suppress
 from pathlib import Path
@@ -21,6 +26,7 @@ import rlstash
 from common import Row, milliseconds, number
 
 SECONDS, ROUNDS = 10, 8
+CYCLE = 4  # the DQN trains on every fourth step, so steps are compared in fours
 NEVER = "never saving"
 
 
@@ -28,11 +34,16 @@ class Done(Exception):
     pass
 
 
+def committing(run):
+    return (pending := run._writer._pending) is not None and not pending.done()
+
+
 class Windows:
     """Call `tick` after each step. It saves when a window opens, and raises `Done` after the last."""
 
     def __init__(self, run, ours, peer, theirs):
         self.peer, self.per_step, self.stalls = peer, defaultdict(list), defaultdict(list)
+        self.commits, self.lost = [], []
         self.tick = self._ticks(run, {NEVER: lambda: None, "rlstash": ours, peer: theirs}).__next__
 
     def _ticks(self, run, saves):
@@ -41,24 +52,36 @@ class Windows:
             ours()
             for _ in range(50):
                 yield
-        for _ in range(ROUNDS):
-            for name, save in saves.items():
+        for turn in range(ROUNDS):
+            for name, save in random.Random(turn).sample(list(saves.items()), len(saves)):
                 run.flush()
                 os.sync()  # the peer's write-back is charged to nobody
-                start, steps = time.perf_counter(), 0
+                start, ends, busy = time.perf_counter(), [0.0], 0
                 self.stalls[name].append(milliseconds(save))
-                while (spent := time.perf_counter() - start) < SECONDS:
+                while ends[-1] < SECONDS:
+                    busy += name == "rlstash" and (len(ends) == 1 or committing(run))
                     yield
-                    steps += 1
-                self.per_step[name].append(spent / steps * 1e3)
+                    ends.append(time.perf_counter() - start)
+                self.per_step[name].append(ends[-1] / (len(ends) - 1) * 1e3)
+                if busy:
+                    self._note_loss(ends, busy)
         raise Done
 
-    def row(self, figure):
+    def _note_loss(self, ends, busy):
+        self.commits.append(ends[busy] * 1e3)
+        busy += -busy % CYCLE
+        after = (bisect(ends, ends[busy] + 1) - busy) // CYCLE * CYCLE
+        usual = (ends[busy + after] - ends[busy]) / after
+        self.lost.append((ends[busy] - busy * usual) / SECONDS * 100)
+
+    def rows(self, figure):
         rate = {name: number(1e3 / statistics.median(times)) for name, times in self.per_step.items()}
         stall = {name: number(statistics.median(times)) for name, times in self.stalls.items()}
         note = f"steps/s: rlstash {rate['rlstash']}, never {rate[NEVER]}, {self.peer} {rate[self.peer]}; "
         note += f"stall: rlstash {stall['rlstash']} ms, {self.peer} {stall[self.peer]} ms"
-        return Row(f"{figure}: time per step", "ms", self.per_step["rlstash"], NEVER, self.per_step[NEVER], 1.02, note)
+        yield Row(f"{figure}: time per step", "ms", self.per_step["rlstash"], NEVER, self.per_step[NEVER], 1.02, note)
+        note = f"a save and its commit last at most {number(max(self.commits))} ms"
+        yield Row(f"{figure}: time lost around saves", "%", self.lost, target=2, note=note)
 
 
 def atari(folder):
@@ -85,7 +108,7 @@ def atari(folder):
 
     with mock.patch.object(rlstash.Run, "steps", steps), suppress(Done), redirect_stdout(None):
         dqn_atari.main(dqn_atari.Args(str(folder / "run")))
-    yield found[0].row("Atari DQN, 200,000 frames")
+    yield from found[0].rows("Atari DQN, 200,000 frames")
 
 
 def sac(folder):
@@ -111,4 +134,4 @@ def sac(folder):
     windows = Windows(run, lambda: callback._save(last=False), "SB3's own", theirs)
     with suppress(Done):
         model.learn(10**7, callback=callback)
-    yield windows.row("SB3 SAC, 1,000,000 transitions")
+    yield from windows.rows("SB3 SAC, 1,000,000 transitions")

@@ -9,6 +9,7 @@ import time
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -80,9 +81,10 @@ def test_thousands_of_parts(storage):
     assert b"".join(targets) == data
 
 
-def test_a_pack_of_the_largest_size(storage):
+@pytest.mark.parametrize("cuts", [[1 << 20], range(999_999, 32 << 20, 999_999)])
+def test_a_pack_of_the_largest_size(storage, cuts):
     data = noise(32 << 20)
-    storage.create("pack", [memoryview(data)[: 1 << 20], memoryview(data)[1 << 20 :]])
+    storage.create("pack", [memoryview(data)[start:stop] for start, stop in pairwise([0, *cuts, None])])
     assert storage.read("pack") == data
     storage.delete("pack")
 

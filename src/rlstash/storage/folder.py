@@ -6,8 +6,10 @@ import os
 import stat
 import sys
 import time
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import accumulate
 from typing import IO
 
 from rlstash.errors import StorageError
@@ -15,6 +17,7 @@ from rlstash.storage import lock
 from rlstash.storage.base import Buffer, Stat, Storage
 
 _UNSUPPORTED = {errno.EPERM, errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EXDEV, errno.EMLINK}
+_EAGER_BYTES = 4 << 20
 _MAX_VECTORS = 1024  # IOV_MAX
 _POLL_SECONDS = 0.014  # a follower is late by half of this, and each wake-up costs about 0.1 ms of CPU
 _REMEDIES = {
@@ -182,10 +185,7 @@ def _write(path: str, parts: Sequence[Buffer], durable: bool) -> None:
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0), 0o666)
     try:
         views = [memoryview(part) for part in parts]
-        if hasattr(os, "writev"):
-            written = _transfer(lambda some: os.writev(descriptor, some), views)
-        else:
-            written = _transfer(lambda some: os.write(descriptor, some[0]), views)
+        written = _transfer(lambda some: _write_some(descriptor, some), views)
         if written != sum(map(len, views)):
             raise OSError(errno.EIO, "Short write")
         if durable and written:  # an empty file is only a name
@@ -196,6 +196,19 @@ def _write(path: str, parts: Sequence[Buffer], durable: bool) -> None:
         raise
     finally:
         os.close(descriptor)
+
+
+def _write_some(descriptor: int, views: builtins.list[memoryview]) -> int:
+    """Write a few megabytes, and have the disk start on them: left alone, it would idle until the sync."""
+    if not hasattr(os, "writev"):
+        return os.write(descriptor, views[0])
+    last = bisect_left([*accumulate(map(len, views))], _EAGER_BYTES)
+    count = os.writev(descriptor, views[: last + 1])
+    if count >= _EAGER_BYTES and hasattr(os, "posix_fadvise"):
+        # Linux starts writing these pages, and drops only clean ones, so a follower still finds them cached.
+        with suppress(OSError):  # it is only advice: the sync reports a failed write
+            os.posix_fadvise(descriptor, os.lseek(descriptor, 0, os.SEEK_CUR) - count, count, os.POSIX_FADV_DONTNEED)
+    return count
 
 
 def _transfer(move: Callable[[builtins.list[memoryview]], int], buffers: Sequence[memoryview]) -> int:
