@@ -4,6 +4,7 @@ import base64
 import gzip
 import io
 import json
+import lzma
 import pickle
 import shutil
 import struct
@@ -60,6 +61,13 @@ def test_npy_and_npz(tmp_path):
     np.testing.assert_equal(checkpoint.arrays(), {**arrays, "boxed/w": W})
     assert np.array_equal(rlstash.open(write(tmp_path, {"one": npy(W)})).load(), W)
     np.testing.assert_equal(rlstash.open(write(tmp_path, {"two": gzip.compress(npy(W, W.T))})).load(), [W, W.T])
+
+
+@pytest.mark.parametrize("padding", [0, 4, 200_000])
+def test_xz_streams_in_a_row_are_one_file(tmp_path, padding):
+    noise = np.random.default_rng(0).random(30_000)
+    data = b"".join(lzma.compress(npy(array), preset=0) + bytes(padding) for array in (noise, W, noise * 0))
+    np.testing.assert_equal(rlstash.open(write(tmp_path, {"three": data})).load(), [noise, W, noise * 0])
 
 
 def test_safetensors(tmp_path):
@@ -262,6 +270,8 @@ BAD_INPUT = {
     "short inside gzip": (gzip.compress(npy(W)[:-1]), CORRUPT, "cut off"),
     "short gzip": (gzip.compress(npy(W))[:-9], CORRUPT, "cut off"),
     "huge npy": (npy_header((1 << 50,)), CORRUPT, "cut off"),
+    "short xz": (lzma.compress(npy(W))[:-9], CORRUPT, "cut off"),
+    "huge xz dictionary": (b"]\0\0\0\x40" + lzma.compress(npy(W), lzma.FORMAT_ALONE)[5:], UNSUPPORTED, "limit"),
     "huge inside gzip": (gzip.compress(npy_header((1 << 40,))), UNSUPPORTED, "limit"),
     "offsets before": (safetensors_with([-4, 0]), CORRUPT, "offsets"),
     "offsets after": (safetensors_with([2, 6]), CORRUPT, "cut off"),

@@ -1,11 +1,7 @@
 """One view of a file, whether it lies in a storage, in an archive or inside compression."""
 
-import bz2
-import gzip
 import io
 import json
-import lzma
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
@@ -14,6 +10,7 @@ from typing import IO, Any
 import numpy as np
 
 from rlstash.errors import CorruptCheckpoint
+from rlstash.foreign.compression import CODECS
 from rlstash.foreign.limits import MAX_LAYERS, Budget, OverLimit, reading
 from rlstash.storage import Storage
 
@@ -139,7 +136,7 @@ class File:
 
         @contextmanager
         def opener() -> Iterator[Stream]:
-            with self.opener() as raw, _CODECS[codec](raw) as stream:
+            with self.opener() as raw, CODECS[codec](raw) as stream:
                 yield stream
 
         hint = int.from_bytes(self.tail(4), "little") if codec == "gzip" and self.seeks_fast else None
@@ -162,44 +159,3 @@ def stored_file(storage: Storage, name: str) -> File:
         return storage.open(name)
 
     return File(base, where, seen.size, opener, Budget(seen.size))
-
-
-class _Zlib(io.RawIOBase):
-    """The standard library has no stream for zlib, which joblib writes."""
-
-    def __init__(self, raw: Stream) -> None:
-        self.raw, self.inflater, self.position = raw, zlib.decompressobj(), 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        target = offset + self.position * whence  # never from the end
-        if target < self.position:
-            self.raw.seek(0)
-            self.inflater, self.position = zlib.decompressobj(), 0
-        while self.position < target and self.read(min(_CHUNK, target - self.position)):
-            pass
-        return self.position
-
-    def readinto(self, buffer: Any) -> int:
-        data = b""
-        while not data and not self.inflater.eof:
-            packed = self.inflater.unconsumed_tail or self.raw.read(1 << 16)
-            data = self.inflater.decompress(packed, len(buffer))
-            if not packed and not data:
-                raise EOFError("its compressed stream has no end")
-        buffer[: len(data)] = data
-        self.position += len(data)
-        return len(data)
-
-
-_CODECS: dict[str, Callable[[Stream], Any]] = {
-    "gzip": lambda raw: gzip.GzipFile(fileobj=raw, mode="rb"),
-    "zlib": lambda raw: io.BufferedReader(_Zlib(raw)),
-    "bz2": bz2.BZ2File,
-    "xz": lzma.LZMAFile,
-}
