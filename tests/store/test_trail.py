@@ -33,6 +33,24 @@ def test_a_rewind_forgets_what_it_sets_aside(tmp_path):
     assert list(rlstash.open(tmp_path)._trail()) == [0, 1, 9]
 
 
+def test_a_save_without_a_resume_carries_the_trail_on(tmp_path):
+    train(tmp_path, 3)
+    with rlstash.Run(tmp_path, keep=rlstash.Keep(last=1)) as run:
+        run.save(5, {}, metrics={"return": 5})
+    assert list(rlstash.open(tmp_path)._trail()) == [0, 1, 2, 5]
+
+
+def test_a_rare_metric_outlasts_frequent_ones_and_a_wide_save():
+    points = {}
+    for step in range(1000):
+        metrics = dict.fromkeys(map(str, range(2000 if step == 900 else 8)), 0.0)
+        points = trail.before(points, step) | {step: metrics | ({"eval": 1.0} if step % 50 == 7 else {})}
+    points = trail.before(points, 1000)
+    assert [step for step in points if "eval" in points[step]] == list(range(7, 1000, 50))
+    assert sum(map(len, points.values())) <= 1000
+    assert sum("0" in metrics for metrics in points.values()) > 100
+
+
 def test_a_long_trail_is_bounded_and_evenly_spread():
     points = {}
     for step in range(3000):

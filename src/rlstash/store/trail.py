@@ -2,14 +2,29 @@
 
 Trail = dict[int, dict[str, float]]  # by step
 
-_POINTS, _VALUES = 200, 1000  # these bound a manifest's size
+_METRICS, _POINTS, _VALUES = 100, 200, 1000  # these bound a manifest's size
 
 
 def before(trail: Trail, step: int) -> Trail:
-    """Return the points before `step`, thinned out where they are densest."""
-    steps = sorted(each for each, metrics in trail.items() if each < step and metrics)
-    values = sum(len(trail[each]) for each in steps)
-    while len(steps) > _POINTS or values > _VALUES:
-        crowded = min(range(1, len(steps) - 1), key=lambda at: steps[at + 1] - steps[at - 1], default=0)
-        values -= len(trail[steps.pop(crowded)])
-    return {each: trail[each] for each in steps}
+    """Return the points before `step`. Each metric is thinned out on its own, so that a rare one keeps its points."""
+    curves: dict[str, list[int]] = {}
+    for earlier in sorted(each for each in trail if each < step):
+        for name in trail[earlier]:
+            curves.setdefault(name, []).append(earlier)
+    longest = sorted(curves, key=lambda name: (-len(curves[name]), -curves[name][-1]))[:_METRICS]
+    room, kept = _VALUES, set()
+    for done, name in enumerate(reversed(longest)):  # what the short ones leave is shared among the long ones
+        steps = _thinned(curves[name], min(_POINTS, room // (len(longest) - done)))
+        room -= len(steps)
+        kept |= {(each, name) for each in steps}
+    return {
+        each: {name: value for name, value in trail[each].items() if (each, name) in kept}
+        for each in sorted({each for each, _ in kept})
+    }
+
+
+def _thinned(steps: list[int], count: int) -> list[int]:
+    while len(steps) > count:
+        gaps = [after - earlier for earlier, after in zip(steps, steps[2:], strict=False)]
+        del steps[gaps.index(min(gaps)) + 1]
+    return steps

@@ -15,7 +15,7 @@ from rlstash.storage import Folder, Storage
 from rlstash.store import trail
 from rlstash.store.changes import Blob
 from rlstash.store.collection import PACK, collect
-from rlstash.store.format import Base, Body, Head, Keep, Tree, encode, encode_manifest
+from rlstash.store.format import Base, Body, Head, Keep, Tree, encode, encode_manifest, read_body
 from rlstash.store.history import File, History, file, stem
 from rlstash.store.packing import Packer, Save
 from rlstash.store.pins import exists, gone, survives, token
@@ -211,7 +211,7 @@ class Writer:
                 new_bytes=sum(pack.size for pack in save.written.values()),
                 total_bytes=sum(blob.size for blob in contents.blobs),
             )
-            earlier = trail.before(self.trail, head.step)
+            earlier = trail.before(self._inherited_trail() | self.trail, head.step)
             parts = encode_manifest(head, Body(trees, notes.environment, notes.parent, contents, earlier))
         except BaseException as error:
             save.discard()
@@ -236,6 +236,14 @@ class Writer:
         ]
         if self._keep is not None or replacing or untidy:
             self._collect(manifest, retain=True)
+
+    def _inherited_trail(self) -> trail.Trail:
+        """The newest checkpoint's trail, for a writer that saves on top of it without having resumed it."""
+        if self.newest is not None and self.newest.number not in self.trail:
+            with suppress(CorruptCheckpoint, FileNotFoundError):  # it costs only a report's curves
+                own = {self.newest.number: self.history.head(self.newest).metrics}
+                return read_body(self.storage, self.newest.name).trail | own
+        return {}
 
     def _collect(self, written: File, retain: bool) -> None:
         try:
