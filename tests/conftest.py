@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,18 @@ def pytest_runtest_setup(item):
         pytest.skip("set RLSTASH_LARGE=1 to run it")
     if item.get_closest_marker("gpu") and not pytest.importorskip("torch").cuda.is_available():
         pytest.skip("no CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def own_registrations():
+    """A class that one test registered would stand in for another test's class of the same name."""
+    yield
+    if registry := sys.modules.get("rlstash.tree.registry"):
+        for cls in [cls for cls in registry._registered if not cls.__module__.startswith("rlstash.")]:
+            del registry._registered[cls]
+            registry._cache.clear()
+            registry.handlers.clear()
+            registry.data_tag.cache_clear()
 
 
 @pytest.fixture(scope="session")
