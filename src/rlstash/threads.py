@@ -27,17 +27,18 @@ class _Workers:
     """Daemon threads, one more whenever none is idle, so that a task never waits behind another."""
 
     def __init__(self) -> None:
-        self.tasks: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = queue.SimpleQueue()
+        self.tasks: queue.SimpleQueue[tuple[Future[Any], list[Callable[[], Any]]]] = queue.SimpleQueue()
         self.idle: list[None] = []  # one entry per idle thread: append and pop are atomic
 
     def work(self) -> None:
         while True:
             self.run(*self.tasks.get())
 
-    def run(self, future: Future[Any], task: Callable[[], Any]) -> None:
+    def run(self, future: Future[Any], task: list[Callable[[], Any]]) -> None:
         future.set_running_or_notify_cancel()
         try:
-            result = task()
+            # Let go of the task before it counts as done: a thread that frees a tensor as Python exits aborts it.
+            result = task.pop()()
         except BaseException as error:
             self.idle.append(None)
             future.set_exception(error)
@@ -60,10 +61,10 @@ def spawn(task: Callable[[], R]) -> Future[R]:
         try:
             threading.Thread(target=_workers.work, name="rlstash", daemon=True).start()
         except RuntimeError:  # Python 3.12 starts no threads during shutdown
-            _workers.run(future, task)
+            _workers.run(future, [task])
             _workers.idle.pop()
             return future
-    _workers.tasks.put((future, task))
+    _workers.tasks.put((future, [task]))
     return future
 
 

@@ -60,7 +60,7 @@ def capture(state: Any, *, playing: bool = False) -> Snapshot:
 def capture_global_rng() -> Snapshot:
     """Like `capture(global_rng())`, but in the usual case it only copies, and a function gives the structure later."""
     python, numpy, torch = read_globals()
-    if len(torch) > 1 or numpy["bit_generator"] != "MT19937":
+    if "cuda" in torch or numpy["bit_generator"] != "MT19937":
         structure, blobs = capture(global_rng())
         return Snapshot(structure, [Blob(f"(global rng)/{blob.path}", blob.data) for blob in blobs])
 

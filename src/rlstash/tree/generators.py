@@ -120,21 +120,16 @@ class GlobalRandom(Adapter):
             adapters.module("torch").set_global_rng(state)
 
 
-def read_globals() -> tuple[Any, Any, list[Any]]:
-    """Copies of the global generators' states, as Python, NumPy and torch give them."""
-    torch = adapters.module("torch").get_global_rng() if "torch" in sys.modules else []
+def read_globals() -> tuple[Any, Any, dict[str, Any]]:
+    """Copies of Python's, NumPy's and torch's states. They hold no tensor, so any thread may pack and free them."""
+    torch = adapters.module("torch").get_global_rng() if "torch" in sys.modules else {}
     return random.getstate(), np.random.get_state(legacy=False), torch
 
 
-def pack_globals(python: Any, numpy: Any, torch: list[Any]) -> dict[str, Any]:
+def pack_globals(python: Any, numpy: Any, torch: dict[str, Any]) -> dict[str, Any]:
     if numpy["bit_generator"] == "MT19937":
         numpy = numpy | {"state": numpy["state"] | {"key": numpy["state"]["key"].astype("<u4").tobytes()}}
-    state: dict[str, Any] = {"python": _pack(python), "numpy": numpy}
-    if torch:
-        state["torch"], *cuda = (each.numpy().tobytes() for each in torch)
-        if cuda:
-            state["cuda"] = cuda
-    return state
+    return {"python": _pack(python), "numpy": numpy, **torch}
 
 
 def global_rng() -> object:

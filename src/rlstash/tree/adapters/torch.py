@@ -321,9 +321,11 @@ class Distribution(Adapter):
     rebuilds = True
 
 
-def get_global_rng() -> list[torch.Tensor]:
-    """The CPU's state, then each CUDA device's."""
-    return [torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else ())]
+def get_global_rng() -> dict[str, Any]:
+    state: dict[str, Any] = {"torch": torch.get_rng_state().numpy().tobytes()}
+    if torch.cuda.is_initialized():
+        state["cuda"] = [each.numpy().tobytes() for each in torch.cuda.get_rng_state_all()]
+    return state
 
 
 def set_global_rng(state: dict[str, Any]) -> None:
