@@ -60,7 +60,7 @@ def capture(state: Any, *, playing: bool = False) -> Snapshot:
 def capture_global_rng() -> Snapshot:
     """Like `capture(global_rng())`, but in the usual case it only copies, and a function gives the structure later."""
     python, numpy, torch = read_globals()
-    if "cuda" in torch or numpy["bit_generator"] != "MT19937":
+    if numpy["bit_generator"] != "MT19937":
         structure, blobs = capture(global_rng())
         return Snapshot(structure, [Blob(f"(global rng)/{blob.path}", blob.data) for blob in blobs])
 
@@ -72,8 +72,10 @@ def capture_global_rng() -> Snapshot:
     return Snapshot(later, [])
 
 
-def _of_scalars(state: dict[str, Any]) -> list[Any]:
-    return ["dict", None, [_of_scalars(each) if type(each) is dict else each for each in state.values()], [*state]]
+def _of_scalars(state: Any) -> Any:
+    if type(state) is dict:
+        return ["dict", None, [*map(_of_scalars, state.values())], [*state]]
+    return ["list", None, state] if type(state) is list else state
 
 
 class _Capture:

@@ -330,8 +330,12 @@ def test_cuda_training_state():
     assert torch.equal(back[1].state[twin[0].weight]["exp_avg"], optim.state[model[0].weight]["exp_avg"])
 
 
-def test_the_quick_capture_of_global_generators_is_the_general_one():
+@pytest.mark.parametrize("devices", [0, 2])
+def test_the_quick_capture_of_global_generators_is_the_general_one(monkeypatch, devices):
+    states = [torch.full((16,), device, dtype=torch.uint8) for device in range(devices)]
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: devices > 0)
+    monkeypatch.setattr(torch.cuda, "get_rng_state_all", lambda: states)
     np.random.normal()  # leaves a cached value
     quick, general = tree.capture_global_rng(), tree.capture(tree.global_rng())
     random.random(), np.random.normal(), torch.rand(1)  # training goes on before the structure is asked for
-    assert (quick.structure() if callable(quick.structure) else quick.structure, quick.blobs) == general
+    assert (quick.structure(), quick.blobs) == general
