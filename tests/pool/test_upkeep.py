@@ -65,8 +65,8 @@ def test_only_litter_is_cleared(pool, folder, flip, monkeypatch):
     with pytest.raises(rlstash.CorruptCheckpoint):
         upkeep.clear_litter(pool)
     merged.write_bytes(sound)
-    cleared = {name for name, _ in upkeep.clear_litter(pool)}
-    assert cleared == {*old, f"results/{writer}-0-1", f"results/{writer}-1-2"}
+    cleared = [name for name, _ in upkeep.clear_litter(pool)]
+    assert cleared == sorted([*old, f"results/{writer}-0-1", f"results/{writer}-1-2"])
     assert Pool(folder).payoffs().games.sum() == 2
     assert upkeep.verify(pool) == []
 
