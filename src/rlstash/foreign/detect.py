@@ -41,7 +41,6 @@ _SIGNATURES = {  # tried in order, on a file's first bytes
     "index": rb"\0\0[\x02-\x20]\x08",  # a TensorFlow index has its mark at the end, but this is its first entry
 }
 _STARTS = (b"PK\3\4", b"\x1f\x8b", b"\x89HDF\r\n\x1a\n", arrays.NPY_MAGIC, b"\x80\2", b"(dp", b"(lp", b"\0\0\6\x08")
-_CODECS = ("gzip", "zlib", "bz2", "xz")
 _NOTHING = Folder("its archive", "", lambda path: [], dict[str, File]().__getitem__)
 
 
