@@ -4,7 +4,7 @@ One process trains throughout, in windows of 10 s. A window opens with a contest
 contestants take turns. So each save holds about 30 s of new rows, and the machine's drift hits all alike.
 
 That drift is larger than what is to be measured. So the steps from a save until its commit has ended are also set
-against those of the second that follows, which gives the time that the save cost.
+against those of the second that follows, which gives the time lost meanwhile, but none that is lost later.
 """
 
 import os
