@@ -16,20 +16,25 @@
 set -u
 export OMP_NUM_THREADS="${SLURM_CPUS_PER_TASK:-1}" # another thread count gives other roundings
 
-out_of_time=false training=
-trap 'interrupted=true; out_of_time=true; kill -USR1 "$training" 2>/dev/null' USR1
-trap 'interrupted=true; kill -TERM "$training" 2>/dev/null' TERM
+# The traps only note a signal, since it may come before the training's process id is known.
+out_of_time=false signal=
+trap 'signal=USR1 out_of_time=true' USR1
+trap 'signal=TERM' TERM
 
 # In the background, since bash runs no trap while it waits for a command in the foreground.
 "${PYTHON:-python}" examples/ppo_sb3.py --out "runs/ppo-$SLURM_JOB_ID" "$@" &
 training=$!
 
-interrupted=true
-while $interrupted; do # a trap ends `wait` early
-    interrupted=false
-    wait "$training"
-    status=$?
+while kill -0 "$training" 2>/dev/null; do
+    if [ -n "$signal" ]; then
+        kill -"$signal" "$training"
+        signal=
+    fi
+    sleep 1 &
+    wait $! # a signal ends this early; one that came just before it is a second late
 done
+wait "$training"
+status=$?
 
 # A training that failed of its own accord would only fail again.
 if $out_of_time && [ "$status" -eq $((128 + $(kill -l USR1))) ]; then

@@ -67,16 +67,37 @@ def test_a_job_that_runs_out_of_time_and_is_then_killed_ends_as_an_unbroken_one(
     assert (tmp_path / "requests").read_text() == "requeue 2\n"
 
 
-def test_the_script_waits_out_a_sigterm_and_requeues_neither_that_nor_a_failure(sbatch, tmp_path):
+@pytest.fixture
+def slow_to_save(tmp_path):
+    """A stand-in for the training that answers a signal with a slow save and a failure."""
     program = tmp_path / "program"
     program.write_text(
-        "#!/bin/sh\ntrap 'sleep 0.2; touch saved; exit 7' TERM USR1\necho ready\nwhile true; do sleep 0.05; done\n"
+        "#!/bin/sh\n"
+        "trap 'sleep 0.2; touch saved; exit 7' TERM USR1\n"
+        "touch started; echo ready\n"
+        "while true; do sleep 0.05; done\n"
     )
     program.chmod(0o755)
+    return str(program)
+
+
+def test_the_script_waits_out_a_sigterm_and_requeues_neither_that_nor_a_failure(sbatch, slow_to_save, tmp_path):
     for number in signal.SIGTERM, signal.SIGUSR1:
-        job = sbatch("3", str(program))
+        job = sbatch("3", slow_to_save)
         assert job.stdout.readline() == b"ready\n"
         job.send_signal(number)
         assert job.wait() == 7
         (tmp_path / "saved").unlink()
     assert (tmp_path / "requests").read_text() == ""
+
+
+@pytest.mark.parametrize("name", ["TERM", "USR1"])
+def test_a_signal_that_comes_just_as_the_training_starts_reaches_it(sbatch, slow_to_save, tmp_path, monkeypatch, name):
+    # Bash runs this trap before each command, so the signal lands before the first one that follows the start.
+    (tmp_path / "hook").write_text(
+        f"signal_once() {{ until [ -e started ]; do sleep 0.01; done; sent=true; kill -{name} $$; }}\n"
+        """trap '[ -z "${!:-}" ] || ${sent:-false} || signal_once' DEBUG\n"""
+    )
+    monkeypatch.setenv("BASH_ENV", str(tmp_path / "hook"))
+    assert sbatch("4", slow_to_save).wait(60) == 7
+    assert (tmp_path / "saved").exists()
