@@ -5,6 +5,7 @@ import http.client
 import http.server
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -132,7 +133,11 @@ def cluster(request):
 
         nodes = Cluster()
         try:
-            nodes.add_node(resources={"head": 1}, include_dashboard=False, node_ip_address="127.0.0.1")
+            previous = signal.signal(signal.SIGINT, signal.SIG_IGN)  # as for a node that a script starts with `&`
+            try:
+                nodes.add_node(resources={"head": 1}, include_dashboard=False, node_ip_address="127.0.0.1")
+            finally:
+                signal.signal(signal.SIGINT, previous)
             nodes.add_node(resources={"spare": 1}, node_ip_address="127.0.0.1")
             patch.setenv("RAY_ADDRESS", nodes.address)
             ray.init(log_to_driver=False)

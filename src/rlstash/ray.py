@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import pickle
+import signal
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -90,6 +91,9 @@ class _RemoteTraceback(Exception):
 
 
 def _call(call: bytes) -> bytes:
+    # Ray cancels a task through Python's SIGINT handler, and a node that a script starts with `&` has none.
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGINT, signal.default_int_handler)
     function, args, kwargs = pickle.loads(call)
     return _pickled(function(*args, **kwargs))
 
