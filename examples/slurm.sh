@@ -17,19 +17,16 @@ set -u
 export OMP_NUM_THREADS="${SLURM_CPUS_PER_TASK:-1}" # another thread count gives other roundings
 
 # The traps only note a signal, since it may come before the training's process id is known.
-out_of_time=false signal=
-trap 'signal=USR1 out_of_time=true' USR1
+out_of_time=false signal=0
+trap '[ "$signal" = TERM ] || signal=USR1 out_of_time=true' USR1
 trap 'signal=TERM' TERM
 
 # In the background, since bash runs no trap while it waits for a command in the foreground.
 "${PYTHON:-python}" examples/ppo_sb3.py --out "runs/ppo-$SLURM_JOB_ID" "$@" &
 training=$!
 
-while kill -0 "$training" 2>/dev/null; do
-    if [ -n "$signal" ]; then
-        kill -"$signal" "$training"
-        signal=
-    fi
+# Repeated, since a process that is just starting can miss it. Signal 0 only asks whether the training still runs.
+while kill -"$signal" "$training" 2>/dev/null; do
     sleep 1 &
     wait $! # a signal ends this early; one that came just before it is a second late
 done

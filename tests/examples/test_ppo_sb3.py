@@ -101,3 +101,16 @@ def test_a_signal_that_comes_just_as_the_training_starts_reaches_it(sbatch, slow
     monkeypatch.setenv("BASH_ENV", str(tmp_path / "hook"))
     assert sbatch("4", slow_to_save).wait(60) == 7
     assert (tmp_path / "saved").exists()
+
+
+def test_a_signal_that_the_training_missed_is_repeated_and_a_late_warning_requeues_no_cancelled_job(sbatch, tmp_path):
+    program = tmp_path / "program"
+    program.write_text("#!/bin/sh\ntrap 'trap - TERM; echo missed' TERM\necho ready\nwhile true; do sleep 0.05; done\n")
+    program.chmod(0o755)
+    job = sbatch("5", str(program))
+    assert job.stdout.readline() == b"ready\n"
+    job.send_signal(signal.SIGTERM)
+    assert job.stdout.readline() == b"missed\n"
+    job.send_signal(signal.SIGUSR1)
+    assert job.wait(60) == 128 + signal.SIGTERM
+    assert (tmp_path / "requests").read_text() == ""
