@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 import rlstash
 from rlstash.cli import main
@@ -38,6 +39,43 @@ def test_a_save_without_a_resume_carries_the_trail_on(tmp_path):
     with rlstash.Run(tmp_path, keep=rlstash.Keep(last=1)) as run:
         run.save(5, {}, metrics={"return": 5})
     assert list(rlstash.open(tmp_path)._trail()) == [0, 1, 2, 5]
+
+
+def test_an_unreadable_trail_is_logged_and_costs_no_save(tmp_path, monkeypatch, caplog):
+    def unreadable(*_):
+        raise rlstash.StorageError("bad sector")
+
+    train(tmp_path, 3)
+    monkeypatch.setattr("rlstash.store.writer.read_body", unreadable)
+    with rlstash.Run(tmp_path) as run:
+        run.save(5, {"x": 1})
+    assert rlstash.open(tmp_path).load() == {"x": 1}
+    assert "bad sector" in caplog.text
+
+
+@pytest.mark.parametrize(("earlier", "steps"), [([], [0, 1, 2, 3]), ([1], [1, 3])])
+def test_a_copied_checkpoint_brings_its_trail_to_no_other_run(tmp_path, earlier, steps):
+    train(tmp_path / "source", 4)
+    for step in earlier:
+        with rlstash.Run(tmp_path / "target") as run:
+            run.save(step, {}, metrics={"return": -1})
+    assert main(["cp", f"{tmp_path / 'source'}@3", str(tmp_path / "target")]) == 0
+    assert list(rlstash.open(tmp_path / "target")._trail()) == steps
+
+
+def test_collected_metrics_leave_the_charts_to_the_current_ones(tmp_path):
+    with rlstash.Run(tmp_path / "run", keep=rlstash.Keep(last=1)) as run:
+        run.save(0, {}, metrics=dict.fromkeys(map(str, range(45)), 0.0))
+        run.save(1, {}, metrics={"return": 1})
+    assert main(["report", str(tmp_path / "run"), "-o", str(tmp_path / "page.html")]) == 0
+    assert "<h3>return</h3>" in (tmp_path / "page.html").read_text()
+
+
+def test_a_flood_of_collected_checkpoints_is_thinned_evenly():
+    steps = [*range(0, 100_000, 500), *range(100_000, 200_000)]
+    points = trail.before({step: {"return": step} for step in steps}, 200_000)
+    assert (len(points), min(points), max(points)) == (200, 0, 199_999)
+    assert np.diff(list(points)).max() <= 2 * 200_000 / 200
 
 
 def test_a_rare_metric_outlasts_frequent_ones_and_a_wide_save():

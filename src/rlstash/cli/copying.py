@@ -150,9 +150,10 @@ def _copy_one(checkpoint: RunCheckpoint, target: _Target, step: int | None, prog
     history, step = checkpoint._listing(), checkpoint.step if step is None else step
     if (twin := target.present.get(step)) and twin._head.time == checkpoint._head.time:
         return _copy_pins(checkpoint, twin)
-    target.check_room(step, checkpoint._where, related=_reached(history, target) is not None)
+    related = target.newest is None or _reached(history, target) is not None
+    target.check_room(step, checkpoint._where, related)
     target.keep = None if target.present else history.start[1].keep
-    _copy_stored(checkpoint, target, step, _Meter(progress, checkpoint._head.total_bytes))
+    _copy_stored(checkpoint, target, step, _Meter(progress, checkpoint._head.total_bytes), related)
 
 
 def _copy_files(checkpoints: list[Checkpoint], target: _Target, step: int | None, progress: Progress) -> None:
@@ -180,7 +181,7 @@ def _copy_file(checkpoint: Checkpoint, target: _Target, step: int) -> None:
     target.save(step, trees, Notes(metrics, {_ORIGIN: _digest(trees["state"])}, _encodable(checkpoint._where)))
 
 
-def _copy_stored(checkpoint: RunCheckpoint, target: _Target, step: int, meter: "_Meter") -> None:
+def _copy_stored(checkpoint: RunCheckpoint, target: _Target, step: int, meter: "_Meter", related: bool = True) -> None:
     body, stream = checkpoint._body, _Stream(checkpoint, meter)
     blobs = [tree.Blob(each.path, _Window(stream, index, each.size)) for index, each in enumerate(body.contents.blobs)]
     ends = [*(each.first_blob for each in body.trees.values()), len(blobs)][1:]
@@ -189,7 +190,7 @@ def _copy_stored(checkpoint: RunCheckpoint, target: _Target, step: int, meter: "
         for (name, each), end in zip(body.trees.items(), ends, strict=True)
     }
     origin = {_ORIGIN: _origin(checkpoint._listing(), checkpoint._manifest.id)}
-    if step == checkpoint.step:
+    if related and step == checkpoint.step:
         target.writer().trail |= body.trail
     target.save(step, trees, Notes(checkpoint.metrics, body.environment | origin, body.parent, checkpoint._head.time))
     _copy_pins(checkpoint, target.newest)  # while it is the newest, and so safe from retention

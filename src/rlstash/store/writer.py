@@ -240,9 +240,11 @@ class Writer:
     def _inherited_trail(self) -> trail.Trail:
         """The newest checkpoint's trail, for a writer that saves on top of it without having resumed it."""
         if self.newest is not None and self.newest.number not in self.trail:
-            with suppress(CorruptCheckpoint, FileNotFoundError):  # it costs only a report's curves
+            try:
                 own = {self.newest.number: self.history.head(self.newest).metrics}
                 return read_body(self.storage, self.newest.name).trail | own
+            except (CorruptCheckpoint, StorageError, FileNotFoundError) as error:
+                log.warning("Reports will lack the metrics of the checkpoints collected so far. %s", error)
         return {}
 
     def _collect(self, written: File, retain: bool) -> None:

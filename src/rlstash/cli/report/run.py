@@ -42,12 +42,13 @@ def run_page(location: str) -> str:
 
 def _curves(rows: list[Row], trail: Trail) -> Html:
     trail = trail | {row.step or 0: row.metrics for row in rows}
-    names = list(dict.fromkeys(name for metrics in trail.values() for name in metrics))
+    current_first = [*(row.metrics for row in rows), *trail.values()]
+    names = list(dict.fromkeys(name for metrics in current_first for name in metrics))
     if not names:
         return section("Metrics", "None were recorded. Add them with run.record(...) or run.save(..., metrics=...).")
     charts = [tag("div", tag("h3", name), _curve(rows, trail, name, len(names) == 1)) for name in names[:_CHARTS]]
     note = "The marks are the checkpoints that remain. Each line also runs through a sample of the collected ones."
-    note += f" The first {_CHARTS} metrics are drawn; the table has all." * (len(names) > _CHARTS)
+    note += f" {_CHARTS} metrics are drawn; the table has all that remain." * (len(names) > _CHARTS)
     used = set(map(_mark, rows))
     keys = page.legend((symbol, colour, why) for why, symbol, _, colour, _ in _MARKS if why in used)
     return section("Metrics", note, keys, tag("div", *charts, class_="charts"))
