@@ -21,6 +21,7 @@ import zoneinfo
 from collections import Counter, defaultdict, deque, namedtuple
 from fractions import Fraction
 from pathlib import Path
+from unittest import mock
 
 import msgspec
 import numpy as np
@@ -72,7 +73,9 @@ class Target:
     def __init__(self, folder):
         self.run, self.pool = Path(folder, "run"), Path(folder, "pool")
         keep = rlstash.Keep(best=1, by="return", every=2, unscored=1)
-        with rlstash.Run(self.run, keep=keep, config={"rate": 0.1}, global_rng=False) as run:
+        # The real entry lists whichever libraries are imported by now, and the same seed would then give other edits.
+        environment = mock.patch("rlstash.run.context.environment", return_value={"python": "3"})
+        with environment, rlstash.Run(self.run, keep=keep, config={"rate": 0.1}, global_rng=False) as run:
             run.save(1, state(), metrics={"loss": 1.0})
         rlstash.open(self.run).record({"return": 1.0})
         rlstash.open(self.run).tag("tag")

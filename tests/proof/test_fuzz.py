@@ -36,13 +36,29 @@ def unhashable_key(body):
     values[-1] = ["dict", None, [1], [["list", None, []]]]
 
 
+def unhashable_item(tag):
+    def change(body):
+        body["trees"]["state"]["structure"]["root"][2][-1] = [tag, None, [["array", 0, "|u1", [0], {}]]]
+
+    return change
+
+
+def huge_meta(entry):
+    entry["meta"][0]["root"] = ["array", 0, "|u1", [2**40], {}]
+
+
 FINDINGS = {
     "a huge array": (".manifest", root(["array", 0, "|u1", [2**40], {}])),
+    "an axis that is no integer": (".manifest", root(["array", 0, "|u1", [1, 1], {"axes": [True, 0]}])),
     "huge bytes": (".manifest", root(["bytes", 0, 2**40])),
     "a huge pool of seeds": (".manifest", large_seed_pool),
     "an unhashable key": (".manifest", unhashable_key),
+    "an unhashable item of a set": (".manifest", unhashable_item("set")),
+    "an unhashable item of a frozenset": (".manifest", unhashable_item("frozenset")),
     "a config that is no dict": (".manifest", root("text", "config")),
     "a member's name that is no text": ("00000000", lambda entry: entry.update(name=b"\xff")),
+    "a member's key that is no file name": ("00000000", lambda entry: entry.update(key="\0")),
+    "huge meta": ("00000000", huge_meta),
     "meta that is no dict": ("00000000", lambda entry: entry["meta"][0].update(root=1)),
     "meta without its blobs": ("00000000", lambda entry: entry["meta"][1].clear()),
     "a structure that is no MessagePack": (".policy", lambda policy: policy.update(structure=b"\xc1")),

@@ -7,7 +7,7 @@ import time
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
@@ -27,7 +27,7 @@ class Added(msgspec.Struct, tag="added", frozen=True):
     player: int
     parent: bytes | None
     meta: Inline
-    key: str  # names the policy's files
+    key: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]+\Z")]  # names the policy's files
     digest: str
     time: float
 

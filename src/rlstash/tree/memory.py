@@ -214,7 +214,7 @@ def fill_from(blobs: Any) -> Fill:
                 for start in range(0, len(raw), WINDOW):
                     piece = raw[start : start + WINDOW]
                     piece[:] = data.read(offset + start, offset + start + len(piece))
-            elif len(raw):
+            elif len(raw) or offset:  # to read nothing at an offset checks the blob's size
                 source = data.reshape(-1).view(np.uint8) if isinstance(data, np.ndarray) else data
                 raw[:] = np.frombuffer(source, np.uint8, len(raw), offset)
 

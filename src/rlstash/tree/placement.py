@@ -49,7 +49,7 @@ class Place:
         _, blob, code, shape, flags = node
         if blob < 0 or min(map(operator.index, shape), default=0) < 0:
             raise ValueError(f"bad shape or blob at {show(path)}")
-        if "axes" in flags and sorted(flags["axes"]) != list(range(len(shape))):
+        if "axes" in flags and (sorted(axes := flags["axes"]) != list(range(len(shape))) or {*map(type, axes)} - {int}):
             raise ValueError(f"bad axes at {show(path)}")
         dtype = raw_dtype(code)
         return cls(blob, dtype, tuple(shape), math.prod(shape) * dtype.itemsize, flags, arrays, path)

@@ -79,6 +79,13 @@ def _as_list(items: list[Any]) -> list[Any]:
     return [None if value is ABSENT else value for value in map(now, items)]
 
 
+def _as_members(items: list[Any]) -> list[Any]:
+    values = _as_list(items)
+    with distrust():  # a stored item may be unhashable
+        set(values)
+    return values
+
+
 def load_node(reader: Reader, fill: Fill, node: Any) -> Any:
     plan = DataPlan(reader, fill)
     with distrust():
@@ -311,11 +318,12 @@ class DataPlan:
         if self.plain and tag in ("set", "frozenset") and any(map(self.holds_objects, nodes)):
             tag = "list"
         items: list[Any] = []
+        values = _as_members if tag in ("set", "frozenset") else _as_list
         result: Any
         if tag in ("tuple", "frozenset", "namedtuple"):
             cls = self.namedtuple(node, target, path) if tag == "namedtuple" else SEQUENCES[tag]
             base: Any = frozenset if tag == "frozenset" else tuple
-            result = Later(lambda: base.__new__(cls, _as_list(items)))
+            result = Later(lambda: base.__new__(cls, values(items)))
         elif tag == "objects":
             if math.prod(info) != len(nodes):
                 raise ValueError("an object array's shape does not match its items")
@@ -342,7 +350,7 @@ class DataPlan:
             for index, key in enumerate(node[3] if tag == "namedtuple" else range(len(nodes))):
                 items.append(self.visit(nodes[index], have[index], join(path, key), mode))
         if type(result) is not Later:
-            self.step(lambda: refill(result, _as_list(items), info))
+            self.step(lambda: refill(result, values(items), info))
         elif Later in map(type, items) or (tag == "frozenset" and any(map(is_live, items))):
             self.steps.append(result)
         else:
