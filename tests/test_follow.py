@@ -1,5 +1,6 @@
 import os
 import pickle
+import re
 import threading
 import time
 import warnings
@@ -70,6 +71,73 @@ def test_a_living_follower_renews(tmp_path, monkeypatch, name):
             time.sleep(0.01)
         write(tmp_path, [2], keep=Keep(last=1))
         assert steps_of(tmp_path) == [1, 2]
+
+
+def miss_in_listings(monkeypatch, pattern):
+    """The next listing misses the names that match. As on NFS, it is repeated until this host writes."""
+    list_, create, state = Folder.list, Folder.create, {"listed": False, "stale": True}
+
+    def listing(storage, folder=""):
+        state["listed"] |= folder == "control"
+        return [name for name in list_(storage, folder) if not (state["stale"] and re.search(pattern, name))]
+
+    def creating(*args, **options):
+        state["stale"] &= not state["listed"]
+        return create(*args, **options)
+
+    monkeypatch.setattr(Folder, "list", listing)
+    monkeypatch.setattr(Folder, "create", creating)
+
+
+@pytest.mark.parametrize("missed", [2, 3])
+def test_a_cached_listing_makes_no_gap_and_no_early_end(tmp_path, monkeypatch, missed):
+    with rlstash.Run(tmp_path) as run:
+        run.save(1, {})
+        run.flush()
+        follower = rlstash.follow(tmp_path, name="eval")
+        assert follower.poll().step == 1
+        for step in range(2, 4):
+            run.save(step, {})
+        run.finish()
+    if missed == 3:
+        assert follower.poll().step == 2
+    miss_in_listings(monkeypatch, rf"\.{missed}\.manifest")
+    assert [each.step for each in follower] == list(range(missed, 4))
+
+
+def test_polling_a_finished_run_writes_nothing_more(tmp_path):
+    with rlstash.Run(tmp_path) as run:
+        run.save(1, {})
+        run.finish()
+    follower = rlstash.follow(tmp_path, name="eval")
+    assert drain(follower) == [1]
+    before = files(tmp_path)
+    assert (follower.poll(), files(tmp_path)) == (None, before)
+
+
+@pytest.mark.parametrize("name", [None, "eval"])
+def test_a_listing_that_misses_a_takeover_gives_nothing_that_it_set_aside(tmp_path, monkeypatch, name):
+    write(tmp_path, [1])
+    follower = rlstash.follow(tmp_path, name=name)
+    assert follower.poll().step == 1
+    write(tmp_path, [2])
+    with rlstash.Run(tmp_path) as run:
+        run.rewind(1)
+        run.save(3, {})
+    miss_in_listings(monkeypatch, "^00000[34]-")
+    assert drain(follower) == [3]
+
+
+def test_a_gap_before_a_killed_collectors_marker_is_passed(tmp_path):
+    write(tmp_path, [1])
+    follower = rlstash.follow(tmp_path, name="eval")
+    assert drain(follower) == [1]
+    write(tmp_path, [2, 3])
+    (tmp_path / "control" / "000002-00000001.2.manifest").unlink()
+    (tmp_path / "control" / "000002-00000002.00.doom").touch()
+    with pytest.warns(UserWarning, match="has missed") as warned:
+        assert drain(follower) == [3]
+    assert len(warned) == 1
 
 
 def test_a_writer_paused_between_two_files_shows_nothing_and_then_the_step_once(tmp_path):

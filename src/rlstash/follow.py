@@ -19,7 +19,7 @@ from rlstash.sources import ForeignCheckpoint, Source
 from rlstash.storage import locate, locate_file
 from rlstash.store import pins
 from rlstash.store.format import Id, whole_number
-from rlstash.store.history import CONTROL, File, History, key
+from rlstash.store.history import CONTROL, File, History, file, key
 
 _START: Id = (0, 0)  # before every checkpoint. Step n of another tool's folder counts as (0, n + 1).
 _FOREIGN_POLL_SECONDS = 0.2  # other tools write in place, which changes nothing in the folder
@@ -111,31 +111,43 @@ class Follower:
         return checkpoint
 
     def _take_native(self) -> Checkpoint | None:
-        doubted: object = None  # a listing may miss files, so an end or a gap has to show twice
+        doubted: set[tuple[str, object]] = set()
+
+        def doubt(what: str, about: object) -> bool:
+            """A listing may miss files, so some things have to show twice. Say whether this is the first time."""
+            if (what, about) in doubted:
+                return False
+            doubted.add((what, about))
+            if not self._ended:  # else each poll of a finished run would write
+                self._lease.move()  # after a write, NFS does not repeat its cached listing
+            return True
+
         while True:
             history = self._history = self._history.again()
             new = [each for each in history.current if each.id > self._taken and each.number > self._after]
             if not new:
-                self._ended = history.finished and doubted == "end"
-                if self._ended or not history.finished:
-                    return None
-                doubted = "end"
-                continue
-            manifest = new[-1] if self._name is None else new[0]
+                if history.finished and doubt("end", history.epoch):
+                    continue
+                self._ended = history.finished
+                return None
+            manifest, self._ended = new[-1] if self._name is None else new[0], False
             if self._name is None:
                 self._lease.move(manifest.id)
-            elif self._has_gap(history, manifest):
-                if doubted != manifest:
-                    doubted = manifest
-                    continue
-                self._warn_of_gap(manifest.number)
+            successor = file((history.epoch + 1, 0), "claim")  # its base may have set this manifest aside
+            if pins.exists(self._storage, successor.name) and doubt("takeover", manifest):
+                continue
+            gap = self._name is not None and self._has_gap(history, manifest)
+            if gap and doubt("gap", manifest):
+                continue
             # A cursor was there before this listing; a hold was not.
             safe = self._name is not None and not history.pinned("doom", manifest.id)
             safe = safe and pins.exists(self._storage, manifest.name)  # a listing can miss the marker, and not this
-            if safe or doubted == manifest.id or pins.survives(history, manifest, patience=0.5):
+            if safe or ("doom", manifest) in doubted or pins.survives(history, manifest, patience=0.5):
+                if gap:
+                    self._warn_of_gap(manifest.number)
                 self._taken = manifest.id
                 return RunCheckpoint(self._storage, manifest, history)
-            doubted = manifest.id  # if it is still the one after that, the marker is a killed collector's
+            doubted.add(("doom", manifest))  # if it is still the one after that, the marker is a killed collector's
 
     def _has_gap(self, history: History, manifest: File) -> bool:
         passed = [each for each in history.lineage if self._taken < each.id <= manifest.id]
