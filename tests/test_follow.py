@@ -14,6 +14,7 @@ import processes
 import rlstash
 from rlstash import Keep
 from rlstash.storage import Folder
+from rlstash.store.collection import gc
 from runs import assert_is, blank, files, state_at, steps_of, write
 
 
@@ -71,6 +72,18 @@ def test_a_living_follower_renews(tmp_path, monkeypatch, name):
             time.sleep(0.01)
         write(tmp_path, [2], keep=Keep(last=1))
         assert steps_of(tmp_path) == [1, 2]
+
+
+def test_what_a_rewind_sets_aside_stays_while_a_named_follower_reads_it(tmp_path):
+    write(tmp_path, [1, 2])
+    follower = rlstash.follow(tmp_path, name="eval", after=1)
+    checkpoint = follower.poll()
+    with rlstash.Run(tmp_path) as run:
+        run.rewind(1)
+    assert not gc(Folder(str(tmp_path)), set_aside=True).manifests
+    assert_is(checkpoint.load(), 2)
+    assert follower.poll() is None
+    assert [each.number for each in gc(Folder(str(tmp_path)), set_aside=True).manifests] == [2]
 
 
 def miss_in_listings(monkeypatch, pattern):

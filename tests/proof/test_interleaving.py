@@ -141,8 +141,9 @@ class Machine(RuleBasedStateMachine):
         self.save(name, again=True)
 
     def rewind(self, name, back=1):
-        if self.history.current:
-            target = self.history.current[max(0, len(self.history.current) - 1 - back)]
+        # To a writer that has not yet noticed a takeover, a step that its successor saved again means its own.
+        if own := [each for each in self.history.current if each.id[0] <= self.runs[name]._writer.epoch]:
+            target = own[max(0, len(own) - 1 - back)]
             with self.changing(name, self.ids[target.id]):
                 self.runs[name].rewind(target.number)
             self.resume(name)
@@ -313,7 +314,7 @@ def strictly(task):
 @pytest.mark.filterwarnings("ignore:The follower 'eval' has missed")  # the model says which gaps are allowed
 def test_no_interleaving_breaks_a_promise(count):
     seen.clear()
-    options = settings(max_examples=300 if SOAK else 20, stateful_step_count=60, phases=[Phase.generate])
+    options = settings(max_examples=300 if SOAK else 50, stateful_step_count=60, phases=[Phase.generate])
     run_state_machine_as_test(Machine, settings=options)  # shrinking would take many minutes
     assert all(seen[name] for name in ("takeovers", "rewinds", "kills", "tags", "scores", "checkpoints collected"))
     for name, number in seen.items():

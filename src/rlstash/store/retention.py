@@ -40,7 +40,8 @@ def reasons(history: History, age: Callable[[File], float]) -> dict[Id, list[str
     cursors = {each.fields[0]: each for each in history.files["cursor"]}  # each name's furthest
     for name, cursor in cursors.items():
         if any(age(each) < CURSOR_SECONDS for each in history.files["cursor"] if each.fields[0] == name):
-            pins += [(each.id, "held") for each in history.lineage if each.id > cursor.id]
+            # Set aside or not: the follower may have been given it before a rewind.
+            pins += [(id, "held") for id in history.manifests if id > cursor.id]
     for id, rule in pins:
         if id in why:
             why[id].append(rule)
