@@ -25,7 +25,8 @@ trap 'signal=TERM' TERM
 "${PYTHON:-python}" examples/ppo_sb3.py --out "runs/ppo-$SLURM_JOB_ID" "$@" &
 training=$!
 
-# Repeated, since a process that is just starting can miss it. Signal 0 only asks whether the training still runs.
+# Signal 0 only asks whether the training still runs. A real one is repeated each second, since a process that is just
+# starting can miss it. So if your training has a handler of its own and a slow clean-up, make it ignore the repeats.
 while kill -"$signal" "$training" 2>/dev/null; do
     sleep 1 &
     wait $! # a signal ends this early; one that came just before it is a second late

@@ -141,6 +141,20 @@ def test_a_listing_that_misses_a_takeover_gives_nothing_that_it_set_aside(tmp_pa
     assert drain(follower) == [3]
 
 
+def test_a_hold_stays_when_the_next_checkpoint_turns_out_to_be_set_aside(tmp_path, monkeypatch):
+    write(tmp_path, [1])
+    follower = rlstash.follow(tmp_path)
+    held = follower.poll()
+    write(tmp_path, [2])
+    with rlstash.Run(tmp_path) as run:
+        run.rewind(1)
+    miss_in_listings(monkeypatch, "^00000[34]-")
+    assert follower.poll() is None
+    write(tmp_path, [3], keep=Keep(last=1))
+    assert_is(held.load(), 1)
+    assert [path.name[:15] for path in tmp_path.glob("control/*.hold")] == ["000001-00000001"]
+
+
 def test_a_gap_before_a_killed_collectors_marker_is_passed(tmp_path):
     write(tmp_path, [1])
     follower = rlstash.follow(tmp_path, name="eval")

@@ -105,7 +105,11 @@ class Follower:
     def _take(self) -> Checkpoint | None:
         if not self._close.alive:
             raise ValueError("This follower is closed.")
-        checkpoint = self._take_native() if self._look_for_run() else self._take_foreign()
+        try:
+            checkpoint = self._take_native() if self._look_for_run() else self._take_foreign()
+        finally:
+            if self._name is None:  # only now: the one that looked newest may have turned out to be set aside
+                self._lease.keep_only(self._taken)
         if checkpoint is not None:
             vars(checkpoint)["_follower"] = self  # the hold lasts while either is in use
         return checkpoint

@@ -78,6 +78,11 @@ def test_a_flood_of_collected_checkpoints_is_thinned_evenly():
     assert np.diff(list(points)).max() <= 2 * 200_000 / 200
 
 
+def test_a_flood_of_close_steps_keeps_as_many_points():
+    steps = [0, *range(1_000_000, 1_000_450)]
+    assert len(trail.before({step: {"return": step} for step in steps}, 2_000_000)) == 200
+
+
 def test_a_rare_metric_outlasts_frequent_ones_and_a_wide_save():
     points = {}
     for step in range(1000):

@@ -60,7 +60,10 @@ class Lease:
         self._files = files
 
     def move(self, id: Id | None = None) -> None:
-        """Pin `id`, or the same again. Without write access it warns once, and pins nothing."""
+        """Pin `id`, or the same again. Without write access it warns once, and pins nothing.
+
+        A hold on another checkpoint stays until `keep_only`.
+        """
         with self._lock:
             self._id = id = id or self._id
             if id is None or self._closed.is_set():
@@ -75,9 +78,16 @@ class Lease:
                     warnings.warn(f"This follower cannot protect what it reads{also}: {error}", stacklevel=2)
                 return
             # A listing in progress could miss both a new file and the one it replaces, so one spare stays.
-            spare = [each for each in self._files[-1:] if self._name is not None or each.id == id]
-            self._delete([each for each in self._files if each not in spare])
-            self._files = [*spare, pin]
+            old = [each for each in self._files if self._name is not None or each.id == id][:-1]
+            self._delete(old)
+            self._files = [*(each for each in self._files if each not in old), pin]
+
+    def keep_only(self, id: Id) -> None:
+        """Let go of the holds on other checkpoints."""
+        with self._lock:
+            self._delete([each for each in self._files if each.id != id])
+            self._files = [each for each in self._files if each.id == id]
+            self._id = id if self._files or self._id == id else None
 
     def release(self) -> None:
         with self._lock:

@@ -26,7 +26,8 @@ def before(trail: Trail, step: int) -> Trail:
 def _thinned(steps: list[int], count: int) -> list[int]:
     if len(steps) > 2 * count:  # the loop below is quadratic, and one collection can free a whole run
         first, span = steps[0], steps[-1] - steps[0]
-        steps = list({(each - first) * 2 * count // span: each for each in reversed(steps)}.values())[::-1]
+        spread = {(each - first) * 2 * count // span: each for each in reversed(steps)}
+        steps = sorted({*spread.values(), *steps[:: len(steps) // count]})  # even by step, and enough where they bunch
     while len(steps) > count:
         gaps = [after - earlier for earlier, after in zip(steps, steps[2:], strict=False)]
         del steps[gaps.index(min(gaps)) + 1]
