@@ -6,6 +6,7 @@ import pytest
 
 import processes
 import rlstash
+from rlstash.storage import Folder
 from runs import assert_is, files, state_at, steps_of, write
 
 
@@ -41,6 +42,39 @@ def test_what_is_not_there_says_what_is_and_nothing_is_written(tmp_path):
     assert steps_of(tmp_path / "new") == steps_of(tmp_path / "nowhere") == steps_of(tmp_path / "empty") == []
     assert files(tmp_path) == before
     assert not (tmp_path / "nowhere").exists()
+
+
+@pytest.mark.parametrize(
+    ("names", "none_yet"),
+    [
+        (["config.gin", "train/events.out.tfevents.1", "eval/events.out.tfevents.1"], True),
+        (["rlstash-run.0123456789ab.tmp"], True),
+        (["log.txt", "model.ckpt.data-00000-of-00001"], False),
+        (["a/weights.bin", "b/weights.bin"], False),
+        (["checkpoint"], False),
+    ],
+)
+def test_logs_are_no_checkpoints_yet_but_what_may_be_one_is_an_error(tmp_path, names, none_yet):
+    for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("some words")
+    if none_yet:
+        assert steps_of(tmp_path) == []
+    else:
+        with pytest.raises(rlstash.CheckpointNotFound, match="found"):
+            steps_of(tmp_path)
+
+
+def test_a_listing_that_misses_both_the_old_checkpoint_and_the_new_is_repeated(tmp_path, monkeypatch):
+    write(tmp_path, [1])
+    missing, real = [True], Folder.list
+
+    def listing(self, folder=""):
+        return [name for name in real(self, folder) if not (name.endswith(".manifest") and missing and missing.pop())]
+
+    monkeypatch.setattr(Folder, "list", listing)
+    assert steps_of(tmp_path) == [1]
+    assert not missing
 
 
 @pytest.mark.parametrize("name", ["", "best", "12", 3])

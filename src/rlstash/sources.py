@@ -3,6 +3,7 @@
 import itertools
 import os
 import time
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Protocol
 
 from rlstash import tree
@@ -18,6 +19,7 @@ from rlstash.threads import lazy
 if TYPE_CHECKING:
     from rlstash.foreign import Foreign
 
+_UNREADABLE = CheckpointNotFound, CorruptCheckpoint, UnsupportedFormat
 _RETRY_SECONDS = 1.0
 _RELISTS = 20  # a live run may collect a checkpoint between our listing and our read
 
@@ -55,7 +57,7 @@ def open(source: Source, at: int | str | None = None, *, retries: int = 0) -> Ch
             if isinstance(checkpoint, ForeignCheckpoint):
                 checkpoint._outline()
             return checkpoint
-        except (CheckpointNotFound, CorruptCheckpoint, UnsupportedFormat):
+        except _UNREADABLE:
             time.sleep(_RETRY_SECONDS)
     return _open(source, at)
 
@@ -65,20 +67,9 @@ def checkpoints(location: Source) -> list[Checkpoint]:
     location = _unwrap(location)
     if isinstance(location, Checkpoint):
         return [location]
-    if run := run_at(location):
-        history = History(run)
-        return [RunCheckpoint(run, manifest, history) for manifest in history.current]
-    from rlstash import foreign
-
-    storage, name = locate_file(location)
-    if (steps := foreign.steps(storage, name, warn=True)) is not None:
-        return [ForeignCheckpoint(storage, name, step) for step in steps]
-    try:
-        return [open(location)]
-    except CheckpointNotFound:
-        if _split(location) or _exists(location):
-            raise
-        return []
+    with suppress(*_UNREADABLE):  # its writer may have begun between two of our looks
+        return _checkpoints(location)
+    return _checkpoints(location)
 
 
 def location_of(source: Source) -> Location:
@@ -107,6 +98,27 @@ def _unwrap(source: Source) -> Location | Checkpoint:
     return source if isinstance(source, str | os.PathLike | Checkpoint) else source.__rlstash_source__()
 
 
+def _checkpoints(location: Location) -> list[Checkpoint]:
+    if run := run_at(location):
+        history = History(run)
+        if not history.current:  # one listing of a live run can miss both the old checkpoint and the new one
+            history = history.again()
+        return [RunCheckpoint(run, manifest, history) for manifest in history.current]
+    if _split(location):
+        return [_open(location, None)]
+    from rlstash import foreign
+
+    storage, name = locate_file(location)
+    if (steps := foreign.steps(storage, name, warn=True)) is not None:
+        return [ForeignCheckpoint(storage, name, step) for step in steps]
+    try:
+        return [_open_foreign(location, None)]
+    except CheckpointNotFound:
+        if foreign.is_bare(storage, name):
+            return []
+        raise
+
+
 def _open(location: Location, at: int | str | None) -> Checkpoint:
     if at is None and (split := _split(location)):
         location, at = split
@@ -116,6 +128,15 @@ def _open(location: Location, at: int | str | None) -> Checkpoint:
         at = None
     if run := run_at(location):
         return _open_in_run(run, at)
+    try:
+        return _open_foreign(location, at)
+    except _UNREADABLE:
+        if not (run := run_at(location)):  # a run may have been created there meanwhile
+            raise
+    return _open_in_run(run, at)
+
+
+def _open_foreign(location: Location, at: int | str | None) -> Checkpoint:
     storage, name = locate_file(location)
     if isinstance(at, str):
         raise CheckpointNotFound(f"There is no rlstash run at {os.fspath(location)!r}, so there is no @{at} either.")

@@ -9,7 +9,7 @@ from rlstash.foreign.result import Foreign
 from rlstash.foreign.values import Placeholder, type_name
 from rlstash.storage import Storage
 
-__all__ = ["Foreign", "Placeholder", "read", "steps", "type_name"]
+__all__ = ["Foreign", "Placeholder", "is_bare", "read", "steps", "type_name"]
 
 
 def read(storage: Storage, name: str, step: int | None = None) -> Foreign:
@@ -45,6 +45,11 @@ def steps(storage: Storage, name: str, warn: bool = False) -> list[int] | None:
     while found and numbered.TRAX_FILE.fullmatch(series[found[-1]]) and not _ends(storage, folder, series[found[-1]]):
         found.pop()
     return found if series else None
+
+
+def is_bare(storage: Storage, name: str) -> bool:
+    """Say whether there is nothing at `name`, or a folder with no more than logs and temporary files."""
+    return not _is_file(storage, name) and numbered.is_bare(stored_folder(storage, name.rstrip("/")))
 
 
 def _is_file(storage: Storage, name: str) -> bool:

@@ -27,6 +27,13 @@ def candidates(folder: Folder) -> list[str]:
     return [name for name in folder.names if not _NOT_CHECKPOINTS.search(name)]
 
 
+def is_bare(folder: Folder, depth: int = 2) -> bool:
+    """Say whether nothing in a folder may be a checkpoint, or what is left of one."""
+    if "checkpoint" in folder or any(map(BUNDLE_PART.search, folder.names)):
+        return False
+    return all(depth and name.endswith("/") and is_bare(folder.folder(name), depth - 1) for name in candidates(folder))
+
+
 def step_in(name: str) -> int | None:
     """Return the number in a name such as `model-000300.pkl` or `rl_model_5000_steps.zip`, if it is surely a step."""
     parts = _split(name)
