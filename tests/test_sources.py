@@ -52,6 +52,9 @@ def test_what_is_not_there_says_what_is_and_nothing_is_written(tmp_path):
         (["log.txt", "model.ckpt.data-00000-of-00001"], False),
         (["a/weights.bin", "b/weights.bin"], False),
         (["checkpoint"], False),
+        (["log_std.pkl"], False),
+        (["tmp/model-100.pkl"], False),
+        (["model.pt.part"], False),
     ],
 )
 def test_logs_are_no_checkpoints_yet_but_what_may_be_one_is_an_error(tmp_path, names, none_yet):
@@ -118,17 +121,21 @@ def test_retries_wait_for_a_file_that_is_being_written(tmp_path, monkeypatch):
 
 def test_opening_a_run_that_is_being_collected_never_fails(tmp_path):
     code = """
-        for step in rlstash.Run(sys.argv[1], keep=rlstash.Keep(last=1)).steps({}, 300, every=1):
+        import select
+        for step in rlstash.Run(sys.argv[1], keep=rlstash.Keep(last=1)).steps({}, 10**9, every=1):
             if step == 2:
                 print("going")
+            if select.select([0], [], [], 0)[0]:
+                break
     """
     with processes.start(code, tmp_path) as writer:
         processes.expect(writer, "going")
-        seen = []
-        while writer.poll() is None:
+        seen = [rlstash.open(tmp_path).step]
+        while seen[-1] < seen[0] + 300:
+            assert writer.poll() is None
             seen.append(rlstash.open(tmp_path).step)
+        processes.finish(writer)
     assert seen == sorted(seen)
-    assert len(set(seen)) > 1
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it removes POSIX names")

@@ -179,8 +179,9 @@ def test_a_dopamine_folder_with_no_sentinel_is_never_called_empty(tmp_path):
     message = r"found tf_ckpt-199.data.*missing ckpt.199 and sentinel_checkpoint_complete.199"
     with pytest.raises(rlstash.CheckpointNotFound, match=message):
         rlstash.open(tmp_path)
-    with pytest.warns(UserWarning, match=message):
+    with pytest.warns(UserWarning, match=message) as caught:
         assert rlstash.checkpoints(tmp_path) == []
+    assert caught[0].filename == __file__
     with warnings.catch_warnings(action="error"), rlstash.follow(tmp_path) as follower:
         assert follower.poll() is None
 

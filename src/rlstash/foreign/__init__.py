@@ -38,7 +38,7 @@ def steps(storage: Storage, name: str, warn: bool = False) -> list[int] | None:
         return None
     if numbered.is_dopamine(folder):
         if not (complete := numbered.sentinels(folder)) and warn:
-            warnings.warn(dopamine.explain(folder), stacklevel=3)
+            warnings.warn(dopamine.explain(folder), stacklevel=4)
         return complete
     series = numbered.series(folder)
     found = list(series)

@@ -5,10 +5,14 @@ from collections import defaultdict
 
 from rlstash.foreign.folders import Folder
 
+_LOGS = re.compile(
+    r"^events\.out\.|^log_[0-9]+$|\.(jsonl?|txt|log|out|err|csv|tsv|ya?ml|toml|gin|cfg|ini|md|py|sh|ipynb|html|pdf|png"
+    r"|jpe?g|gif|svg|mp4|lock|tmp)$",
+    re.IGNORECASE,
+)
 _NOT_CHECKPOINTS = re.compile(
-    r"^\.|^events\.out\.|^(checkpoint|control/)$|^(log_|sentinel_)|\.data-\d+-of-\d+|tmp(\b|_)|\.tempstate"
-    r"|\.(jsonl?|txt|log|out|err|csv|tsv|ya?ml|toml|gin|cfg|ini|md|py|sh|ipynb|html|pdf|png|jpe?g|gif|svg|mp4|pb|pbtxt"
-    r"|meta|tune_metadata|lock|part|partial)$",
+    r"^\.|^(checkpoint|control/)$|^(log_|sentinel_)|\.data-\d+-of-\d+|tmp(\b|_)|\.tempstate"
+    rf"|\.(pb|pbtxt|meta|tune_metadata|part|partial)$|{_LOGS.pattern}",
     re.IGNORECASE,
 )
 COMPANION = re.compile(r"vec_?normalize|replay_buffer|(obs|ret)_rms|\.npy\.gz$|^evaluations\.npz$", re.IGNORECASE)
@@ -27,11 +31,13 @@ def candidates(folder: Folder) -> list[str]:
     return [name for name in folder.names if not _NOT_CHECKPOINTS.search(name)]
 
 
-def is_bare(folder: Folder, depth: int = 2) -> bool:
-    """Say whether nothing in a folder may be a checkpoint, or what is left of one."""
-    if "checkpoint" in folder or any(map(BUNDLE_PART.search, folder.names)):
-        return False
-    return all(depth and name.endswith("/") and is_bare(folder.folder(name), depth - 1) for name in candidates(folder))
+def is_bare(folder: Folder, depth: int = 3) -> bool:
+    """Say whether a folder surely holds no checkpoint, nor a part of one. A follower may have made "control/"."""
+    return all(
+        depth > 0 and is_bare(folder.folder(name), depth - 1) if name.endswith("/") else _LOGS.search(name)
+        for name in folder.names
+        if name != "control/"
+    )
 
 
 def step_in(name: str) -> int | None:
