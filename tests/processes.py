@@ -1,6 +1,8 @@
 """Running a script in a real process."""
 
 import os
+import re
+import signal
 import subprocess
 import sys
 import textwrap
@@ -30,3 +32,29 @@ def run(code, *args, exit=0):
 def expect(process, line):
     got = process.stdout.readline().strip()
     assert got == line, got or process.stderr.read()
+
+
+def kill_at(pattern, script, *args, settled=False):
+    """Run a script until it prints a line that matches, `kill -9` it there, and return that line.
+
+    The process sends the signal itself, since one from outside could come after its end. With `settled`, it first waits
+    for its background writes, so that what survives is the same each time.
+    """
+    code = f"""
+        import builtins, re, runpy
+        from rlstash.pool import ledger
+        from rlstash.store import writer
+
+        def say_and_die(*words, say=print, **options):
+            say(*words, **options)
+            if words and re.match({pattern!r}, str(words[0])):
+                if {settled}:
+                    writer.settle_all()
+                    ledger._flush_all()
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        builtins.print = say_and_die
+        del sys.argv[0]
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    """
+    return next(line for line in run(code, script, *args, exit=-signal.SIGKILL) if re.match(pattern, line))

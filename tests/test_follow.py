@@ -296,10 +296,18 @@ def test_evaluate_in_other_processes(tmp_path):
 @pytest.mark.parametrize("parallel", [False, True])
 def test_a_failed_score_is_raised_and_retried(tmp_path, parallel):
     finished_run(tmp_path, [1, 2, 3])
+
+    def score(each):
+        deadline = time.monotonic() + 60
+        while each.step == 2 and "eval" not in rlstash.open(tmp_path, 1).metrics:  # else step 1 might be cut short
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+        return {"eval": 1 / (each.step - 2)}
+
     with ThreadPoolExecutor(3) as pool:
         executor = pool if parallel else None
         with pytest.raises(ZeroDivisionError):
-            rlstash.evaluate(tmp_path, lambda each: {"eval": 1 / (each.step - 2)}, executor=executor)
+            rlstash.evaluate(tmp_path, score, executor=executor)
         rlstash.evaluate(tmp_path, lambda each: {"again": 1}, executor=executor)
     assert ["again" in each.metrics for each in rlstash.checkpoints(tmp_path)][1:] == [True, True]
     assert rlstash.open(tmp_path, 1).metrics["eval"] == -1

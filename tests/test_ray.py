@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import processes
 import rlstash.ray
 from rlstash.errors import CheckpointNotFound
 
@@ -181,12 +182,10 @@ def test_each_worker_fetches_a_member_once(cluster, minio, s3):
 def test_the_league_example_survives_a_kill(cluster, s3):
     example = Path(__file__).parents[1] / "examples" / "league_ray.py"
     command = [sys.executable, example, "--location", s3, "--generations", "3", "--games", "500"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as first:
-        before = next(line for line in first.stdout if line.startswith("generation 1"))
-        first.kill()
+    before = processes.kill_at("generation 1", *command[1:], settled=True)
     output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
     assert "generation 0" not in output
-    assert "generation 1" not in output or before in output  # if it was not saved in time, it comes out the same
+    assert before in output  # it was not saved yet, and comes out the same
     assert "generation 2" in output
 
     table = rlstash.Pool(f"{s3}/pool").payoffs()

@@ -168,10 +168,27 @@ def test_beside_a_live_writer(cli, live):
         assert cli.json("show", "run")["step"] >= max(seen)
         cli("export", "run", "w.npz")
         cli("gc", "run")
-    assert "writ" in cli.error("cp", "copy", "run", "--step", 10**9)
+    cli.error("cp", "copy", "run", "--step", 10**9)
     (last,) = processes.finish(live)  # none of this disturbed it
     cli("cp", "run", "copy")
     assert_is(rlstash.open("copy").load(), int(last))
+
+
+def test_a_copy_into_a_run_that_another_process_writes_is_refused(cli):
+    write("source", [5])
+    code = """
+        with rlstash.Run("run") as run:
+            run.save(0, {})
+            run.flush()
+            print("saved")
+            sys.stdin.read()
+            run.save(1, {})
+    """
+    with processes.start(code) as writer:
+        processes.expect(writer, "saved")
+        assert "Another process on this host is writing" in cli.error("cp", "source@5", "run")
+        processes.finish(writer)
+    assert steps_of("run") == [0, 1]
 
 
 def test_a_killed_copy_goes_on(cli):

@@ -1,7 +1,6 @@
 """Each example, killed with `kill -9` and started with the same command, ends as its unbroken run does."""
 
 import runpy
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import processes
 import rlstash
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -25,10 +25,8 @@ def test_a_killed_run_ends_where_an_unbroken_one_does(name, kill_at, tmp_path):
         return [sys.executable, EXAMPLES / f"{name}.py", "--location", tmp_path / folder, *BUDGETS[name].split()]
 
     unbroken = subprocess.check_output(command("unbroken"), text=True).splitlines()
-    with subprocess.Popen(command("killed"), stdout=subprocess.PIPE, text=True) as process:
-        assert any(int(line.split()[1]) >= kill_at for line in process.stdout)
-        process.kill()
-    assert process.returncode == -signal.SIGKILL
+    step = next(step for line in unbroken if (step := int(line.split()[1])) >= kill_at)
+    processes.kill_at(f"step {step} ", *command("killed")[1:])
     saved = rlstash.open(tmp_path / "killed").step
     assert 0 < saved < rlstash.open(tmp_path / "unbroken").step
 

@@ -1,11 +1,9 @@
 import importlib.util
-import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 
+import processes
 import rlstash
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -18,21 +16,12 @@ def load(name):
     return module
 
 
-def kill_at(line, name, *args):
-    with subprocess.Popen(
-        [sys.executable, EXAMPLES / f"{name}.py", *args], stdout=subprocess.PIPE, text=True
-    ) as process:
-        assert any(printed.startswith(line) for printed in process.stdout)
-        process.kill()
-    assert process.returncode == -signal.SIGKILL
-
-
 def test_psro_solves_kuhn_poker_across_kills(tmp_path):
     import pyspiel
 
     psro = load("psro_kuhn")
     for line in ("iteration=1 ", "iteration=3 "):
-        kill_at(line, "psro_kuhn", "--pool", tmp_path)
+        processes.kill_at(line, EXAMPLES / "psro_kuhn.py", "--pool", tmp_path)
     pool = rlstash.Pool(tmp_path)
     early = pool.members()
     psro.main(psro.Args(pool=str(tmp_path)))
@@ -49,7 +38,8 @@ def test_psro_solves_kuhn_poker_across_kills(tmp_path):
 def test_self_play_improves_across_a_kill(tmp_path):
     from torch import nn
 
-    kill_at("update=40 ", "selfplay_pfsp", "--out", tmp_path, "--updates=60", "--freeze-every=20", "--episodes=12")
+    flags = ["--out", tmp_path, "--updates=60", "--freeze-every=20", "--episodes=12"]
+    processes.kill_at("update=40 ", EXAMPLES / "selfplay_pfsp.py", *flags, settled=True)
     pool = rlstash.Pool(tmp_path / "pool")
     early = pool.members()
     selfplay = load("selfplay_pfsp")
@@ -60,7 +50,7 @@ def test_self_play_improves_across_a_kill(tmp_path):
     assert pool["update-40"].parent == "update-20"
     table = pool.payoffs()
     assert (table.games[:4, :4] == 20).all()
-    assert table.games[table.names[0].index("learner")].sum() >= 40 * 12  # the kill loses the last unflushed ones
+    assert table.games[table.names[0].index("learner")].sum() == (40 + 39) * 12  # updates 21 to 39 were played twice
 
     last, first = (
         pool.slot(nn.Sequential(nn.Linear(18, 128), nn.ReLU(), nn.Linear(128, 9))).load(name)

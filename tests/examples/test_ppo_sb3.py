@@ -10,7 +10,8 @@ import pytest
 import rlstash
 
 ROOT = Path(__file__).parents[2]
-BUDGET = ["--total-timesteps", "3072", "--every", "256", "--num-steps", "64"]
+TOTAL = 8192  # seconds of training, so that a signal from here comes long before the end
+BUDGET = ["--total-timesteps", str(TOTAL), "--every", "256", "--num-steps", "64"]
 
 
 @pytest.fixture
@@ -52,16 +53,16 @@ def test_a_job_that_runs_out_of_time_and_is_then_killed_ends_as_an_unbroken_one(
     assert job.wait() == 0
     assert (tmp_path / "requests").read_text() == "requeue 2\n"
     step = rlstash.open(folder).step
-    assert seen <= step < 3072
+    assert seen <= step < TOTAL
 
     job = sbatch("2")
     wait_for_a_save(job, folder, step)
     os.killpg(job.pid, signal.SIGKILL)
     job.wait()
-    assert rlstash.open(folder).step < 3072
+    assert rlstash.open(folder).step < TOTAL
 
     lines = sbatch("2").communicate()[0].decode().splitlines()
-    assert lines[0].startswith("step 3072, digest ")
+    assert lines[0].startswith(f"step {TOTAL}, digest ")
     assert lines == unbroken.communicate()[0].decode().splitlines()
     assert float(lines[1].rpartition(" ")[2]) > 50  # random play scores about 22
     assert (tmp_path / "requests").read_text() == "requeue 2\n"

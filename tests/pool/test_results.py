@@ -160,8 +160,8 @@ def test_a_background_failure_is_raised_and_loses_nothing(pool, folder, monkeypa
         patch.setattr(pool._storage, "create", full)
         pool.record(("a", "b"), (1, -1))
         eventually(lambda: pool._ledger.outbox.failure)
-        with pytest.raises(rlstash.StorageError, match="No space left"):
-            pool.record(("refused", "b"), (1, -1))
+    with pytest.raises(rlstash.StorageError, match="No space left"):
+        pool.record(("refused", "b"), (1, -1))
     pool.record(("a", "b"), (1, -1))
     pool.flush()
     assert cells(pool) == cells(Pool(folder)) == {("a", "b"): (3, 1, -1)}

@@ -217,7 +217,8 @@ def test_a_network_that_fails_one_request_in_three_goes_unnoticed(proxy, s3):
 
     def fault(request):
         streak = streaks[request.path] = streaks.get(request.path, 0) + 1
-        if streak % 4 and chance.random() < 0.45:  # never so often in a row that a request must give up
+        # Two in a row get through before a create must give up: one whose reply was lost has to read its file back.
+        if streak % 8 < 6 and chance.random() < 0.45:
             return chance.choice(FAULTS)
         return None
 
