@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 PRELUDE = "import os, signal, sys, time\nimport numpy as np\nimport rlstash\n"
@@ -32,6 +33,13 @@ def run(code, *args, exit=0):
 def expect(process, line):
     got = process.stdout.readline().strip()
     assert got == line, got or process.stderr.read()
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
 
 
 def kill_at(pattern, script, *args, settled=False):

@@ -298,10 +298,8 @@ def test_a_failed_score_is_raised_and_retried(tmp_path, parallel):
     finished_run(tmp_path, [1, 2, 3])
 
     def score(each):
-        deadline = time.monotonic() + 60
-        while each.step == 2 and "eval" not in rlstash.open(tmp_path, 1).metrics:  # else step 1 might be cut short
-            assert time.monotonic() < deadline
-            time.sleep(0.01)
+        if each.step == 2:  # else step 1 might be cut short
+            processes.eventually(lambda: "eval" in rlstash.open(tmp_path, 1).metrics)
         return {"eval": 1 / (each.step - 2)}
 
     with ThreadPoolExecutor(3) as pool:

@@ -36,6 +36,10 @@ class StorageError(Error):
     """The folder or bucket failed. It says nothing about the soundness of what is stored."""
 
 
+# One checkpoint cannot be read, though its storage works. It may be half written.
+UNREADABLE = CheckpointNotFound, CorruptCheckpoint, UnsupportedFormat
+
+
 def import_extra(module: str, extra: str) -> Any:
     """Import an optional dependency, or say how to install it."""
     try:

@@ -14,7 +14,7 @@ from typing import Any, Self
 
 from rlstash import sources
 from rlstash.checkpoint import Checkpoint, RunCheckpoint
-from rlstash.errors import CheckpointNotFound, CorruptCheckpoint, UnsupportedFormat
+from rlstash.errors import UNREADABLE, CheckpointNotFound, CorruptCheckpoint
 from rlstash.sources import ForeignCheckpoint, Source
 from rlstash.storage import locate, locate_file
 from rlstash.store import pins
@@ -176,7 +176,7 @@ class Follower:
             checkpoint = ForeignCheckpoint(storage, name, step)
             try:
                 checkpoint._outline()
-            except (CheckpointNotFound, CorruptCheckpoint, UnsupportedFormat):
+            except UNREADABLE:
                 continue  # it is still being written, or never will be
             if self._name is not None and step != steps[0]:
                 self._warn_of_gap(step)

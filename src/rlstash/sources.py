@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from rlstash import tree
 from rlstash.checkpoint import Checkpoint, Config, RunCheckpoint, as_config
-from rlstash.errors import CheckpointNotFound, CorruptCheckpoint, UnsupportedFormat
+from rlstash.errors import UNREADABLE, CheckpointNotFound, UnsupportedFormat
 from rlstash.storage import Folder, Location, Storage, locate, locate_file
 from rlstash.store import kind_of, retention
 from rlstash.store.format import Keep, whole_number
@@ -19,7 +19,6 @@ from rlstash.threads import lazy
 if TYPE_CHECKING:
     from rlstash.foreign import Foreign
 
-_UNREADABLE = CheckpointNotFound, CorruptCheckpoint, UnsupportedFormat
 _RETRY_SECONDS = 1.0
 _RELISTS = 20  # a live run may collect a checkpoint between our listing and our read
 
@@ -57,7 +56,7 @@ def open(source: Source, at: int | str | None = None, *, retries: int = 0) -> Ch
             if isinstance(checkpoint, ForeignCheckpoint):
                 checkpoint._outline()
             return checkpoint
-        except _UNREADABLE:
+        except UNREADABLE:
             time.sleep(_RETRY_SECONDS)
     return _open(source, at)
 
@@ -67,7 +66,7 @@ def checkpoints(location: Source) -> list[Checkpoint]:
     location = _unwrap(location)
     if isinstance(location, Checkpoint):
         return [location]
-    with suppress(*_UNREADABLE):  # its writer may have begun between two of our looks
+    with suppress(*UNREADABLE):  # its writer may have begun between two of our looks
         return _checkpoints(location)
     return _checkpoints(location)
 
@@ -130,7 +129,7 @@ def _open(location: Location, at: int | str | None) -> Checkpoint:
         return _open_in_run(run, at)
     try:
         return _open_foreign(location, at)
-    except _UNREADABLE:
+    except UNREADABLE:
         if not (run := run_at(location)):  # a run may have been created there meanwhile
             raise
     return _open_in_run(run, at)

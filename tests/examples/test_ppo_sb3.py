@@ -10,7 +10,7 @@ import pytest
 import rlstash
 
 ROOT = Path(__file__).parents[2]
-TOTAL = 8192  # seconds of training, so that a signal from here comes long before the end
+TOTAL = 8192  # enough timesteps that a signal from here comes seconds before the end
 BUDGET = ["--total-timesteps", str(TOTAL), "--every", "256", "--num-steps", "64"]
 
 

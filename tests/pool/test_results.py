@@ -1,5 +1,4 @@
 import itertools
-import time
 
 import numpy as np
 import pytest
@@ -7,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rlstash
+from processes import eventually
 from rlstash import Pool
 from rlstash.pool import ledger
 
@@ -19,13 +19,6 @@ def cells(pool):
         tuple(axis[i] for axis, i in zip(table.names, cell, strict=True)): (table.games[*cell], *table.mean[:, *cell])
         for cell in np.argwhere(table.games)
     }
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def test_the_table(pool):

@@ -12,7 +12,7 @@ import numpy as np
 from rlstash import tree
 from rlstash.checkpoint import Checkpoint, RunCheckpoint
 from rlstash.cli import output, places
-from rlstash.errors import CheckpointNotFound, CorruptCheckpoint, UnsupportedFormat
+from rlstash.errors import UNREADABLE, CorruptCheckpoint
 from rlstash.storage import locate
 from rlstash.store import collection, retention
 from rlstash.store.history import File, History
@@ -77,7 +77,7 @@ def rows(source: str, everything: bool = False) -> tuple[list[Row], History | No
             each = checkpoints.pop(0)
             try:
                 found.append(Row(each.step, each.format, None, each.metrics, None, total_bytes(each._outline())))
-            except (CheckpointNotFound, CorruptCheckpoint, UnsupportedFormat) as error:
+            except UNREADABLE as error:
                 if alone:
                     raise
                 found.append(Row(each.step, "unreadable", problem=str(error)))

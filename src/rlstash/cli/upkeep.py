@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 
 from rlstash.checkpoint import RunCheckpoint
 from rlstash.cli import output, places
-from rlstash.errors import CheckpointNotFound, CorruptCheckpoint, UnsupportedFormat
+from rlstash.errors import UNREADABLE, CheckpointNotFound, CorruptCheckpoint
 from rlstash.storage import locate
 from rlstash.store import collection
 from rlstash.store.history import File, History
@@ -50,7 +50,7 @@ def verify(source: str, json: bool) -> int:
                     sound.append(each.step)
                     if each.format != "rlstash":
                         note = " Another tool's format may lack checksums, and then a changed bit goes unseen."
-                except (CheckpointNotFound, CorruptCheckpoint, UnsupportedFormat) as error:
+                except UNREADABLE as error:
                     found.append(Finding(each._where, str(error), each.step))
                 progress(total - len(checkpoints), total)
 

@@ -10,7 +10,7 @@ from rlstash.cli import listing, output, places
 from rlstash.cli.listing import Row
 from rlstash.cli.report import page
 from rlstash.cli.report.page import COLOURS, Html, section, tag
-from rlstash.errors import CheckpointNotFound, CorruptCheckpoint, UnsupportedFormat
+from rlstash.errors import UNREADABLE
 from rlstash.store.trail import Trail
 
 _CHARTS = 40
@@ -32,7 +32,7 @@ def run_page(location: str) -> str:
     trail: Trail = {}
     newest = []
     for checkpoint in reversed(places.checkpoints(location) if rows else []):
-        with suppress(CheckpointNotFound, CorruptCheckpoint, UnsupportedFormat):  # the table says which are damaged
+        with suppress(*UNREADABLE):  # the table says which are damaged
             newest = [_parts(checkpoint), _settings(checkpoint)]
             trail = checkpoint._trail() if isinstance(checkpoint, RunCheckpoint) else {}
             break
