@@ -120,6 +120,8 @@ def test_an_sb3_zip_unpacked_or_zipped_again(samples, tmp_path):
             again.write(path, f"model/{path.name}")
             again.writestr(f"__MACOSX/model/._{path.name}", b"\0\5\26\7")
     assert digests(tmp_path / "model") == digests(tmp_path / "MODEL.ZIP") == digests(original)
+    shutil.unpack_archive(tmp_path / "MODEL.ZIP", tmp_path / "again", "zip")
+    assert digests(tmp_path / "again") == digests(original)
 
 
 def test_gzip_around_any_sample_under_any_name_and_any_of_them_cut_off(samples, tmp_path):
