@@ -120,7 +120,9 @@ def many(folder):
     for step in range(10_000):
         next(old)
         if step % 47 == 0:
-            blobs = [blob for each in rlstash.checkpoints(folder / "old") for blob in each._body.contents.blobs]
+            blobs = [
+                blob for each in rlstash.checkpoints(folder / "old") for blob in each._reader.stored.body.contents.blobs
+            ]
             needed = {chunk.digest: chunk.length for blob in blobs for chunk in blob.chunks}
             ratios.append(common.size_of(folder / "old") / sum(needed.values()))
     late, early = zip(*((next(old), next(young)) for _ in range(200)), strict=True)

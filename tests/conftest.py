@@ -25,6 +25,11 @@ settings.load_profile("seeded")
 pytest.MonkeyPatch().setattr(providers, "_get_local_constants", providers.Constants)
 
 
+def pytest_configure(config):
+    # A test that expects a warning says so. This is not in pyproject.toml, which would import NumPy before the above.
+    config.addinivalue_line("filterwarnings", "error::rlstash.StashWarning")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("large") and not os.environ.get("RLSTASH_LARGE"):
         pytest.skip("set RLSTASH_LARGE=1 to run it")

@@ -57,7 +57,7 @@ def kill_at(pattern, script, *args, settled=False):
             say(*words, **options)
             if words and re.match({pattern!r}, str(words[0])):
                 if {settled}:
-                    writer.settle_all()
+                    writer.join_all()
                     ledger._flush_all()
                 os.kill(os.getpid(), signal.SIGKILL)
 

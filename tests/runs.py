@@ -48,12 +48,12 @@ def disk(location):
 
 
 def manifest_of(location, step):
-    return Path(location, rlstash.open(location, step)._manifest.name)
+    return Path(location, rlstash.open(location, step)._reader.stored.manifest.name)
 
 
 def place_of(location, step, path):
     """The pack and offset of an array's first stored chunk."""
-    contents = rlstash.open(location, step)._body.contents
+    contents = rlstash.open(location, step)._reader.stored.body.contents
     chunk = next(chunk for blob in contents.blobs if blob.path == path for chunk in blob.chunks if chunk.length)
     return Path(location, next(pack.name for pack in contents.packs if pack.number == chunk.pack)), chunk.offset
 

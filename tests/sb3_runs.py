@@ -167,7 +167,7 @@ def train(setup, folder, resume=True, share=None, signal="SIGKILL", group=False)
 
 def serve():
     torch.optim.Adam([torch.zeros(1, requires_grad=True)])  # the first one imports much of torch
-    warnings.filterwarnings("error", module="rlstash")
+    warnings.filterwarnings("error", category=rlstash.StashWarning)
     for line in sys.stdin:
         reading, writing = os.pipe()
         if not (pid := os.fork()):

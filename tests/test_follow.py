@@ -369,3 +369,13 @@ def test_wrong_arguments(tmp_path):
         rlstash.evaluate(tmp_path / "run", dict, executor=4)
     with pytest.raises(TypeError, match="dict of names"):
         rlstash.evaluate(tmp_path / "run", lambda checkpoint: 1.0)
+
+
+def test_a_scorer_that_fails_on_another_checkpoint_is_not_skipped(tmp_path):
+    write(tmp_path / "run", [1])
+    write(tmp_path / "run@1 opponent", [1])  # its errors begin as those of "run@1" do
+    opponent = rlstash.open(tmp_path / "run@1 opponent")
+    for pack in (tmp_path / "run@1 opponent" / "packs").iterdir():
+        pack.unlink()
+    with pytest.raises(rlstash.CorruptCheckpoint, match="opponent"):
+        rlstash.evaluate(tmp_path / "run", lambda checkpoint: opponent.load(), timeout=0)

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import rlstash
-from rlstash import StateMismatch, load_policy, load_weights, weights
+from rlstash import StateMismatch, load_policy, load_weights, sources, weights
 from rlstash.storage import Folder
 
 
@@ -349,15 +349,15 @@ def test_jax(save):
 def test_read(save):
     model = Net()
     run = save({"q": model, "optim": trained(model), "obs": np.zeros(4), "replay": {"rewards": np.zeros(9)}})
-    assert list(weights.read(run)) == list(model.state_dict())
-    assert weights.read(run, rename={"^fc": "one"})["one.bias"].tolist() == model.fc.bias.tolist()
-    assert list(weights.read(run, "replay")) == ["rewards"]
+    assert list(weights.read(sources.reader(run))) == list(model.state_dict())
+    assert weights.read(sources.reader(run), rename={"^fc": "one"})["one.bias"].tolist() == model.fc.bias.tolist()
+    assert list(weights.read(sources.reader(run), "replay")) == ["rewards"]
     layers = {"Dense_0": {"kernel": np.ones(2)}, "Dense_1": {"kernel": np.ones(2)}}
-    assert list(weights.read(save(layers))) == ["Dense_0/kernel", "Dense_1/kernel"]
+    assert list(weights.read(sources.reader(save(layers)))) == ["Dense_0/kernel", "Dense_1/kernel"]
     with pytest.raises(StateMismatch, match="'actor', 'critic'"):
-        weights.read(save({"actor": Net(), "critic": Net()}))
+        weights.read(sources.reader(save({"actor": Net(), "critic": Net()})))
     with pytest.raises(StateMismatch, match="no arrays"):
-        weights.read(save({"step": 1}))
+        weights.read(sources.reader(save({"step": 1})))
 
 
 def test_load_policy(save):
@@ -396,7 +396,7 @@ def test_load_policy_makes_real_spaces_from_placeholders(tmp_path):
 def test_the_format_chooses_between_online_and_target(samples):
     folders = [path.parent for path in samples.glob("dopamine/**/sentinel_checkpoint_complete.*")]
     whole = [folder for folder in folders if list(folder.glob("tf_ckpt-*.data-*"))]
-    online = weights.read(whole[0])
+    online = weights.read(sources.reader(whole[0]))
     target = {name: np.zeros_like(array) for name, array in online.items()}
     load_weights(target, whole[0])
     stored = rlstash.open(whole[0]).arrays("weights")

@@ -10,7 +10,10 @@ from rlstash.checkpoint import Checkpoint
 from rlstash.errors import (
     CheckpointNotFound,
     CorruptCheckpoint,
+    DamageWarning,
     Error,
+    InexactWarning,
+    StashWarning,
     StateMismatch,
     StorageError,
     UnsupportedFormat,
@@ -20,7 +23,7 @@ from rlstash.errors import (
 from rlstash.follow import evaluate, follow
 from rlstash.run import Run
 from rlstash.sources import checkpoints, open
-from rlstash.store.format import Keep
+from rlstash.store.keep import Keep
 from rlstash.tree import register, ring
 
 if TYPE_CHECKING:
@@ -33,10 +36,13 @@ __all__ = [
     "Checkpoint",
     "CheckpointNotFound",
     "CorruptCheckpoint",
+    "DamageWarning",
     "Error",
+    "InexactWarning",
     "Keep",
     "Pool",
     "Run",
+    "StashWarning",
     "StateMismatch",
     "StorageError",
     "UnsupportedFormat",

@@ -1,13 +1,11 @@
 """Comparing plain data, bit for bit."""
 
-from argparse import Namespace
-from collections import deque
-from collections.abc import Iterator, Mapping
-from queue import Queue
-from types import SimpleNamespace
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+
+from rlstash.containers import children
 
 
 class _Absent:
@@ -34,17 +32,11 @@ def differences(one: Any, other: Any, path: str = "") -> Iterator[tuple[str, Any
 
 
 def _children(value: Any) -> dict[Any, Any] | None:
-    if isinstance(value, Mapping):
-        return {key if key == key else repr(key): item for key, item in value.items()}
-    if isinstance(value, SimpleNamespace | Namespace):
-        return vars(value)
-    if isinstance(value, Queue):
-        return dict(enumerate(value.queue))
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return dict(zip(value._fields, value, strict=True))
-    if isinstance(value, list | tuple | deque):
-        return dict(enumerate(value))
-    if isinstance(value, np.ndarray) and value.dtype.hasobject:
+    """The children by key. A random generator is compared by its state."""
+    found = children(value)
+    if found is not None:
+        return {key if key == key else repr(key): item for key, item in found}  # NaN equals no key, itself included
+    if isinstance(value, np.ndarray) and value.dtype.hasobject:  # records with Python objects among their fields
         return dict(enumerate(value.ravel().tolist()))
     if isinstance(value, np.random.Generator):
         return dict(value.bit_generator.state)
@@ -52,7 +44,9 @@ def _children(value: Any) -> dict[Any, Any] | None:
         return dict(value.state)
     if isinstance(value, np.random.RandomState):
         return dict(value.get_state(legacy=False))
-    return dict(enumerate(value.getstate())) if hasattr(value, "getstate") else None
+    if hasattr(value, "getstate"):
+        return dict(enumerate(value.getstate()))
+    return None
 
 
 def _same(one: Any, other: Any) -> bool:
@@ -64,4 +58,6 @@ def _same(one: Any, other: Any) -> bool:
         return np.array_equal(np.ravel(one).view(np.uint8), np.ravel(other).view(np.uint8))
     if type(one) is not type(other):
         return False
-    return repr(one) == repr(other) if isinstance(one, float | complex) else bool(one == other)
+    if isinstance(one, float | complex):  # NaN is the same as NaN, and -0.0 is not 0.0
+        return repr(one) == repr(other)
+    return bool(one == other)

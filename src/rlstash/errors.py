@@ -1,15 +1,23 @@
-"""The errors that rlstash raises. A wrong argument is a plain `ValueError` or `TypeError`."""
+"""The errors and warnings of rlstash. A wrong argument is a plain `ValueError` or `TypeError`."""
 
 import importlib
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
 
 class Error(Exception):
     """The base of every rlstash error."""
 
+    _checkpoint: str | None = None  # see `about`
+
 
 class CheckpointNotFound(Error):
-    """There is no such checkpoint, or it has been collected."""
+    """There is no such checkpoint, or it has been deleted."""
 
 
 class CorruptCheckpoint(Error):
@@ -21,7 +29,7 @@ class StateMismatch(Error):
 
 
 class UnsupportedState(Error):
-    """Part of the state cannot be captured or rebuilt."""
+    """Part of the state cannot be saved or rebuilt."""
 
 
 class UnsupportedFormat(Error):
@@ -33,11 +41,70 @@ class WriterConflict(Error):
 
 
 class StorageError(Error):
-    """The folder or bucket failed. It says nothing about the soundness of what is stored."""
+    """The folder or bucket failed. It does not mean that anything stored is damaged."""
+
+
+class StashWarning(UserWarning):
+    """The base of every rlstash warning."""
+
+
+class InexactWarning(StashWarning):
+    """A resume or a restore may not give back exactly what was saved."""
+
+
+class DamageWarning(StashWarning):
+    """Stored data is damaged or missing, and rlstash goes on without it."""
 
 
 # One checkpoint cannot be read, though its storage works. It may be half written.
 UNREADABLE = CheckpointNotFound, CorruptCheckpoint, UnsupportedFormat
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_INSTALLED_COMMANDS = os.path.dirname(sys.executable or "") + os.sep
+
+
+@contextmanager
+def about(where: str) -> Iterator[None]:
+    """Name the checkpoint `where` in every rlstash error that is raised inside."""
+    try:
+        yield
+    except Error as error:
+        if error.args and where not in str(error.args[0]):
+            error.args = (f"{where}: {error.args[0]}", *error.args[1:])
+        if error._checkpoint is None:
+            error._checkpoint = where
+        raise
+
+
+def is_about(error: Error, where: str) -> bool:
+    """Say whether the error came from reading the checkpoint `where`, and not some other."""
+    return error._checkpoint == where
+
+
+def warn(message: str, category: type[StashWarning] = StashWarning) -> None:
+    """Warn at the user's own line, also when a library such as SB3 or tqdm stands between it and rlstash."""
+    files = []
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        files.append(frame.f_code.co_filename)
+        frame = frame.f_back
+    callers = [level for level, file in enumerate(files, 1) if not _is_ours_or_pythons(file)]
+    own_code = [level for level in callers if not _is_installed(files[level - 1])]
+    # A user's code may be installed too. A background thread has no caller, so it names the line that warned.
+    level = (own_code or callers or [2])[0]
+    warnings.warn(message, category, stacklevel=level)
+
+
+def _is_ours_or_pythons(file: str) -> bool:
+    if file.startswith((_PACKAGE, "<frozen ")):
+        return True
+    return file.startswith(_STANDARD_LIBRARY) and not _is_installed(file)
+
+
+def _is_installed(file: str) -> bool:
+    folders = file.split(os.sep)
+    return "site-packages" in folders or "dist-packages" in folders or file == _INSTALLED_COMMANDS + folders[-1]
 
 
 def import_extra(module: str, extra: str) -> Any:

@@ -7,6 +7,7 @@ import pytest
 import safetensors.numpy
 
 import rlstash
+from rlstash.readers import RunReader
 from runs import files, flip, place_of, state_at, write
 
 
@@ -57,6 +58,7 @@ def test_a_part_may_be_one_array_or_the_start_of_flat_names(cli):
         assert {name: array.tolist() for name, array in np.load("w.npz").items()} == {key: [1, 1]}
 
 
+@pytest.mark.filterwarnings("always:.*(cannot hold|widened):rlstash.StashWarning")
 def test_what_a_format_cannot_hold_is_announced(cli):
     save({"w": np.ones(2, ml_dtypes.bfloat16), "args": np.array("text")})
     err = cli("export", "run", "w.safetensors").err
@@ -74,14 +76,14 @@ def test_a_name_that_a_format_cannot_hold(cli, key):
 
 
 def test_a_live_run_does_not_collect_what_is_being_exported(cli, monkeypatch):
-    def slowly(checkpoint, part):
+    def slowly(reader, part):
         for step in 2, 3:
             run.save(step, state_at(step))
             run.flush()
-        return arrays(checkpoint, part)
+        return load(reader, part)
 
-    arrays = rlstash.Checkpoint.arrays
-    monkeypatch.setattr(rlstash.Checkpoint, "arrays", slowly)
+    load = RunReader.load
+    monkeypatch.setattr(RunReader, "load", slowly)
     with rlstash.Run("run", keep=rlstash.Keep(last=1)) as run:
         run.save(1, state_at(1))
         run.flush()

@@ -24,6 +24,7 @@ from runs import assert_is, state_at, write
         "torch-legacy/a2c-ppo-module-2019/Reacher-v2.pt",
     ],
 )
+@pytest.mark.filterwarnings("always:The safetensors format cannot hold:rlstash.StashWarning")
 def test_a_sample(cli, samples, name):
     source, original = samples / name, rlstash.open(samples / name)
     assert cli.json("ls", source)[-1]["format"] == cli.json("show", source)["format"] == original.format

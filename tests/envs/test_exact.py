@@ -15,7 +15,6 @@ import rlstash
 from rlstash.gym import Resumable
 from rlstash.gym.frozen import freeze, thaw
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning:rlstash")
 gym.register_envs(ale_py)
 
 

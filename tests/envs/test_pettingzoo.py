@@ -14,8 +14,6 @@ from pettingzoo.utils import parallel_to_aec
 import rlstash
 from rlstash.gym import Resumable
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning:rlstash")
-
 
 class Race(ParallelEnv):
     """Written as PettingZoo's tutorial does it, with spaces in a method's cache."""

@@ -137,7 +137,7 @@ def test_rllib(tmp_path, layout):
     write(tmp_path / "checkpoint_000004", RLLIB[layout])
     write(tmp_path, {"params.pkl": {}, "progress.csv": b"a,b"})
     checkpoint = rlstash.open(tmp_path)
-    assert (checkpoint.format, checkpoint.step, checkpoint._file.weights) == ("rllib", 4, "policies/p/weights")
+    assert (checkpoint.format, checkpoint.step, checkpoint._reader.weights_part()) == ("rllib", 4, "policies/p/weights")
     np.testing.assert_equal(checkpoint.arrays(), {"policies/p/weights/fc.weight": W})
 
 
@@ -145,7 +145,10 @@ def test_rllib(tmp_path, layout):
 def test_a_folder_inside_an_rllib_checkpoint(tmp_path, inside):
     write(tmp_path, RLLIB["2.x"])
     checkpoint = rlstash.open(tmp_path / inside)
-    assert (list(checkpoint.load(checkpoint._file.weights)), checkpoint.config.inference_only) == (["fc.weight"], False)
+    assert (list(checkpoint.load(checkpoint._reader.weights_part())), checkpoint.config.inference_only) == (
+        ["fc.weight"],
+        False,
+    )
 
 
 def test_rllib_spaces(tmp_path):
@@ -170,7 +173,11 @@ def test_dopamine_with_jax(tmp_path):
     files = {"ckpt.3": bundle, "sentinel_checkpoint_complete.3": b"done", "ckpt.4": b"\x80\4"}
     write(tmp_path / "checkpoints", {**files, "3/replay/checkpoint.msgpack": msgspec.msgpack.encode(replay)})
     (checkpoint,) = rlstash.checkpoints(tmp_path)
-    assert (checkpoint.step, checkpoint.metrics, checkpoint._file.weights) == (3, {"r": 1.5}, "bundle/online_params")
+    assert (checkpoint.step, checkpoint.metrics, checkpoint._reader.weights_part()) == (
+        3,
+        {"r": 1.5},
+        "bundle/online_params",
+    )
     np.testing.assert_equal(checkpoint.load("replay"), {"rows": records, "w": W, "rng": 2**99})
 
 
@@ -297,7 +304,7 @@ def test_a_replay_buffer_opens_without_unpacking_and_loads_without_a_copy(tmp_pa
     tracemalloc.start()
     try:
         checkpoint = rlstash.open(tmp_path)
-        assert checkpoint._outline("replay")[0].shape == (frames, 84, 84)
+        assert checkpoint._reader.outline("replay")[0].shape == (frames, 84, 84)
         assert tracemalloc.get_traced_memory()[1] < 20 << 20
         array = checkpoint.load("replay/observation")
         assert tracemalloc.get_traced_memory()[1] < array.nbytes + (40 << 20)

@@ -76,7 +76,7 @@ def test_every_sample_gives_its_arrays_without_frameworks(samples):
 )
 def test_what_a_sample_says_of_itself(samples, tmp_path, name, format, step, weights, setting):
     checkpoint = rlstash.open(samples / name)
-    assert (checkpoint.format, checkpoint.step, checkpoint._file.weights) == (format, step, weights)
+    assert (checkpoint.format, checkpoint.step, checkpoint._reader.weights_part()) == (format, step, weights)
     assert checkpoint.arrays(weights)
     if setting:
         assert checkpoint.config[setting[0]] == setting[1]
@@ -107,7 +107,7 @@ def test_a_dopamine_folder_is_one_checkpoint(samples):
 def test_a_missing_shard_spoils_only_its_arrays(samples):
     checkpoint = rlstash.open(samples / "dopamine/hanabi-adhoc-2020")
     assert checkpoint.load("bundle/current_iteration") == 40000
-    assert all(entry.shape for entry in checkpoint._outline("weights"))
+    assert all(entry.shape for entry in checkpoint._reader.outline("weights"))
     with pytest.raises(rlstash.CorruptCheckpoint, match=r"tf_ckpt-40000.data-00000-of-00001' is missing"):
         checkpoint.load()
 

@@ -117,7 +117,7 @@ def test_the_history_is_whole(frozen):
     assert [(each.step, each.metrics) for each in found] == [(1, {"return": 9}), (2, {"return": 2}), (4, {})]
     assert [rlstash.open(frozen / "run", at).step for at in ("best", "päper")] == [1, 2]
     assert [each.step for each in rlstash.follow(frozen / "run", name="eval")] == [2, 4]
-    assert list(found[-1]._trail()) == [1, 2, 4]
+    assert list(found[-1]._reader.stored.metric_history()) == [1, 2, 4]
     for each in found:
         assert each.config == {"lr": 0.5}
         stored = each.restore(data(0), "data")

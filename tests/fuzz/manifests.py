@@ -74,8 +74,8 @@ class Target:
         self.run, self.pool = Path(folder, "run"), Path(folder, "pool")
         keep = rlstash.Keep(best=1, by="return", every=2, unscored=1)
         # The real entry lists whichever libraries are imported by now, and the same seed would then give other edits.
-        environment = mock.patch("rlstash.run.context.environment", return_value={"python": "3"})
-        with environment, rlstash.Run(self.run, keep=keep, config={"rate": 0.1}, global_rng=False) as run:
+        versions = mock.patch("rlstash.run.context.versions", return_value={"python": "3"})
+        with versions, rlstash.Run(self.run, keep=keep, config={"rate": 0.1}, global_rng=False) as run:
             run.save(1, state(), metrics={"loss": 1.0})
         rlstash.open(self.run).record({"return": 1.0})
         rlstash.open(self.run).tag("tag")
@@ -123,7 +123,7 @@ class Target:
         if checkpoint:
             yield checkpoint.arrays
             yield lambda: checkpoint.load("buffer/rows")
-            yield checkpoint._outline
+            yield checkpoint._reader.outline
             yield lambda: checkpoint.restore(copy.deepcopy(self.target))
 
     def _pool_calls(self):

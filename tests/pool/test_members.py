@@ -7,7 +7,7 @@ import pytest
 
 import rlstash
 from rlstash import Pool
-from rlstash.pool import roster
+from rlstash.members import roster
 
 
 def policy(value):

@@ -10,7 +10,7 @@ import pytest
 from scipy.optimize import minimize
 
 from rlstash import Pool, store
-from rlstash.pool import roster
+from rlstash.members import roster
 from rlstash.pool.ledger import File
 from rlstash.pool.results import Batch, Result
 

@@ -6,7 +6,8 @@ import pytest
 
 import rlstash
 from rlstash import Pool
-from rlstash.pool import roster, upkeep
+from rlstash.members import roster
+from rlstash.pool import upkeep
 
 
 def test_verify_names_each_damaged_or_missing_file(pool, folder, flip, monkeypatch):

@@ -8,12 +8,14 @@ from pathlib import Path
 import numpy as np
 
 import rlstash
-from rlstash.checkpoint import RunCheckpoint
-from rlstash.cli.copying import copy
+from rlstash.checkpoint import checkpoint_of
+from rlstash.copying import copy
 from rlstash.pool import upkeep
+from rlstash.readers import RunReader
 from rlstash.storage import Folder
 from rlstash.store.collection import gc
 from rlstash.store.history import History
+from rlstash.store.stored import StoredCheckpoint
 from rlstash.store.verify import verify
 
 KEEP = rlstash.Keep(last=1, best=1, by="return")
@@ -67,7 +69,10 @@ def check_stored(path, facts):
     storage = Folder(str(path))
     history = History(storage)
     assert verify(history) == []
-    stored = {id: RunCheckpoint(storage, manifest, history) for id, manifest in history.manifests.items()}
+    stored = {
+        id: checkpoint_of(RunReader(StoredCheckpoint(storage, manifest, history)))
+        for id, manifest in history.manifests.items()
+    }
     serials = {id: whole(checkpoint.load()) for id, checkpoint in stored.items()}
     newest = serials[history.current[-1].id] if history.current else None
     scored = [serials[id] for id, checkpoint in stored.items() if "return" in checkpoint.metrics]

@@ -9,7 +9,8 @@ import pytest
 
 import rlstash
 from proof.disk import SOAK, Disk, mounted
-from rlstash.pool import roster, upkeep
+from rlstash.members import roster
+from rlstash.pool import upkeep
 from rlstash.storage import Folder
 from rlstash.store.history import History
 from rlstash.store.verify import verify

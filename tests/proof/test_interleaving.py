@@ -17,10 +17,12 @@ import rlstash
 from proof import actors
 from proof.disk import SOAK, Disk, directly, mounted
 from proof.model import check_run, open_run, resume, state, whole
-from rlstash.checkpoint import RunCheckpoint
+from rlstash.checkpoint import checkpoint_of
+from rlstash.readers import RunReader
 from rlstash.storage import Folder
 from rlstash.store.collection import gc
 from rlstash.store.history import History
+from rlstash.store.stored import StoredCheckpoint
 from rlstash.store.verify import verify
 
 ACTORS = ("writer a", "writer b", "gc", "scorer", "tagger", "newest", "named")
@@ -175,7 +177,7 @@ class Machine(RuleBasedStateMachine):
         """Readers come with a checkpoint that they got earlier, whatever they would list now."""
         manifests = list(self.history.manifests.values())
         manifest = manifests[-1 - back % len(manifests)]
-        return RunCheckpoint(Folder(self.path), manifest), self.ids[manifest.id]
+        return checkpoint_of(RunReader(StoredCheckpoint(Folder(self.path), manifest))), self.ids[manifest.id]
 
     @rule(back=st.integers(0, 3), stop=STOPS)
     def score(self, back, stop):
@@ -266,7 +268,7 @@ class Machine(RuleBasedStateMachine):
                 assert all(os.path.exists(f"{self.path}/{pack}") for pack in history.head(manifest).packs)
 
         if tagged := self.possible_tag():
-            assert [self.ids[each.id] in tagged for each in history.tags().values()] == [True]
+            assert [self.ids[each.id] in tagged for each in history.tags.values()] == [True]
         best = max(self.scores, key=value, default=None)
         assert not self.scores.get(best) or best in stored | self.excused
         assert self.held is None or self.held in stored

@@ -37,7 +37,7 @@ class Unlucky(User):
 
     def follow(self):
         with rlstash.follow(self.path, name="eval") as follower:
-            place = follower.poll()._manifest.id
+            place = follower.poll()._reader.stored.manifest.id
             follower.poll()
             self.owed.facts = self.owed.facts | {"cursor": {place}}
 

@@ -218,7 +218,7 @@ def test_a_fork_goes_on_from_its_parent_only_while_it_has_no_checkpoint(tmp_path
             assert start == expected + 1
             assert_is(state, expected)
             run.save(expected * 10, state_at(expected * 10))
-    assert rlstash.open(tmp_path / "fork")._body.parent == f"{tmp_path}/parent@5"
+    assert rlstash.open(tmp_path / "fork")._reader.stored.body.parent == f"{tmp_path}/parent@5"
     assert steps_of(tmp_path / "parent") == [5, 6]
 
 

@@ -25,7 +25,7 @@ def finished(location):
     follower = rlstash.follow(location)
     while follower.poll():
         pass
-    return follower._ended
+    return follower._position.ended
 
 
 def test_it_saves_on_schedule_and_at_the_end_and_a_larger_stop_reopens(tmp_path):

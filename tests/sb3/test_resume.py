@@ -17,8 +17,6 @@ import rlstash
 from rlstash.sb3 import Resume
 from sb3_runs import Anneal, digest, envs, off_policy, small_ppo
 
-pytestmark = pytest.mark.filterwarnings("error:::rlstash")
-
 
 class Crash(Exception):
     pass

@@ -50,7 +50,7 @@ def test_zeros_repeats_and_unchanged_arrays_cost_almost_nothing(tmp_path):
     with rlstash.Run(tmp_path, global_rng=False) as run:
         run.save(1, state)
         run.save(2, state)
-    first, second = (each._head.new_bytes for each in rlstash.checkpoints(run))
+    first, second = (each._reader.stored.head.new_bytes for each in rlstash.checkpoints(run))
     assert first < 900_000
     assert second == 0
     target = rlstash.open(run).restore({name: np.ones_like(array) for name, array in state.items()})
@@ -64,7 +64,7 @@ def test_a_list_of_transitions_that_shifts_is_not_rewritten(tmp_path):
         for step in range(3):
             frames = [*frames[3:], *rng.random((3, 500))]
             run.save(step, {"frames": frames})
-    assert rlstash.open(run)._head.new_bytes <= 3 * 4000
+    assert rlstash.open(run)._reader.stored.head.new_bytes <= 3 * 4000
     np.testing.assert_array_equal(rlstash.open(run).load("frames"), frames)
 
 

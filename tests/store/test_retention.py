@@ -62,13 +62,13 @@ def test_a_tag_pins_until_it_moves(tmp_path):
     assert_is(rlstash.open(f"{tmp_path}@../a b/É@x").load(), 3)
 
 
-def test_a_collected_checkpoint_says_so(tmp_path):
+def test_a_deleted_checkpoint_says_so(tmp_path):
     write(tmp_path, [1])
     unread, read = rlstash.open(tmp_path), rlstash.open(tmp_path)
     read.load()
     write(tmp_path, [2], keep=Keep(last=1))
     for act in (unread.load, read.load, lambda: read.tag("x"), lambda: read.record({"a": 1})):
-        with pytest.raises(rlstash.CheckpointNotFound, match="collected"):
+        with pytest.raises(rlstash.CheckpointNotFound, match="was deleted by the run's Keep rule"):
             act()
 
 
@@ -117,7 +117,7 @@ def test_the_folder_stays_within_twice_what_is_needed(tmp_path, pattern, last):
             state["buffer"][rows] = rng.random((len(rows), 1024))
             state["weights"] += 1
             run.save(step, state)
-            blobs = [blob for each in rlstash.checkpoints(run) for blob in each._body.contents.blobs]
+            blobs = [blob for each in rlstash.checkpoints(run) for blob in each._reader.stored.body.contents.blobs]
             needed = {chunk.digest: chunk.length for blob in blobs for chunk in blob.chunks}
             assert disk(tmp_path) <= 2 * sum(needed.values())
 

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 import rlstash
+from rlstash import sources
 from rlstash.cli import listing, output, places
 
 Source = Annotated[str, typer.Argument(help="RUN, RUN@STEP, RUN@best, RUN@TAG, POOL@MEMBER, or another tool's file.")]
@@ -80,7 +81,7 @@ def show(
     json: Json = False,
 ) -> None:
     """Show one checkpoint: its tree, config, versions and parent."""
-    with places.held(source) as checkpoint:
+    with sources.held(source) as checkpoint:
         listing.show(checkpoint, part, everything, json)
 
 
@@ -97,7 +98,7 @@ def diff(
     if part and len(part) > 2:
         raise typer.BadParameter("give it once or twice", param_hint="--part")
     first, second = (part[0], part[-1]) if part else (None, None)
-    with places.held(old) as one, places.held(new) as other:
+    with sources.held(old) as one, sources.held(new) as other:
         raise typer.Exit(diff(one, first, other, second, json))
 
 
@@ -129,7 +130,7 @@ def cp(
     step: Annotated[int | None, typer.Option(min=0, help="The step to give a single checkpoint or file.")] = None,
 ) -> None:
     """Copy into a run. The source may be a live run, one checkpoint, or another tool's file or folder."""
-    from rlstash.cli.copying import copy
+    from rlstash.copying import copy
 
     with output.progress("Copying") as progress:
         steps = copy(source, destination, step=step, progress=progress)
@@ -151,7 +152,7 @@ def export(
 
     if not (chosen := format or export.format_of(file)):
         raise typer.BadParameter("end its name in .safetensors, .npz, .pt or .pth, or give --format", param_hint="FILE")
-    with places.held(source) as checkpoint:
+    with sources.held(source) as checkpoint:
         export.export(checkpoint, part, file, chosen)
 
 

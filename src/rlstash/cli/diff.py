@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from rlstash import tree
-from rlstash.checkpoint import Checkpoint, TreeCheckpoint
 from rlstash.cli import output
 from rlstash.compare import ABSENT, differences
-from rlstash.tree import paths
+from rlstash.readers import Reader
 
 _LARGE = 32 << 20  # a stored array above this many bytes is never in memory at once
 _BLOCK = 1 << 20  # elements
@@ -19,21 +18,17 @@ _BLOCK = 1 << 20  # elements
 class _Side:
     """A state's leaves by path. Large arrays are left unfilled, which takes no memory, until `blocks` reads them."""
 
-    def __init__(self, checkpoint: Checkpoint, part: str | None) -> None:
+    def __init__(self, checkpoint: Reader, part: str | None) -> None:
         self._unread: dict[int, tuple[int, np.ndarray]] = {}  # by address
         self.heard: Callable[[int], None] = lambda done: None  # of the elements yielded so far
         self._done = 0
-        if isinstance(checkpoint, TreeCheckpoint):
-            structure, self._fill = checkpoint._open()
-            self._arrays = {each.blob for each in checkpoint._outline(part) if each.kind != "bytes"}
+        if encoded := checkpoint.encoded():
+            structure, self._fill = encoded
+            self._arrays = {each.blob for each in checkpoint.outline(part) if each.kind != "bytes"}
             data = tree.load(structure, self._fill_small, part)
         else:
             data = checkpoint.load(part)
-        self.leaves: dict[str, Any] = {}
-        for path, value in paths._leaves(data, "", paths._data_children, id):
-            while path in self.leaves:
-                path += "'"
-            self.leaves[path] = value
+        self.leaves = tree.leaves(data)
 
     def _fill_small(self, requests: list[tuple[int, int, np.ndarray]]) -> None:
         small = []
@@ -60,7 +55,7 @@ class _Side:
             yield block
 
 
-def diff(one: Checkpoint, one_part: str | None, other: Checkpoint, other_part: str | None, json: bool) -> int:
+def diff(one: Reader, one_part: str | None, other: Reader, other_part: str | None, json: bool) -> int:
     found, same = [], 0
     with output.progress("Comparing") as progress:
         old, new = _Side(one, one_part), _Side(other, other_part)

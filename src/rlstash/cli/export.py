@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-import warnings
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,12 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from rlstash import weights
-from rlstash.checkpoint import Checkpoint
+from rlstash import tree
 from rlstash.cli import output
-from rlstash.errors import StateMismatch, StorageError, UnsupportedState
+from rlstash.errors import StateMismatch, StorageError, UnsupportedState, warn
+from rlstash.readers import Reader
 from rlstash.storage import Folder, locate_file
-from rlstash.store.pins import exists
 
 Arrays = dict[str, np.ndarray]
 
@@ -28,16 +26,13 @@ def format_of(file: str) -> str | None:
     return _SUFFIXES.get(Path(file).suffix.lower())
 
 
-def export(checkpoint: Checkpoint, part: str | None, file: str, format: str) -> None:
-    if os.path.realpath(os.path.expanduser(file)) == os.path.realpath(checkpoint._where):
+def export(checkpoint: Reader, part: str | None, file: str, format: str) -> None:
+    if os.path.realpath(os.path.expanduser(file)) == os.path.realpath(checkpoint.where):
         raise ValueError(f"{file!r} is the source itself. Export to another file.")
     with output.progress("Exporting"), replacing(file) as path:
-        try:
-            arrays = checkpoint.arrays(part)
-        except KeyError:  # the part may be the start of flat names
-            arrays = weights.read(checkpoint, part)
+        arrays = tree.arrays(checkpoint.load(part))
         if not arrays:
-            raise StateMismatch(f"{checkpoint._where} holds no arrays there. `rlstash show` lists what it holds.")
+            raise StateMismatch(f"{checkpoint.where} holds no arrays there. `rlstash show` lists what it holds.")
         alone = (part or "array").strip("/").rpartition("/")[2]
         arrays = _fitting({name or alone: array for name, array in arrays.items()}, format)
         {"safetensors": _safetensors, "npz": _npz, "torch": _torch}[format](arrays, path)
@@ -50,7 +45,7 @@ def replacing(file: str) -> Iterator[Path]:
     """Yield a path to write, which then takes the place of `file`, whole or not at all."""
     storage, name = locate_file(file)
     if not isinstance(storage, Folder):
-        if not name or exists(storage, name):  # a bucket's files never change
+        if not name or storage.exists(name):  # a bucket's files never change
             raise StorageError(
                 f"Cannot write {file!r}: it exists, and nothing in a bucket is replaced. Give a new name."
             )
@@ -84,7 +79,7 @@ def _fitting(arrays: Arrays, format: str) -> Arrays:
         message = f"The {format} format cannot hold {', '.join(others[:10])}{', ...' * (len(others) > 10)}."
         if not fits:
             raise UnsupportedState(f"{message} Choose another --part or format.")
-        warnings.warn(f"{message} Left out: {output.count(len(others), 'array')}.", stacklevel=2)
+        warn(f"{message} Left out: {output.count(len(others), 'array')}.")
     for name in fits if format != "torch" else ():
         if name == "__metadata__" or "\0" in name or name.encode(errors="replace").decode() != name:
             raise UnsupportedState(f"The {format} format cannot hold the name {name!r}. Export to a torch file.")
@@ -105,7 +100,7 @@ def _npz(arrays: Arrays, path: Path) -> None:
     """`np.savez` would take an array named "file" for its own argument."""
     if foreign := {name for name, array in arrays.items() if array.dtype.isbuiltin == 2}:
         kinds = ", ".join(sorted({arrays[name].dtype.name for name in foreign}))
-        warnings.warn(f"npz has no {kinds}, so those arrays are widened to float32, which is exact.", stacklevel=2)
+        warn(f"npz has no {kinds}, so those arrays are widened to float32, which is exact.")
     with zipfile.ZipFile(path, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:

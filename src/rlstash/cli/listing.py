@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from rlstash import tree
-from rlstash.checkpoint import Checkpoint, RunCheckpoint
+from rlstash import sources, tree
 from rlstash.cli import output, places
 from rlstash.errors import UNREADABLE, CorruptCheckpoint
+from rlstash.readers import Reader
 from rlstash.storage import locate
-from rlstash.store import collection, retention
-from rlstash.store.history import File, History
+from rlstash.store import collection, lookup, retention
+from rlstash.store.history import ControlFile, History
+from rlstash.store.races import StaleListing, despite_races
 
 _DEEP_IN_A_SEQUENCE = re.compile(r"(^|/)[1-9]\d{2,}(/|$)")
 
@@ -38,9 +39,8 @@ class Row:
         return ", ".join(reasons)
 
 
-def run_rows(history: History, manifests: list[File]) -> list[Row]:
+def run_rows(history: History, manifests: list[ControlFile]) -> list[Row]:
     why, rows = retention.reasons(history, collection.ages(history.storage)), []
-    tags = set(history.tags().values())
     for manifest in manifests:
         row = Row(manifest.number, kept=why[manifest.id])
         try:
@@ -48,7 +48,7 @@ def run_rows(history: History, manifests: list[File]) -> list[Row]:
             row.time, row.new_bytes, row.total_bytes = head.time, head.new_bytes, head.total_bytes
             row.metrics = head.metrics
             row.metrics = history.metrics(manifest)
-            row.tags = [history.read(tag, str) for tag in history.pinned("tag", manifest.id) if tag in tags]
+            row.tags = history.tag_names(manifest)
         except CorruptCheckpoint as error:
             row.problem = str(error)
         except FileNotFoundError:
@@ -58,25 +58,34 @@ def run_rows(history: History, manifests: list[File]) -> list[Row]:
     return rows
 
 
+def _whole_run(history: History, everything: bool) -> tuple[list[Row], History]:
+    manifests = list(history.manifests.values()) if everything else history.current
+    if not manifests:
+        raise lookup.EmptyRun
+    found = run_rows(history, manifests)
+    if not found:
+        raise StaleListing
+    return found, history
+
+
 def rows(source: str, everything: bool = False) -> tuple[list[Row], History | None]:
     """Describe what a source holds. The history is that of a whole run."""
     if places.kind(source) == "run":
-        history = History(locate(source))
-        for _ in range(5):  # a live run may collect all that one listing names
-            if found := run_rows(history, list(history.manifests.values()) if everything else history.current):
-                break
-            history = history.again()
-        return found, history
-    checkpoints = places.checkpoints(source)
-    if isinstance(one := checkpoints[0], RunCheckpoint):
-        return run_rows(one._listing(), [one._manifest]), None
-    found, alone = [], len(checkpoints) == 1
+        try:
+            return despite_races(lambda: _whole_run(History(locate(source)), everything), source)
+        except lookup.EmptyRun:
+            return [], History(locate(source))
+    checkpoints = sources.readers(source, required=True)
+    if one := checkpoints[0].stored:
+        return run_rows(one.history, [one.manifest]), None
+    found: list[Row] = []
+    alone = len(checkpoints) == 1
     with output.progress("Reading") as progress:
         while checkpoints:  # each is let go once it is read
             progress(len(found), len(found) + len(checkpoints))
             each = checkpoints.pop(0)
             try:
-                found.append(Row(each.step, each.format, None, each.metrics, None, total_bytes(each._outline())))
+                found.append(Row(each.step, each.format(), None, each.metrics(), None, total_bytes(each.outline())))
             except UNREADABLE as error:
                 if alone:
                     raise
@@ -121,15 +130,14 @@ def ls(source: str, everything: bool, json: bool) -> int:
     return int(bool(problems))
 
 
-def show(checkpoint: Checkpoint, part: str | None, everything: bool, json: bool) -> None:
-    entries = checkpoint._outline(part)
-    facts: dict[str, Any] = {"source": checkpoint._where, "format": checkpoint.format, "step": checkpoint.step}
+def show(checkpoint: Reader, part: str | None, everything: bool, json: bool) -> None:
+    entries = checkpoint.outline(part)
+    facts: dict[str, Any] = {"source": checkpoint.where, "format": checkpoint.format(), "step": checkpoint.step}
     facts |= {"time": None, "parent": None, "tags": [], "bytes": total_bytes(entries)}
-    facts |= {"metrics": checkpoint.metrics, "config": checkpoint.config, "versions": {}}
-    if isinstance(checkpoint, RunCheckpoint):
-        history, body = checkpoint._listing(), checkpoint._body
-        tags = [history.read(tag, str) for tag in history.tags().values() if tag.id == checkpoint._manifest.id]
-        facts |= {"time": checkpoint._head.time, "parent": body.parent, "tags": tags, "versions": body.environment}
+    facts |= {"metrics": checkpoint.metrics(), "config": checkpoint.config(), "versions": {}}
+    if stored := checkpoint.stored:
+        facts |= {"time": stored.head.time, "parent": stored.body.parent, "tags": stored.tags()}
+        facts["versions"] = stored.body.versions
     if json:
         leaves = [
             {"path": each.path, "type": each.kind, "shape": each.shape, "bytes": nbytes(each), "value": each.value}

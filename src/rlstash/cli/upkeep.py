@@ -2,12 +2,12 @@
 
 from dataclasses import asdict, dataclass
 
-from rlstash.checkpoint import RunCheckpoint
+from rlstash import sources
 from rlstash.cli import output, places
 from rlstash.errors import UNREADABLE, CheckpointNotFound, CorruptCheckpoint
 from rlstash.storage import locate
 from rlstash.store import collection
-from rlstash.store.history import File, History
+from rlstash.store.history import ControlFile, History
 from rlstash.store.verify import verify as reread
 
 
@@ -35,23 +35,23 @@ def verify(source: str, json: bool) -> int:
             found = _verify_run(History(locate(source)), None, sound, progress)
         else:
             try:
-                checkpoints = places.checkpoints(source)
+                checkpoints = sources.readers(source, required=True)
                 found = []
             except CorruptCheckpoint as error:
                 checkpoints, found = [], [Finding(source, str(error))]
             total = len(checkpoints)
             while checkpoints:  # each is let go once it is read
                 each = checkpoints.pop(0)
-                if isinstance(each, RunCheckpoint):
-                    found += _verify_run(each._listing(), [each._manifest], sound, progress)
+                if each.stored:
+                    found += _verify_run(each.stored.history, [each.stored.manifest], sound, progress)
                     continue
                 try:
                     each.load()
                     sound.append(each.step)
-                    if each.format != "rlstash":
+                    if each.format() != "rlstash":
                         note = " Another tool's format may lack checksums, and then a changed bit goes unseen."
                 except UNREADABLE as error:
-                    found.append(Finding(each._where, str(error), each.step))
+                    found.append(Finding(each.where, str(error), each.step))
                 progress(total - len(checkpoints), total)
 
     if json:
@@ -70,7 +70,7 @@ def verify(source: str, json: bool) -> int:
 
 
 def _verify_run(
-    history: History, manifests: list[File] | None, sound: list[int | str | None], progress: output.Progress
+    history: History, manifests: list[ControlFile] | None, sound: list[int | str | None], progress: output.Progress
 ) -> list[Finding]:
     heads = map(history.sound_head, manifests or history.manifests.values())
     done, total = 0, sum(head.total_bytes for head in heads if head)

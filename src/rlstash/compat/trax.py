@@ -4,12 +4,11 @@ import os
 import pickle
 import re
 import time
-import warnings
 from functools import partial
 from typing import Any
 
 from rlstash.compat import _files
-from rlstash.errors import CheckpointNotFound, CorruptCheckpoint, UnsupportedFormat
+from rlstash.errors import CheckpointNotFound, CorruptCheckpoint, DamageWarning, InexactWarning, UnsupportedFormat, warn
 from rlstash.foreign.numbered import TRAX_FILE
 from rlstash.storage import Location, locate
 from rlstash.tree.nodes import imported_class
@@ -103,15 +102,15 @@ def maybe_restore_opt_state(
         try:
             content, unknown = _files.load(locate(output_dir), os.path.basename(path), trust)
         except (CorruptCheckpoint, CheckpointNotFound) as error:
-            warnings.warn(f"Unable to load model from: {path} with {error}", stacklevel=2)
+            warn(f"Unable to load model from: {path} with {error}", DamageWarning)
             continue
         if not isinstance(content, tuple | list) or len(content) not in (3, 4):
             raise UnsupportedFormat(f"{path} does not hold (opt_state, state, total_opt_step). Use rlstash.open.")
         if unknown:
-            warnings.warn(
+            warn(
                 f"{path} holds {', '.join(unknown)}, which came back as placeholders. For the real objects, allow "
                 "their classes with rlstash.register(cls), or pass trust=True if you wrote the file.",
-                stacklevel=2,
+                InexactWarning,
             )
         return content[0], content[1], get_epoch_from_policy_model_file(path), content[2], *(content[3:] or default)
     if not default and (empty := imported_class("trax.history:History")):

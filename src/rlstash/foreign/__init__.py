@@ -1,8 +1,6 @@
 """Checkpoints that other tools wrote, read without those tools and without running anything that they name."""
 
-import warnings
-
-from rlstash.errors import CheckpointNotFound
+from rlstash.errors import CheckpointNotFound, warn
 from rlstash.foreign import detect, dopamine, numbered, pickled_arrays, pickled_data  # noqa: F401 (they add rules)
 from rlstash.foreign.folders import Folder, stored_folder
 from rlstash.foreign.result import Foreign
@@ -26,10 +24,10 @@ def read(storage: Storage, name: str, step: int | None = None) -> Foreign:
     return result
 
 
-def steps(storage: Storage, name: str, warn: bool = False) -> list[int] | None:
+def steps(storage: Storage, name: str, explain: bool = False) -> list[int] | None:
     """Return the steps of a folder's complete checkpoints, ascending, or None if it is no folder of numbered ones.
 
-    `warn` says why a Dopamine folder has none. To a follower that is no news: the first may be on its way.
+    `explain` says why a Dopamine folder has none. To a follower that is no news: the first may be on its way.
     """
     if _is_file(storage, name):
         return None
@@ -37,8 +35,8 @@ def steps(storage: Storage, name: str, warn: bool = False) -> list[int] | None:
     if detect.whole_reader(folder):
         return None
     if numbered.is_dopamine(folder):
-        if not (complete := numbered.sentinels(folder)) and warn:
-            warnings.warn(dopamine.explain(folder), stacklevel=4)
+        if not (complete := numbered.sentinels(folder)) and explain:
+            warn(dopamine.explain(folder))
         return complete
     series = numbered.series(folder)
     found = list(series)

@@ -2,12 +2,11 @@
 
 import codecs
 import re
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from rlstash.errors import CheckpointNotFound, CorruptCheckpoint, UnsupportedFormat
+from rlstash.errors import CheckpointNotFound, CorruptCheckpoint, DamageWarning, UnsupportedFormat, warn
 from rlstash.foreign import arrays, dopamine, hdf5, numbered, nxdo, pytorch, rllib, stable_baselines, tf_bundle
 from rlstash.foreign.files import File
 from rlstash.foreign.folders import Folder, open_tar, open_zip
@@ -165,7 +164,7 @@ def _read_numbered(folder: Folder, series: dict[int, str], step: int | None) -> 
             errors.append(error)
             continue
         if errors:
-            warnings.warn(f"Using step {number}, since a newer one cannot be read: {errors[0]}", stacklevel=2)
+            warn(f"Using step {number}, since a newer one cannot be read: {errors[0]}", DamageWarning)
         result.step = number
         return _with_normaliser(result, folder, f"_{number}_steps")
     raise errors[0]

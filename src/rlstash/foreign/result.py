@@ -1,15 +1,12 @@
 """What every reader returns."""
 
-import re
 from argparse import Namespace
-from contextlib import suppress
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from rlstash import tree
 from rlstash.foreign.limits import reading
 from rlstash.foreign.values import TYPE, Lazy, owned, type_name
 
@@ -32,36 +29,20 @@ class Foreign:
     metrics: dict[str, float] = field(default_factory=dict)
     weights: str | None = None  # the part that holds the policy's weights, where the format says
 
-    def load(self, part: str | None = None) -> Any:
-        selected = self._select(part)
+    def read(self, part: Any) -> Any:
+        """Return a copy of `data`, or of a part of it, with its arrays read."""
         with reading(self.where):
-            return owned(selected)
+            return owned(part)
 
-    def restore(self, target: Any, part: str | None = None) -> Any:
-        selected = self._select(part)
+    def read_plain(self, part: Any) -> Any:
+        """Like `read`, with ordinary dicts for placeholders."""
         with reading(self.where):
-            data = owned(selected, plain=True)
-        return tree.restore_plain(data, target)
+            return owned(part, plain=True)
 
-    def outline(self, part: str | None = None) -> list[tree.Entry]:
-        selected = self._select(part)
+    def sketch(self, part: Any) -> Any:
+        """Like `read`, but arrays are stand-ins that take no memory."""
         with reading(self.where):
-            sketch = owned(selected, read=False)
-        return tree.outline(tree.capture(sketch).structure)
-
-    def _select(self, part: str | None) -> Any:
-        """Many formats keep flat names, so a part may also be the start that some names share, as `Online` is."""
-        try:
-            return tree.select(self.data, part)
-        except KeyError:
-            steps = str(part).strip("/").split("/")
-            for depth in reversed(range(len(steps))):
-                with suppress(KeyError):
-                    start = re.compile("[/.,]+".join(map(re.escape, filter(None, steps[depth:]))) + "[/.,]+(?=.)")
-                    names = fields(tree.select(self.data, "/".join(steps[:depth])))
-                    if inner := {key[found.end() :]: names[key] for key in names if (found := start.match(key))}:
-                        return inner
-            raise
+            return owned(part, read=False)
 
 
 def described(format: str, where: str, data: Any, weights: str | None = None) -> Foreign:

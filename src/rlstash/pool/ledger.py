@@ -5,7 +5,6 @@ import os
 import re
 import threading
 import time
-import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
@@ -13,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rlstash import store, threads
-from rlstash.errors import CorruptCheckpoint, StorageError
+from rlstash.errors import CorruptCheckpoint, DamageWarning, StorageError, warn
 from rlstash.pool.results import Batch, Result, Results
 from rlstash.storage import Storage
 
@@ -230,10 +229,10 @@ class Ledger:
         if vanished:
             raise StorageError(f"Files that are listed in {self.storage.url}/results cannot be found. Try again.")
         self._warned |= gaps
-        warnings.warn(
+        warn(
             f"{sum(self._seen[writer].count(0) for writer in gaps)} results are missing from the pool "
             f"{self.storage.url!r}: files have been removed from its results folder. Going on without them.",
-            stacklevel=4,
+            DamageWarning,
         )
 
     def _lacks(self, file: File) -> bool:

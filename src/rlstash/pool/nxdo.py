@@ -3,13 +3,12 @@
 import itertools
 import json
 import re
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlstash.errors import CheckpointNotFound, UnsupportedFormat
+from rlstash.errors import CheckpointNotFound, UnsupportedFormat, warn
 from rlstash.pool import arguments
 from rlstash.pool.pool import Pool
 from rlstash.pool.results import Floats, Ints
@@ -66,7 +65,7 @@ def import_table(
         pool.add(files.get(strategy, {}), name=name, player=player, meta=metadata[strategy])
         progress(done, len(members))
     if uneven := np.count_nonzero(games.min(axis=0) != games.max(axis=0)):
-        warnings.warn(f"In {uneven} cells the players' counts of games differ; the least is taken.", stacklevel=2)
+        warn(f"In {uneven} cells the players' counts of games differ; the least is taken.")
     counts, new = games.min(axis=0), 0
     for cell in map(tuple, np.argwhere(counts).tolist()):
         names = tuple(seat[position] for seat, position in zip(seats, cell, strict=True))
@@ -132,7 +131,7 @@ def _find_policies(folder: Storage, metadata: dict[str, dict[str, Any]]) -> dict
     files = {}
     for strategy, notes in metadata.items():
         if not isinstance(path := notes.get("checkpoint_path"), str):
-            warnings.warn(f"The strategy {strategy!r} names no policy file, so its member is empty.", stacklevel=3)
+            warn(f"The strategy {strategy!r} names no policy file, so its member is empty.")
             continue
         stale = re.split(r"[/\\]", path)
         if not (best := by_name.get(stale[-1])):

@@ -1,6 +1,5 @@
 """The `Pool` that users hold."""
 
-import difflib
 import itertools
 import math
 import os
@@ -17,14 +16,16 @@ import numpy as np
 
 from rlstash import store, tree
 from rlstash.errors import CheckpointNotFound, StorageError
+from rlstash.members.cache import Cache
+from rlstash.members.policies import write_policy
+from rlstash.members.roster import Added, Roster, to_bytes
 from rlstash.pool import arguments
 from rlstash.pool.fill import Play, fill
 from rlstash.pool.ledger import Ledger
-from rlstash.pool.member import Cache, Member, digest, write_policy
+from rlstash.pool.member import Member, digest
 from rlstash.pool.payoffs import Payoffs, nash, played, with_guests
 from rlstash.pool.ratings import ratings
-from rlstash.pool.results import Floats, to_bytes
-from rlstash.pool.roster import Added, Roster
+from rlstash.pool.results import Floats
 from rlstash.pool.sampling import Priorities
 from rlstash.pool.slot import Slot, freeze
 from rlstash.storage import Folder, Location, Storage, locate
@@ -32,10 +33,6 @@ from rlstash.tree.packed import inline
 
 _STALE_SECONDS = 0.4  # with the writer's delay, well under a second
 _PRIORITIES = 256  # names against which PFSP weights are kept up
-
-
-class _UnknownMember(CheckpointNotFound, KeyError):
-    __str__ = Exception.__str__  # KeyError's shows the message in quotes
 
 
 class _NoMembers(CheckpointNotFound, ValueError):
@@ -150,17 +147,10 @@ class Pool:
         return [self._member(name) for name in names[:]]
 
     def __getitem__(self, name: str | Member) -> Member:
-        if (name := arguments.name(name)) not in self:
-            near = difflib.get_close_matches(name, self._roster.names[-1000:], 1)
-            advice = f"Did you mean {near[0]!r}?" if near else "pool.members() lists those that it has."
-            raise _UnknownMember(f"{self!r} has no member named {name!r}. {advice}")
-        return self._member(name)
+        return Member(self, self._roster.find(arguments.name(name)))
 
     def __contains__(self, name: object) -> bool:
-        name = name.name if isinstance(name, Member) else name
-        if name not in self._roster.added:
-            self._roster.refresh()
-        return name in self._roster.added
+        return self._roster.has(name.name if isinstance(name, Member) else name)
 
     def __iter__(self) -> Iterator[Member]:
         return iter(self.members())

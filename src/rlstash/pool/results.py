@@ -9,21 +9,10 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstash.errors import CorruptCheckpoint
+from rlstash.members.roster import to_bytes, to_text
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
-
-
-def to_bytes(text: str) -> bytes:
-    return text.encode("utf-8", "surrogatepass")
-
-
-def to_text(data: bytes) -> str:
-    try:
-        return data.decode("utf-8", "surrogatepass")
-    except UnicodeDecodeError:
-        raise CorruptCheckpoint(f"The pool is damaged: the stored name {data[:40]!r} is not text.") from None
 
 
 class Result(NamedTuple):

@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Any
 import xxhash
 
 from rlstash import sources, tree, weights
-from rlstash.errors import StateMismatch
-from rlstash.pool.member import Frozen, Member, Unsaved
+from rlstash.checkpoint import checkpoint_of
+from rlstash.errors import StateMismatch, about
+from rlstash.pool.member import Member, member_reader
+from rlstash.readers import MemberReader, MemoryReader, Reader, TreeReader
 
 if TYPE_CHECKING:
     from rlstash.pool.pool import Pool
@@ -22,18 +24,18 @@ def freeze(policy: Any, part: str | None, rename: Any) -> tuple[Any, dict[str, A
     if not sources.is_source(policy):
         _check_has_state(policy)
         if rename is not None:
-            return weights.read(Unsaved(policy), part, rename), {}
-        return policy if part is None else Unsaved(policy).load(part), {}
-    source = sources.open(policy)
-    if rename is None and isinstance(source, Frozen):
-        return source.load(part), dict(source.config)
-    if rename is None and source.format == "rlstash":  # a table or an agent is more than named weights
-        arrays = [entry.blob is not None for entry in source._outline(part) if entry.kind != "code"]
+            return weights.read(MemoryReader(policy, "the policy"), part, rename), {}
+        return policy if part is None else MemoryReader(policy, "the policy").load(part), {}
+    source = sources.reader(policy)
+    if rename is None and isinstance(source, MemberReader):
+        return source.load(part), source.config()
+    if rename is None and source.format() == "rlstash":  # a table or an agent is more than named weights
+        arrays = [entry.blob is not None for entry in source.outline(part) if entry.kind != "code"]
         if part or not any(arrays):
             data = source.load(part)
             if not any(arrays) or not all(arrays) or _is_table(data):
-                return data, dict(source.config)
-    return weights.read(source, part, rename), dict(source.config)
+                return data, source.config()
+    return weights.read(source, part, rename), source.config()
 
 
 def _check_has_state(policy: Any) -> None:
@@ -76,7 +78,9 @@ class Slot:
         if tensors is not None and (cached := cache.get((member._entry.key, tensors.layout))):
             tensors.copy(tensors.views, cached)
             return
-        weights.load_weights(self._target, Frozen(member, cached=tensors is not None and not tensors.views))
+        weights.load_weights(
+            self._target, checkpoint_of(member_reader(member, keep=tensors is not None and not tensors.views))
+        )
         if tensors is None or not tensors.in_place():
             tensors = self._tensors = _Tensors(self._target)
         if tensors.views and tensors.size <= cache.limit:
@@ -84,30 +88,30 @@ class Slot:
             cache.put((member._entry.key, tensors.layout), copies, tensors.size)
 
     def _load_other(self, member: Member) -> None:
-        source, target = Frozen(member), self._target
+        source, target = member_reader(member), self._target
         if self._is_table:
             if not isinstance(entries := source.load(), dict):
                 raise StateMismatch(
-                    f"{source._where} holds a {type(entries).__name__}, but the slot's target is a dict."
+                    f"{source.where} holds a {type(entries).__name__}, but the slot's target is a dict."
                 )
             target.clear()
             target.update(entries)
         elif hasattr(target, "set_weights") or (isinstance(target, Mapping | list | tuple) and _only_arrays(source)):
-            self._target = weights.load_weights(target, source).target
+            self._target = weights.load_weights(target, checkpoint_of(source)).target
         else:
             self.member = None  # a restore that fails can leave the target partly filled
             self._target = _restore(source, target)
 
 
-def _restore(source: Frozen, target: Any) -> Any:
+def _restore(source: TreeReader, target: Any) -> Any:
     try:
         return source.restore(target)
     except StateMismatch as error:
         mismatch = error
-    if _only_arrays(source) or _only_arrays(Unsaved(target)):  # one side is named weights
-        return weights.load_weights(target, source).target
-    if isinstance(data := source.load(), dict) and source._open()[0]["root"][0] == "dict":  # as a source gives it
-        with source._named_in_errors():
+    if _only_arrays(source) or _only_arrays(MemoryReader(target, "the slot's target")):  # one side is named weights
+        return weights.load_weights(target, checkpoint_of(source)).target
+    if isinstance(data := source.load(), dict) and source.encoded()[0]["root"][0] == "dict":  # as a source gives it
+        with about(source.where):
             return tree.restore_plain(data, target)
     raise mismatch
 
@@ -121,8 +125,8 @@ def _resume(slot: Slot, name: str | None) -> None:
 tree.register(Slot, get=lambda slot: slot.member and slot.member.name, set=_resume)
 
 
-def _only_arrays(source: Frozen | Unsaved) -> bool:
-    return all(entry.blob is not None for entry in source._outline())
+def _only_arrays(source: Reader) -> bool:
+    return all(entry.blob is not None for entry in source.outline())
 
 
 def _is_table(value: Any) -> bool:

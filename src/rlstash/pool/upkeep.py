@@ -10,11 +10,12 @@ import numpy as np
 
 from rlstash import store, threads
 from rlstash.errors import CorruptCheckpoint
-from rlstash.pool import ledger, roster
-from rlstash.pool.member import policy_file, read_policy
+from rlstash.members import roster
+from rlstash.members.policies import policy_file, read_policy
+from rlstash.members.roster import to_text
+from rlstash.pool import ledger
 from rlstash.pool.pool import Pool
 from rlstash.pool.ratings import ratings
-from rlstash.pool.results import to_text
 from rlstash.store.reading import chunks_of, fetch
 
 _ABANDONED_SECONDS = 3600  # after which a half-written control file has no live writer

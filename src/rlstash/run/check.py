@@ -7,7 +7,6 @@ import re
 import sys
 import tempfile
 import time
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,9 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlstash import sources, tree
-from rlstash.checkpoint import Checkpoint
+from rlstash.checkpoint import Checkpoint, reader_of
 from rlstash.compare import differences
-from rlstash.errors import StateMismatch
+from rlstash.errors import InexactWarning, StateMismatch, warn
 from rlstash.run import leftovers
 from rlstash.run.run import Run, State, WarmStart
 from rlstash.tree.packed import pack, unpack
@@ -118,10 +117,10 @@ class _Check:
                     )
                 if changed := _metric_changes(unbroken, resumed) - steady:
                     steady |= changed
-                    warnings.warn(
+                    warn(
                         f"Resumed from step {start}, the state is exact but the metrics {sorted(changed)} are not. "
                         "What they are summed from may be missing from the state.",
-                        stacklevel=3,
+                        InexactWarning,
                     )
 
     def call(self, name: str, start: int | None = None, watched: Iterable[int] = ()) -> _Trial:
@@ -180,8 +179,9 @@ class _Check:
         return leftovers.explain(whole, broken, start, step)
 
 
-def _generators(checkpoint: Any) -> dict[str, Any]:
-    return tree.load(*checkpoint._open("rng")) if checkpoint else {}
+def _generators(checkpoint: Checkpoint | None) -> dict[str, Any]:
+    stored = reader_of(checkpoint).stored if checkpoint else None
+    return tree.load(*stored.tree("rng")) if stored else {}
 
 
 def _metric_changes(one: dict[int, Checkpoint], other: dict[int, Checkpoint]) -> set[str]:

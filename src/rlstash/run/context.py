@@ -26,7 +26,7 @@ _LIBRARIES = (
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
-def environment() -> dict[str, str]:
+def versions() -> dict[str, str]:
     """Return the facts that bit-for-bit arithmetic depends on. It imports and starts nothing."""
     facts, modules = dict(_machine()), sys.modules
     for name in _LIBRARIES:
@@ -53,8 +53,8 @@ def _machine() -> dict[str, str]:
     return {"python": platform.python_version(), "processor": processor, **threads}
 
 
-def environment_changes(stored: Mapping[str, str]) -> str:
-    now = environment()
+def version_changes(stored: Mapping[str, str]) -> str:
+    now = versions()
     changed = [name for name in stored if now.get(name, stored[name]) != stored[name]]
     return "; ".join(f"{name} was {stored[name]!r}, is {now[name]!r}" for name in changed)
 

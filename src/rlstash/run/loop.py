@@ -3,14 +3,14 @@
 import math
 import reprlib
 import time
-import warnings
 from argparse import Namespace
 from collections.abc import Mapping, MutableMapping
 from numbers import Real
 from types import FrameType, SimpleNamespace
 from typing import Any
 
-from rlstash.store.format import whole_number
+from rlstash.arguments import whole_number
+from rlstash.errors import InexactWarning, warn
 from rlstash.tree.adapter import attributes
 
 
@@ -93,10 +93,10 @@ class ForgottenEntries:
     def check(self, frame: FrameType | None) -> None:
         if self._known is not None and (new := [name for name in entries(self._state) if name not in self._known]):
             self._known = None
-            warnings.warn(
+            warn(
                 f"The loop added {new[0]!r} to the state, so a resume will refuse a fresh state, which lacks it. Put "
                 "it in the state before the loop; None will do.",
-                stacklevel=3,
+                InexactWarning,
             )
         if not self._suspects or frame is None:
             return
@@ -110,10 +110,10 @@ class ForgottenEntries:
                 seen.append(local)
                 if len(seen) > self._STRIKES:
                     del self._suspects[name]
-                    warnings.warn(
+                    warn(
                         f"The loop changes a variable {name!r}, but the state's entry {name!r} never changes. Only "
                         f"the state is saved: assign to its entry, or a resume starts from a stale {name!r}.",
-                        stacklevel=3,
+                        InexactWarning,
                     )
 
     def _bytes(self, value: Any) -> bytes:

@@ -4,23 +4,32 @@ import logging
 import os
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, Self, TypeVar
 from weakref import WeakValueDictionary
 
 from rlstash import sources, tree
-from rlstash.checkpoint import Checkpoint, RunCheckpoint
-from rlstash.errors import CheckpointNotFound, CorruptCheckpoint, WriterConflict
+from rlstash.arguments import real_numbers, whole_number
+from rlstash.errors import (
+    CheckpointNotFound,
+    CorruptCheckpoint,
+    DamageWarning,
+    InexactWarning,
+    WriterConflict,
+    about,
+    warn,
+)
+from rlstash.readers import Reader, RunReader
 from rlstash.run import context
 from rlstash.run.loop import ForgottenEntries, Schedule, adopt, check_mutable, check_started
 from rlstash.run.signals import Signals
 from rlstash.sources import Source
 from rlstash.storage import locate
 from rlstash.store import mark
-from rlstash.store.format import Keep, real_numbers, whole_number
-from rlstash.store.writer import Notes, Writer, settle_all
+from rlstash.store.keep import Keep
+from rlstash.store.stored import StoredCheckpoint
+from rlstash.store.writer import Notes, Writer, join_all
 from rlstash.threads import at_exit, flushers
 from rlstash.tree.nodes import no_gc
 
@@ -91,32 +100,32 @@ class Run:
             raise TypeError(f"warm_start must be a source or a function of the state, not {warm_start!r}.")
         with self._open_lock():
             writer = self._own_writer()
-            history, damage = writer.look(), []
+            history, damage = writer.reload(), []
             self._sums.clear()
             for manifest in reversed(history.lineage):
-                checkpoint = RunCheckpoint(self._storage, manifest, history)
+                checkpoint = StoredCheckpoint(self._storage, manifest, history)
                 try:
-                    writer.trail = checkpoint._trail()
-                    state = self._restore(checkpoint, state)
+                    writer.metric_history = checkpoint.metric_history()
+                    state = self._restore(RunReader(checkpoint), state)
                 except CorruptCheckpoint as error:
                     damage.append(str(error))
                     continue
                 if damage:
-                    warnings.warn(
+                    warn(
                         f"Resuming from step {checkpoint.step}: {len(damage)} later checkpoint(s) are damaged, and are "
                         f"set aside. {' '.join(damage[:3])}",
-                        stacklevel=2,
+                        DamageWarning,
                     )
                 self._warn_of_config(checkpoint)
-                writer.begin(manifest)
-                self._own_step, self._own_metrics, self._parent = checkpoint.step, {}, checkpoint._body.parent
+                writer.start(manifest)
+                self._own_step, self._own_metrics, self._parent = checkpoint.step, {}, checkpoint.body.parent
                 return state, checkpoint.step + 1
-            if damage or history.start[1].lineage:
+            if damage or history.base.epoch_ends:
                 raise CorruptCheckpoint(
                     f"The run {self._storage.url!r} has no sound checkpoint, so it is not started afresh. Restore it "
                     f"from a copy, or use a new location. {' '.join(damage[:3]) or 'Its manifests are missing.'}"
                 )
-            writer.begin()
+            writer.start()
         return self._start(state, warm_start)
 
     def steps(
@@ -166,14 +175,14 @@ class Run:
         step = whole_number("step", step)
         with self._open_lock():
             writer = self._own_writer()
-            history = writer.look()
+            history = writer.reload()
             manifest = next((each for each in history.current if each.number == step), None)
             if manifest is None:
                 raise CheckpointNotFound(
                     f"The run {self._storage.url!r} has no step {step} to rewind to. Its steps: {history.steps()}."
                 )
-            checkpoint = RunCheckpoint(self._storage, manifest, history)
-            self._parent, writer.trail = checkpoint._body.parent, checkpoint._trail()
+            checkpoint = StoredCheckpoint(self._storage, manifest, history)
+            self._parent, writer.metric_history = checkpoint.body.parent, checkpoint.metric_history()
             writer.rewind(manifest)
             self._own_step = None
             self._sums.clear()
@@ -199,7 +208,7 @@ class Run:
 
     def __rlstash_source__(self) -> str:
         if self._writer is not None and self._pid == os.getpid():
-            self._writer.settle()  # so that a reader sees what was just saved
+            self._writer.join()  # so that a reader sees what was just saved
         return self._storage.url
 
     def __rlstash_reference__(self) -> str:
@@ -221,7 +230,7 @@ class Run:
         with self._open_lock():
             writer = self._own_writer()
             writer.wait()
-            writer.glance()
+            writer.check_takeover()
             newest = writer.newest.number if writer.newest else -1
             if step < newest or (step == newest and step != self._own_step):
                 raise ValueError(
@@ -229,7 +238,7 @@ class Run:
                     "run.resume(state), go back with run.rewind(step), or start anew in another location."
                 )
             means = {name: total / count for name, (total, count) in self._sums.items()}
-            notes = Notes(means | given, context.environment(), self._parent)
+            notes = Notes(means | given, context.versions(), self._parent)
             writer.save(step, trees, notes, scan=last or bool(self._signals.pending))
             self._own_step, self._own_metrics = step, notes.metrics
             self._sums.clear()
@@ -266,38 +275,36 @@ class Run:
         if self._signals.pending:
             if isinstance(error := sys.exception(), Exception):  # the process may end before anyone sees it
                 logging.getLogger("rlstash").error("An error came while a signal was held back.", exc_info=error)
-            for flush in (settle_all, *flushers):
+            for flush in (join_all, *flushers):
                 flush()
         self._signals.release()
 
-    def _restore(self, checkpoint: Checkpoint, state: State) -> State:
-        native = isinstance(checkpoint, RunCheckpoint) and checkpoint
-        if native:
-            native.config  # noqa: B018 - damage to it should show before the state is touched
+    def _restore(self, checkpoint: Reader, state: State) -> State:
+        native = checkpoint.stored
+        checkpoint.config()  # damage to it should show before the state is touched
         state = checkpoint.restore(state)
         if not native:
             return state
-        if self._global_rng and "rng" in native._body.trees:  # last, since restoring an env may draw from them
-            with native._named_in_errors():
-                tree.restore(*native._open("rng"), tree.global_rng())
+        if self._global_rng and "rng" in native.body.trees:  # last, since restoring an env may draw from them
+            with about(native.where):
+                tree.restore(*native.tree("rng"), tree.global_rng())
         elif self._global_rng:
-            warnings.warn(f"{native._where} has no global generators, so they are left as they are.", stacklevel=3)
-        if changes := context.environment_changes(native._body.environment):
-            warnings.warn(
-                f"{native._where} was saved under other conditions, so the run may not go on bit for bit: {changes}.",
-                stacklevel=3,
+            warn(f"{native.where} has no global generators, so they are left as they are.", InexactWarning)
+        if changes := context.version_changes(native.body.versions):
+            warn(
+                f"{native.where} was saved under other conditions, so the run may not go on bit for bit: {changes}.",
+                InexactWarning,
             )
         return state
 
-    def _warn_of_config(self, checkpoint: RunCheckpoint) -> None:
+    def _warn_of_config(self, checkpoint: StoredCheckpoint) -> None:
         if self._config is None:
-            if "config" in checkpoint._body.trees:
-                self._config = context.capture_config(checkpoint.config)
-        elif changes := context.config_changes(checkpoint.config, self._config):
-            warnings.warn(
-                f"The config differs from that of {checkpoint._where}: {changes}. Stored state beats new arguments: a "
-                "learning rate in the optimizer, say, keeps its stored value unless you set it after resuming.",
-                stacklevel=3,
+            if "config" in checkpoint.body.trees:
+                self._config = context.capture_config(RunReader(checkpoint).config())
+        elif changes := context.config_changes(RunReader(checkpoint).config(), self._config):
+            warn(
+                f"The config differs from that of {checkpoint.where}: {changes}. Stored state beats new arguments: a "
+                "learning rate in the optimizer, say, keeps its stored value unless you set it after resuming."
             )
 
     def _start(self, state: State, warm_start: WarmStart) -> tuple[State, int]:
@@ -307,11 +314,11 @@ class Run:
             started = warm_start(state)
             check_started(state, started)
             return started, 0
-        parent = sources.open(warm_start)  # type: ignore[arg-type]
+        parent = sources.reader(warm_start)
         state = self._restore(parent, state)
-        if self._config is not None and isinstance(parent, RunCheckpoint) and parent.config:
-            self._warn_of_config(parent)
-        self._parent = parent._where.encode(errors="backslashreplace").decode()
+        if self._config is not None and parent.stored and parent.config():
+            self._warn_of_config(parent.stored)
+        self._parent = parent.where.encode(errors="backslashreplace").decode()
         return state, 0 if parent.step is None else parent.step + 1
 
     def _check_open(self) -> None:
@@ -331,7 +338,7 @@ class Run:
         if self._writer is None:
             key = self._pid, self._storage.url
             if (earlier := _writers.get(key)) is not None:
-                earlier.settle()  # a notebook cell that is run again gets its last save
+                earlier.join()  # a notebook cell that is run again gets its last save
             self._writer = _writers[key] = Writer(self._storage, self._keep)
         return self._writer
 

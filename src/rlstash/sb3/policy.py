@@ -2,7 +2,6 @@
 
 import posixpath
 import re
-import warnings
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -10,10 +9,11 @@ import numpy as np
 import torch
 
 from rlstash import sources, tree
-from rlstash.checkpoint import Checkpoint
-from rlstash.errors import Error, StateMismatch, UnsupportedFormat
+from rlstash.checkpoint import checkpoint_of
+from rlstash.errors import Error, StateMismatch, UnsupportedFormat, about, warn
+from rlstash.readers import ForeignReader, Reader
 from rlstash.sb3 import recipe
-from rlstash.sources import ForeignCheckpoint, Source
+from rlstash.sources import Source
 
 
 class Policy:
@@ -74,17 +74,17 @@ def load_policy(
         policy_class: the class, if it is neither SB3's own nor registered.
         policy_kwargs: take the place of stored ones, as in `features_extractor_class=MyNet`.
     """
-    checkpoint = sources.open(source)
-    stored = checkpoint.config if checkpoint.format == "sb3" else _part(checkpoint, "recipe")
+    checkpoint = sources.reader(source)
+    stored = checkpoint.config() if checkpoint.format() == "sb3" else _part(checkpoint, "recipe")
     if not isinstance(stored, Mapping) or "policy_class" not in stored:
         raise UnsupportedFormat(
-            f"{checkpoint._where} was saved neither by rlstash.sb3.Resume nor by Stable-Baselines3, so it does not say "
+            f"{checkpoint.where} was saved neither by rlstash.sb3.Resume nor by Stable-Baselines3, so it does not say "
             "how to build its policy. Build one, and use rlstash.load_weights."
         )
     weights = dict(checkpoint.load("policy"))
     if any(name.startswith("mlp_extractor.shared_net.") for name in weights) and "net_arch" not in policy_kwargs:
         policy_kwargs["net_arch"] = _unshare(weights)
-    with checkpoint._named_in_errors(), torch.random.fork_rng(devices=[]):  # the caller's draws stay as they were
+    with about(checkpoint.where), torch.random.fork_rng(devices=[]):  # the caller's draws stay as they were
         try:
             policy = recipe.build(stored, policy_class, policy_kwargs)
         except Error:
@@ -99,7 +99,7 @@ def load_policy(
     return Policy(policy, found)
 
 
-def _part(checkpoint: Checkpoint, name: str) -> Any:
+def _part(checkpoint: Reader, name: str) -> Any:
     try:
         return checkpoint.load(name)
     except KeyError:
@@ -134,39 +134,38 @@ def _unshare(weights: dict[str, Any]) -> dict[str, list[int]]:
     return sizes
 
 
-def _normalizer(checkpoint: Checkpoint, given: Source | None, space: Any) -> Mapping[str, Any] | None:
+def _normalizer(checkpoint: Reader, given: Source | None, space: Any) -> Mapping[str, Any] | None:
     found = _part(checkpoint, "normalizer") if given is None else None
-    if found is None and given is None and isinstance(checkpoint, ForeignCheckpoint):
+    if found is None and given is None and isinstance(checkpoint, ForeignReader):
         given = _beside(checkpoint)
-        config = checkpoint.config  # only on-policy models leave `_last_original_obs` unset without a normaliser
+        config = checkpoint.config()  # only on-policy models leave `_last_original_obs` unset without a normaliser
         if given is None and "gae_lambda" in config and config.get("_last_original_obs") is not None:
-            warnings.warn(
-                f"{checkpoint._where} was trained with VecNormalize, but none lies beside it. Pass normalizer=path, or "
-                "normalizer=False if you normalise observations yourself.",
-                stacklevel=3,
+            warn(
+                f"{checkpoint.where} was trained with VecNormalize, but none lies beside it. Pass normalizer=path, or "
+                "normalizer=False if you normalise observations yourself."
             )
     if given is not None:
-        checkpoint = sources.open(given)
+        checkpoint = sources.reader(given)
         found = _part(checkpoint, "normalizer") or checkpoint.load()
     if found is None or (isinstance(found, Mapping) and not found.get("norm_obs", True)):
         return None
     if not isinstance(found, Mapping) or not {"obs_rms", "clip_obs", "epsilon"} <= found.keys():
-        raise UnsupportedFormat(f"{checkpoint._where} holds no VecNormalize. Give the file that its save() wrote.")
+        raise UnsupportedFormat(f"{checkpoint.where} holds no VecNormalize. Give the file that its save() wrote.")
     keyed, moments = hasattr(space, "spaces"), found["obs_rms"]
     for key, each in moments.items() if keyed else [(None, moments)]:
         shape = getattr(space.spaces.get(key) if keyed else space, "shape", None)
         stored = getattr(each.get("mean"), "shape", None) if isinstance(each, Mapping) else None
         if shape is None or stored is None or (stored != shape and _stack_axis(stored, shape) is None):
             raise StateMismatch(
-                f"The normaliser in {checkpoint._where} is not for this policy's observations, {space}. Pass the right "
+                f"The normaliser in {checkpoint.where} is not for this policy's observations, {space}. Pass the right "
                 "one as normalizer=path, or normalizer=False for none."
             )
     return found
 
 
-def _beside(checkpoint: ForeignCheckpoint) -> Checkpoint | None:
+def _beside(checkpoint: ForeignReader) -> Source | None:
     """Look where `CheckpointCallback`, the RL Zoo and SB3's own examples put the normaliser, in that order."""
-    storage, (folder, name) = checkpoint._storage, posixpath.split(checkpoint._name)
+    storage, (folder, name) = checkpoint.storage, posixpath.split(checkpoint.name)
     stem, folder = posixpath.splitext(name)[0], folder and f"{folder}/"
     names = storage.list(folder.rstrip("/"))
     own = re.sub(r"(\d+_steps)$", r"vecnormalize_\1", stem) + ".pkl"
@@ -176,7 +175,7 @@ def _beside(checkpoint: ForeignCheckpoint) -> Checkpoint | None:
     for below in sorted(each for each in names if each == f"{stem}/" or (others and re.search(r"-v\d+/$", each))):
         found += [f"{below}vecnormalize.pkl"] * ("vecnormalize.pkl" in storage.list(f"{folder}{below[:-1]}"))
     found += [each for each in sorted(names) if re.fullmatch(rf"({re.escape(stem)}.)?vec_?normalize\.pkl", each)]
-    return ForeignCheckpoint(storage, folder + found[0]) if found else None
+    return checkpoint_of(ForeignReader(storage, folder + found[0])) if found else None
 
 
 def _stack_axis(frame: tuple[int, ...], stack: tuple[int, ...]) -> int | None:

@@ -4,7 +4,6 @@ The state is whole only just before `collect_rollouts`, and no callback method r
 for the length of one `learn`, the callback puts hooks around a few of the model's methods.
 """
 
-import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
@@ -20,13 +19,13 @@ from stable_baselines3.common.type_aliases import RolloutReturn
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecNormalize
 
 from rlstash import sources
-from rlstash.checkpoint import Checkpoint
-from rlstash.errors import CorruptCheckpoint, StateMismatch
+from rlstash.checkpoint import Checkpoint, reader_of
+from rlstash.errors import CorruptCheckpoint, InexactWarning, StateMismatch, warn
 from rlstash.run import Run
 from rlstash.run.loop import Schedule
 from rlstash.run.run import WarmStart
 from rlstash.sb3 import recipe, workers
-from rlstash.store.writer import settle_all
+from rlstash.store.writer import join_all
 from rlstash.tree.adapter import set_attributes
 from rlstash.tree.adapters.stable_baselines3 import Hook, RowCount, hook, without_hooks
 from rlstash.tree.registry import adapter_for, register
@@ -157,7 +156,7 @@ class Resume(BaseCallback):  # type: ignore[misc]
         model, run, total = self.model, self._run, int(self.locals["total_timesteps"])
         self._begun, first, url = True, int(model.num_timesteps), run._storage.url
         self._given = {path: value for path, _, _, value in self._scalars()}
-        settle_all()  # an earlier Run in this process may still be committing what the resume will find
+        join_all()  # an earlier Run in this process may still be committing what the resume will find
         newest, notes = _newest(sources.checkpoints(run))
         last, self._stored = _calls.pop(model, None), newest.step if newest else None
         goes_on = last and last.url == url and not self.locals.get("reset_num_timesteps", True)
@@ -189,8 +188,8 @@ class Resume(BaseCallback):  # type: ignore[misc]
         if notes := _newest([parent])[1]:
             return notes
         raise StateMismatch(
-            f"{parent._where} was not saved by Resume, so it cannot be restored whole. To start from its weights, pass "
-            'warm_start=lambda state: rlstash.load_weights(state["policy"], source).'
+            f"{reader_of(parent).where} was not saved by Resume, so it cannot be restored whole. "
+            'To start from its weights, pass warm_start=lambda state: rlstash.load_weights(state["policy"], source).'
         )
 
     def _resume(self, notes: dict[str, Any]) -> None:
@@ -209,10 +208,10 @@ class Resume(BaseCallback):  # type: ignore[misc]
         if not start:
             return
         if changed:
-            warnings.warn(
+            warn(
                 f"The callbacks differ from those at step {start - 1} of {self._run!r}, by {', '.join(changed)}. "
                 "New ones start afresh, and the state of missing ones is dropped.",
-                stacklevel=1,
+                InexactWarning,
             )
         set_attributes(self.model, state["model"])
         settings, self._earlier = set(state["learn"]["settings"]), state["learn"]["earlier"]

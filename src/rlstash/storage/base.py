@@ -49,6 +49,13 @@ class Storage(ABC):
     def prepare(self) -> None:
         """Make the root if need be, and raise `StorageError` unless files can be created in it."""
 
+    def exists(self, name: str) -> bool:
+        try:
+            self.stat(name)
+        except FileNotFoundError:
+            return False
+        return True
+
     def read_into(self, name: str, start: int, targets: Sequence[memoryview]) -> int:
         """Fill `targets` in order from `start` on, and return the number of bytes read."""
         data = memoryview(self.read(name, start, sum(map(len, targets))))

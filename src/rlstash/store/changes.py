@@ -1,6 +1,5 @@
 """Which chunks a save has to copy. Unless the state is small, all of this runs while the caller waits."""
 
-import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -10,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_128_digest
 
+from rlstash.errors import InexactWarning, warn
 from rlstash.store.format import MAX_CHUNK, Chunk, Pack, Record
 from rlstash.store.reading import raw
 from rlstash.store.staging import Bytes, Staging, Windowed
@@ -172,11 +172,11 @@ class Changes:
         for each, hinted in rings:
             if each.wanted - hinted:
                 self._wrong_hints.add(each.old.path)
-                warnings.warn(
+                warn(
                     f"Rows of {each.old.path!r} changed that its ring hint calls old, so the hint is dropped. This "
                     "save is exact, but those since the last full scan may hold stale rows. Make `added` count every "
                     "row written, and do not list arrays whose rows change later.",
-                    stacklevel=2,
+                    InexactWarning,
                 )
 
     def _add_upkeep(self, steady: dict[str, _Steady]) -> None:

@@ -10,7 +10,7 @@ from functools import cache
 from rlstash.errors import CorruptCheckpoint, StorageError, WriterConflict
 from rlstash.storage import Storage
 from rlstash.store.format import Id
-from rlstash.store.history import File, History, file
+from rlstash.store.history import DELETE_MARKER, ControlFile, History, control_file
 from rlstash.store.pins import HOLD_SECONDS, token
 from rlstash.store.retention import DAMAGED, SET_ASIDE, reasons
 from rlstash.threads import parallel
@@ -24,7 +24,7 @@ _PROBE = (0, 0)  # no checkpoint has this id
 class Collected:
     """What a collection deleted, or would."""
 
-    manifests: list[File] = field(default_factory=list)
+    manifests: list[ControlFile] = field(default_factory=list)
     metrics: dict[int, dict[str, float]] = field(default_factory=dict)  # theirs, by step, with late scores
     files: list[str] = field(default_factory=list)  # the manifests' too
     sizes: list[int] = field(default_factory=list)  # measured only by `gc`
@@ -35,12 +35,12 @@ class Collected:
         return sum(self.sizes)
 
 
-def ages(storage: Storage, now: Callable[[], float] = time.time) -> Callable[[File], float]:
+def ages(storage: Storage, now: Callable[[], float] = time.time) -> Callable[[ControlFile], float]:
     """Return a function that gives a file's age. `now` should be by the store's clock before anything is deleted."""
     now = cache(now)
 
     @cache
-    def age(each: File) -> float:
+    def age(each: ControlFile) -> float:
         try:
             return now() - storage.stat(each.name).time
         except FileNotFoundError:
@@ -55,7 +55,7 @@ def gc(storage: Storage, *, set_aside: bool = False, dry_run: bool = False) -> C
         return _Collection(History(storage), ages(storage), set_aside, dry_run=True, measure=True).run()
     # This write tells the store's time, refreshes an NFS listing, and makes a killed writer's last manifest durable.
     # It is empty, so that it fits on a full disk.
-    history, probe = History(storage), file(_PROBE, "doom", token())
+    history, probe = History(storage), control_file(_PROBE, DELETE_MARKER, token())
     storage.create(probe.name, [])
     try:
         age = ages(storage, lambda: storage.stat(probe.name).time)
@@ -65,7 +65,7 @@ def gc(storage: Storage, *, set_aside: bool = False, dry_run: bool = False) -> C
             storage.delete(probe.name)
 
 
-def collect(history: History, epoch: int, written: File, *, retain: bool) -> Collected:
+def collect(history: History, epoch: int, written: ControlFile, *, retain: bool) -> Collected:
     """Collect for the writer of `epoch`, which has `written` a file just before listing `history`."""
     age = ages(history.storage, lambda: history.storage.stat(written.name).time)
     return _Collection(history, age, writer=epoch, retain=retain).run()
@@ -74,7 +74,7 @@ def collect(history: History, epoch: int, written: File, *, retain: bool) -> Col
 @dataclass
 class _Collection:
     first: History
-    age: Callable[[File], float]
+    age: Callable[[ControlFile], float]
     set_aside: bool = False
     dry_run: bool = False
     measure: bool = False
@@ -85,7 +85,7 @@ class _Collection:
     def run(self, relist: bool = False) -> Collected:
         first = second = self.first
         storage, unwanted = first.storage, self._unwanted(first)
-        markers = [] if self.dry_run else [file(id, "doom", token()) for id in sorted(unwanted)]
+        markers = [] if self.dry_run else [control_file(id, DELETE_MARKER, token()) for id in sorted(unwanted)]
         try:
             for marker in markers:
                 storage.create(marker.name, [], durable=False)
@@ -134,28 +134,30 @@ class _Collection:
                 if (epoch, sequence) <= settled and sequence > unknown.get(epoch, 0):
                     packs.append(f"packs/{name}")
         if packs and not self.dry_run:  # syncs the folder, so that no power cut brings a manifest back without them
-            storage.delete(file(_PROBE, "doom", 0).name, durable=True)
+            storage.delete(control_file(_PROBE, DELETE_MARKER, 0).name, durable=True)
         # Freeing a large file takes a while, and so does a request; a few small files are not worth a thread.
         parallel(self._delete, packs, min(storage.streams, len(packs) // 2))
         for each in self._litter(second.manifests.keys() - deleted, settled):
             self._delete(each)
 
-    def _litter(self, alive: set[Id], settled: Id) -> list[File]:
-        def orphaned(pin: File) -> bool:  # a listing can show a pin, and miss its still newer manifest
+    def _litter(self, alive: set[Id], settled: Id) -> list[ControlFile]:
+        def orphaned(pin: ControlFile) -> bool:  # a listing can show a pin, and miss its still newer manifest
             return _PROBE < pin.id <= settled and pin.id not in alive
 
         files, unfinished = self.first.files, self.first.files["tmp"]
         if self.writer is None or not self.retain:  # it is not worth a listing after every save
             names = filter(_ROOT_LITTER.fullmatch, self.first.storage.list())
-            unfinished = [*unfinished, *(File(_PROBE, "tmp", (), name) for name in names)]
+            unfinished = [*unfinished, *(ControlFile(_PROBE, "tmp", (), name) for name in names)]
         litter = [each for each in (*files["score"], *files["tag"]) if orphaned(each)]
-        litter += [each for each in (*files["hold"], *files["doom"]) if orphaned(each) or self.age(each) > HOLD_SECONDS]
+        litter += [
+            each for each in (*files["hold"], *files[DELETE_MARKER]) if orphaned(each) or self.age(each) > HOLD_SECONDS
+        ]
         for each in unfinished:
             if (".manifest." in each.name and each.id[0] < self.first.epoch) or self.age(each) > HOLD_SECONDS:
                 litter.append(each)
         return litter
 
-    def _delete(self, target: File | str) -> bool:
+    def _delete(self, target: ControlFile | str) -> bool:
         name, storage = target if isinstance(target, str) else target.name, self.first.storage
         try:
             size = storage.stat(name).size if self.measure else 0

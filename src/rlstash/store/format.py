@@ -1,19 +1,15 @@
 """What the files hold. docs/format.md is the specification."""
 
-import operator
-import re
 import struct
-from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 import zstandard
 from xxhash import xxh3_128_digest
 
-from rlstash.errors import CorruptCheckpoint, StorageError, UnsupportedFormat
+from rlstash.errors import CorruptCheckpoint, UnsupportedFormat
 from rlstash.storage import Storage
+from rlstash.store.keep import Keep
 
 VERSION = 1
 MAX_CHUNK = 1 << 20
@@ -60,43 +56,10 @@ class Contents(msgspec.Struct):
         return xxh3_128_digest(b"".join(chunk.digest for blob in self.blobs for chunk in blob.chunks)).hex()
 
 
-@dataclass(frozen=True)
-class Keep:
-    """Which checkpoints a run keeps: the union of these rules. The newest, tagged and held ones always stay.
-
-    Args:
-        last: the newest this many.
-        every: those whose step is a multiple of this.
-        best: this many with the best value of the metric `by`. NaN never wins, and a tie goes to the earlier one.
-        by: the metric's name.
-        mode: whether the best is the "max" or the "min".
-        unscored: the newest this many that still lack `by`, for an evaluator that has not started.
-    """
-
-    last: int = 1
-    every: int | None = None
-    best: int = 0
-    by: str | None = None
-    mode: str = "max"
-    unscored: int = 0
-
-    def __post_init__(self) -> None:
-        for name in ("last", "best", "unscored"):
-            object.__setattr__(self, name, whole_number(f"Keep's {name}", getattr(self, name)))
-        if self.every is not None:
-            object.__setattr__(self, "every", whole_number("Keep's every", self.every, least=1))
-        if self.mode not in ("max", "min"):
-            raise ValueError(f"Keep's mode must be 'max' or 'min', not {self.mode!r}.")
-        if self.by is not None and not isinstance(self.by, str):
-            raise TypeError(f"Keep's by must be a metric's name, not {self.by!r}.")
-        if self.by is None and (self.best or self.unscored):
-            raise ValueError("Keep's best and unscored need a metric, as in Keep(best=1, by='return').")
-
-
 class Base(msgspec.Struct):
     """Where an epoch starts from."""
 
-    lineage: list[Id]  # the last checkpoint that counts in each earlier epoch
+    epoch_ends: list[Id] = msgspec.field(name="lineage")  # the last checkpoint that counts in each earlier epoch
     keep: Keep | None
 
 
@@ -121,37 +84,10 @@ class Tree(msgspec.Struct):
 
 class Body(msgspec.Struct):
     trees: dict[str, Tree]  # "state", and perhaps "config" and "rng"
-    environment: dict[str, str]
+    versions: dict[str, str] = msgspec.field(name="environment")  # of libraries, and facts of the machine
     parent: str | None
     contents: Contents
-    trail: dict[Count, dict[str, float]]
-
-
-def whole_number(what: str, value: Any, least: int = 0) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "ndim", 0) != 0:
-        raise TypeError(f"{what} must be an integer, not {value!r}.")
-    number = operator.index(value)
-    if not least <= number < 1 << 63:
-        raise ValueError(f"{what} must be at least {least} and below 2**63, not {number}.")
-    return number
-
-
-def real_numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
-    if not isinstance(metrics, Mapping):
-        raise TypeError(f"Metrics are a dict of names to real numbers, such as {{'return': 1.0}}, not {metrics!r}.")
-    numbers = {}
-    for name, value in metrics.items():
-        if not isinstance(name, str):
-            raise TypeError(f"A metric's name must be a str, not {name!r}.")
-        name.encode()  # a lone surrogate fails here, as a ValueError, and not in the background
-        try:
-            number = value.item() if hasattr(value, "item") else value
-            if isinstance(number, str | bytes):
-                raise TypeError
-            numbers[str.__str__(name)] = float(number)
-        except (TypeError, ValueError, RuntimeError, OverflowError):
-            raise TypeError(f"The metric {name!r} must be one real number, not {value!r}.") from None
-    return numbers
+    metric_history: dict[Count, dict[str, float]] = msgspec.field(name="trail")
 
 
 def encode(value: Any) -> bytes:
@@ -189,30 +125,6 @@ def read_body(storage: Storage, name: str) -> Body:
     except zstandard.ZstdError as error:
         raise _damaged(where, str(error)) from None
     return _parse(body, Body, where)
-
-
-def mark(storage: Storage, kind: str) -> None:
-    """Make sure that `storage` can be written, and that it is marked as a "run" or a "pool"."""
-    storage.prepare()
-    found = kind_of(storage)
-    if found not in (None, kind):
-        raise StorageError(f"{storage.url!r} holds a {found}, so it cannot hold a {kind}. Choose another location.")
-    if found is None:
-        with suppress(FileExistsError):
-            storage.create(f"rlstash-{kind}", [encode(kind)])
-
-
-def kind_of(storage: Storage) -> str | None:
-    """Return "run" or "pool" if `storage` is marked as one."""
-    for kind in ("run", "pool"):
-        try:
-            decode(storage.read(f"rlstash-{kind}"), str, storage.url)
-        except FileNotFoundError:
-            continue
-        except CorruptCheckpoint:
-            pass  # the name says enough, and `verify` reports it
-        return kind
-    return "run" if any(re.match(r"(?!0+-)\d{6,}-\d{8,}\.", name) for name in storage.list("control")) else None
 
 
 def _frame(payload: bytes) -> bytes:

@@ -1,14 +1,14 @@
 """What one listing of a run's control folder says: its checkpoints, their lineage, and what is pinned to them."""
 
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 from xxhash import xxh3_64_hexdigest
 
-from rlstash.errors import CorruptCheckpoint
+from rlstash.errors import CorruptCheckpoint, DamageWarning, warn
 from rlstash.storage import Storage
 from rlstash.store.format import Base, Head, Id, decode, read_head
 from rlstash.threads import lazy
@@ -16,11 +16,22 @@ from rlstash.threads import lazy
 T = TypeVar("T")
 
 CONTROL = "control"
+DELETE_MARKER = "doom"  # the kind of file that a collector writes before it deletes a checkpoint
 _NAME = re.compile(r"(\d{6,19})-(\d{8,19})((?:\.[0-9a-f]+)*)\.([a-z]+)(\.[0-9a-f]{12}\.tmp)?", re.ASCII)
-_FIELDS = {"claim": 0, "base": 0, "done": 0, "manifest": 1, "score": 1, "doom": 1, "hold": 1, "tag": 2, "cursor": 2}
+_FIELDS = {
+    "claim": 0,
+    "base": 0,
+    "done": 0,
+    "manifest": 1,
+    "score": 1,
+    DELETE_MARKER: 1,
+    "hold": 1,
+    "tag": 2,
+    "cursor": 2,
+}
 
 
-class File(NamedTuple):
+class ControlFile(NamedTuple):
     """A control file, named `epoch-sequence.fields.kind`. Those of a whole epoch have sequence 0."""
 
     id: Id
@@ -33,14 +44,19 @@ class File(NamedTuple):
         """A manifest's step; the order of a score or a tag."""
         return int(self.fields[-1])
 
+    @property
+    def key(self) -> str:
+        """What stands for the name of a tag, or of a cursor's follower."""
+        return self.fields[0]
+
 
 def stem(id: Id) -> str:
     return f"{id[0]:06}-{id[1]:08}"
 
 
-def file(id: Id, kind: str, *fields: object) -> File:
+def control_file(id: Id, kind: str, *fields: object) -> ControlFile:
     texts = tuple(map(str, fields))
-    return File(id, kind, texts, f"{CONTROL}/" + ".".join((stem(id), *texts, kind)))
+    return ControlFile(id, kind, texts, f"{CONTROL}/" + ".".join((stem(id), *texts, kind)))
 
 
 def key(name: str) -> str:
@@ -48,7 +64,7 @@ def key(name: str) -> str:
     return xxh3_64_hexdigest(name.encode())
 
 
-def replaced(manifests: list[File]) -> set[Id]:
+def replaced(manifests: list[ControlFile]) -> set[Id]:
     """Return those in a lineage whose step was saved again."""
     found, lowest = set(), None
     for manifest in reversed(manifests):
@@ -66,11 +82,11 @@ class History:
         self.storage = storage
         # Files never change, so what an earlier listing read of them still holds.
         parsed, read = (earlier._parsed, earlier._read) if earlier else ({}, {})
-        self._parsed: dict[str, File | None] = {
+        self._parsed: dict[str, ControlFile | None] = {
             name: parsed[name] if name in parsed else _parse(name) for name in storage.list(CONTROL)
         }
-        self._read: dict[File, Any] = {each: read[each] for each in self._parsed.values() if each in read}
-        self.files: dict[str, list[File]] = defaultdict(list)
+        self._read: dict[ControlFile, Any] = {each: read[each] for each in self._parsed.values() if each in read}
+        self.files: dict[str, list[ControlFile]] = defaultdict(list)
         for each in sorted(filter(None, self._parsed.values())):
             self.files[each.kind].append(each)
         self.manifests = {each.id: each for each in self.files["manifest"]}
@@ -82,18 +98,18 @@ class History:
         return History(self.storage, self)
 
     @lazy
-    def start(self) -> tuple[int, Base]:
+    def _start(self) -> tuple[int, Base]:
         """The latest epoch that began, and its base. A claim with no base is skipped."""
         epochs = {each.id[0] for each in (*self.files["base"], *self.files["manifest"])}
         for epoch in sorted(epochs, reverse=True):
             try:
-                return epoch, self.read(file((epoch, 0), "base"), Base)
+                return epoch, self.read(control_file((epoch, 0), "base"), Base)
             except (CorruptCheckpoint, FileNotFoundError) as error:
                 own = [each for each in self.files["manifest"] if each.id[0] == epoch]
                 for manifest in own:
                     if head := self.sound_head(manifest):
                         return epoch, head.base
-                warnings.warn(f"The start of epoch {epoch} is lost, so a rewind may be undone: {error}", stacklevel=2)
+                warn(f"The start of epoch {epoch} is lost, so a rewind may be undone: {error}", DamageWarning)
                 if own:  # its checkpoints are damaged, which is not the same as absent
                     earlier = [each.id for each in self.files["manifest"] if each.id[0] < epoch]
                     return epoch, Base(list(dict(earlier).items()), None)
@@ -101,54 +117,70 @@ class History:
 
     @property
     def epoch(self) -> int:
-        return self.start[0]
+        return self._start[0]
+
+    @property
+    def base(self) -> Base:
+        return self._start[1]
 
     @lazy
-    def lineage(self) -> list[File]:
+    def lineage(self) -> list[ControlFile]:
         """The manifests that led to the run's present, oldest first. The others are set aside."""
-        cuts = dict(self.start[1].lineage)
+        cuts = dict(self.base.epoch_ends)
         return [each for id, each in self.manifests.items() if id[0] == self.epoch or id[1] <= cuts.get(id[0], 0)]
 
     @lazy
-    def current(self) -> list[File]:
+    def current(self) -> list[ControlFile]:
         """The run's checkpoints: its lineage, with one manifest for each step."""
         old = replaced(self.lineage)
         return [each for each in self.lineage if each.id not in old]
 
     @property
     def finished(self) -> bool:
-        return file((self.epoch, 0), "done") in self.files["done"]
+        return control_file((self.epoch, 0), "done") in self.files["done"]
 
-    def read(self, file: File, kind: type[T]) -> T:
+    def read(self, file: ControlFile, kind: type[T]) -> T:
         where = f"{self.storage.url}/{file.name}"
         return self._once(file, lambda: decode(self.storage.read(file.name), kind, where))
 
-    def head(self, manifest: File) -> Head:
+    def head(self, manifest: ControlFile) -> Head:
         head = self._once(manifest, lambda: read_head(self.storage, manifest.name))
         if (head.id, head.step) != (manifest.id, manifest.number):
             raise CorruptCheckpoint(f"{self.storage.url}/{manifest.name} holds another checkpoint than its name says.")
         return head
 
-    def sound_head(self, manifest: File) -> Head | None:
+    def sound_head(self, manifest: ControlFile) -> Head | None:
         try:
             return self.head(manifest)
         except (CorruptCheckpoint, FileNotFoundError):
             return None
 
-    def pinned(self, kind: str, id: Id) -> list[File]:
+    def pinned(self, kind: str, id: Id) -> list[ControlFile]:
         return self._pinned.get((kind, id), [])
 
-    def metrics(self, manifest: File) -> dict[str, float]:
+    def metrics(self, manifest: ControlFile) -> dict[str, float]:
         """Those saved with the checkpoint, overridden by each late score in turn."""
         metrics = dict(self.head(manifest).metrics)
         for score in sorted(self.pinned("score", manifest.id), key=lambda each: each.number):
             metrics.update(self.read(score, dict[str, float]))
         return metrics
 
-    def tags(self) -> dict[str, File]:
+    @lazy
+    def tags(self) -> dict[str, ControlFile]:
         """Each tag's file, by its `key`. A tag that was given again has moved."""
         tags = sorted((each for each in self.files["tag"] if each.id in self.manifests), key=lambda each: each.number)
-        return {each.fields[0]: each for each in tags}
+        return {each.key: each for each in tags}
+
+    def has_tag(self, manifest: ControlFile, name: str) -> bool:
+        return self.tags.get(key(name)) in self.pinned("tag", manifest.id)
+
+    def tag_names(self, manifest: ControlFile) -> list[str]:
+        names = []
+        for tag in self.pinned("tag", manifest.id):
+            if self.tags.get(tag.key) == tag:
+                with suppress(FileNotFoundError):  # it has just moved to another checkpoint
+                    names.append(self.read(tag, str))
+        return names
 
     def steps(self, limit: int = 12) -> str:
         """The steps that exist, for an error message."""
@@ -156,25 +188,25 @@ class History:
         return ", ".join(map(str, ["...", *steps] if len(self.current) > limit else steps)) or "none"
 
     @lazy
-    def _pinned(self) -> dict[tuple[str, Id], list[File]]:
+    def _pinned(self) -> dict[tuple[str, Id], list[ControlFile]]:
         pinned = defaultdict(list)
-        for kind in ("score", "tag", "hold", "doom"):
+        for kind in ("score", "tag", "hold", DELETE_MARKER):
             for each in self.files[kind]:
                 pinned[kind, each.id].append(each)
         return pinned
 
-    def _once(self, file: File, read: Callable[[], T]) -> T:
+    def _once(self, file: ControlFile, read: Callable[[], T]) -> T:
         if file not in self._read:
             self._read[file] = read()
         value: T = self._read[file]
         return value
 
 
-def _parse(name: str) -> File | None:
+def _parse(name: str) -> ControlFile | None:
     match = _NAME.fullmatch(name)
     if not match:
         return None
     fields, kind = tuple(match[3].split(".")[1:]), match[4]
     if len(fields) != _FIELDS.get(kind) or (kind in ("manifest", "score", "tag") and not fields[-1].isdigit()):
         return None
-    return File((int(match[1]), int(match[2])), "tmp" if match[5] else kind, fields, f"{CONTROL}/{name}")
+    return ControlFile((int(match[1]), int(match[2])), "tmp" if match[5] else kind, fields, f"{CONTROL}/{name}")

@@ -1,98 +1,185 @@
 """What readers add to a run: late scores, tags, holds and cursors.
 
-A reader writes its pin, then looks for a doom marker, then for the manifest. A collector writes its marker, then
-looks for pins. So at least one of them sees the other.
+A reader writes its pin, then looks for a delete marker, then for the manifest. A collector writes its marker, then
+looks for pins. So at least one of them sees the other. `protect` is the reader's half.
 """
 
 import os
 import threading
 import time
-import warnings
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
-from rlstash.errors import CheckpointNotFound, StorageError
+from rlstash.errors import CheckpointNotFound, StorageError, warn
 from rlstash.storage import Storage
 from rlstash.store.format import Id, encode
-from rlstash.store.history import File, History, file, key
+from rlstash.store.history import DELETE_MARKER, ControlFile, History, control_file, key
+from rlstash.store.races import StaleListing
 
 HOLD_SECONDS = 600  # how long a hold outlives its last renewal
 CURSOR_SECONDS = 3600
 RENEW_SECONDS = 60
-_DOOM_PATIENCE_SECONDS = 5
+_PATIENCE_SECONDS = 5
+BRIEF_PATIENCE_SECONDS = 0.5  # for a reader, who loses nothing stored by giving up early
 
 
 def token() -> str:
     return os.urandom(8).hex()
 
 
-def add_score(storage: Storage, manifest: File, metrics: dict[str, float]) -> None:
-    _pin(History(storage), manifest, "score", (), metrics)
+def protect(
+    history: History, manifest: ControlFile, pin: Callable[[], object], patience: float = _PATIENCE_SECONDS
+) -> bool:
+    """Call `pin`, and then say whether that was in time to keep the checkpoint from being deleted.
+
+    If a collector has marked it, this waits `patience` seconds for the collector to decide.
+    """
+    pin()
+    deadline = time.monotonic() + patience
+    history = history.again()
+    while history.pinned(DELETE_MARKER, manifest.id):
+        if manifest.id not in history.manifests or time.monotonic() >= deadline:
+            return False
+        time.sleep(0.02)
+        history = history.again()
+    return history.storage.exists(manifest.name)
 
 
-def add_tag(storage: Storage, manifest: File, name: str) -> None:
+def deleted(storage: Storage, manifest: ControlFile) -> CheckpointNotFound:
+    return CheckpointNotFound(
+        f"{storage.url}@{manifest.number} was deleted by the run's Keep rule. To protect a checkpoint while you use "
+        "it, get it from rlstash.follow, or tag it."
+    )
+
+
+@contextmanager
+def holding(history: History, manifests: list[ControlFile]) -> Iterator[None]:
+    """Hold checkpoints while they are read, or raise `StaleListing` if that comes too late for the last of them.
+
+    Without write access nothing is held, which seldom matters. A finished run needs no holds.
+    """
+    with ExitStack() as leases:
+
+        def hold_all() -> None:
+            for manifest in reversed(manifests):
+                lease = Lease(history.storage, None, quiet=True)
+                leases.callback(lease.close)
+                lease.move(manifest.id)
+
+        if manifests and not history.finished:
+            in_time = protect(history, manifests[-1], hold_all, BRIEF_PATIENCE_SECONDS)
+            if not in_time and not history.storage.exists(manifests[-1].name):  # else its collector was killed
+                raise StaleListing
+        yield
+
+
+def add_score(storage: Storage, manifest: ControlFile, metrics: dict[str, float]) -> None:
     history = History(storage)
-    # One that landed just after a takeover may have lost its packs, and must not draw the name from a sound one.
-    aside = history.sound_head(manifest) if manifest not in history.lineage else None
-    if aside and not all(exists(storage, pack) for pack in aside.packs):
-        raise gone(storage, manifest)
-    new = _pin(history, manifest, "tag", (key(name),), name)
-    if (history := history.again()).tags().get(key(name)) != new:  # the first listing was stale
-        new = _pin(history, manifest, "tag", (key(name),), name)
-    for old in history.files["tag"]:
-        if old.fields[0] == key(name) and (old.number, old.id) < (new.number, new.id):
+    _add_numbered(history, manifest, "score", (), metrics, history.pinned("score", manifest.id))
+
+
+def add_tag(storage: Storage, manifest: ControlFile, name: str) -> None:
+    def add(history: History) -> ControlFile:
+        return _add_numbered(history, manifest, "tag", (key(name),), name, _tags_named(history, name))
+
+    history = History(storage)
+    # One that landed just after a takeover may have lost its packs, and must not draw the name from a whole one.
+    if manifest not in history.lineage and _lacks_packs(history, manifest):
+        raise deleted(storage, manifest)
+    new = add(history)
+    history = history.again()
+    if history.tags.get(key(name)) != new:  # the first listing missed a tag with a higher number
+        new = add(history)
+    for old in _tags_named(history, name):
+        if (old.number, old.id) < (new.number, new.id):
             storage.delete(old.name, durable=True)
 
 
+def _tags_named(history: History, name: str) -> list[ControlFile]:
+    return [tag for tag in history.files["tag"] if tag.key == key(name)]
+
+
+def _lacks_packs(history: History, manifest: ControlFile) -> bool:
+    head = history.sound_head(manifest)
+    return head is not None and not all(map(history.storage.exists, head.packs))
+
+
+def _add_numbered(
+    history: History, manifest: ControlFile, kind: str, fields: tuple[str, ...], value: Any, earlier: list[ControlFile]
+) -> ControlFile:
+    """Write a score or a tag, numbered so that it overrides the `earlier` ones."""
+    storage = history.storage
+    if not storage.exists(manifest.name):
+        raise deleted(storage, manifest)
+    number = 1 + max((each.number for each in earlier), default=0)
+    while True:
+        pin = control_file(manifest.id, kind, *fields, number)
+        try:
+            in_time = protect(history, manifest, partial(storage.create, pin.name, [encode(value)]))
+            break
+        except FileExistsError:
+            number += 1
+    if not in_time:
+        with suppress(StorageError):  # collection clears it too
+            storage.delete(pin.name)
+        raise deleted(storage, manifest)
+    return pin
+
+
 class Lease:
-    """A hold or a cursor: a pin that lapses unless its follower renews it."""
+    """A pin that lapses unless its follower renews it: a cursor if it has a name, and otherwise a hold.
 
-    def __init__(self, storage: Storage, name: str | None) -> None:
-        self._storage, self._name = storage, name
-        self._files: list[File] = []
+    Without write access it pins nothing, and warns of that once unless it is `quiet`.
+    """
+
+    def __init__(self, storage: Storage, name: str | None, quiet: bool = False) -> None:
+        self._storage = storage
+        self._name = name
+        self._quiet = quiet
+        self._files: list[ControlFile] = []
         self._id: Id | None = None
-        self._pid, self._lock, self._closed = os.getpid(), threading.RLock(), threading.Event()
-        self._warned = False
-        threading.Thread(target=self._renew, name="rlstash-lease", daemon=True).start()
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
+        self._closed = threading.Event()
+        threading.Thread(target=self._keep_renewing, name="rlstash-lease", daemon=True).start()
 
-    def adopt(self, files: list[File]) -> None:
+    def adopt(self, files: list[ControlFile]) -> None:
         """Take over what an earlier follower of this name left."""
         self._files = files
 
-    def move(self, id: Id | None = None) -> None:
-        """Pin `id`, or the same again. Without write access it warns once, and pins nothing.
-
-        A hold on another checkpoint stays until `keep_only`.
-        """
+    def move(self, id: Id) -> None:
+        """Pin `id`. A hold on another checkpoint stays until `keep_only`."""
         with self._lock:
-            self._id = id = id or self._id
-            if id is None or self._closed.is_set():
+            self._id = id
+            self.renew()
+
+    def renew(self) -> None:
+        with self._lock:
+            if self._id is None or self._closed.is_set():
                 return
-            pin = file(id, "hold", token()) if self._name is None else file(id, "cursor", key(self._name), token())
-            try:
-                self._storage.create(pin.name, [], durable=self._name is not None)
-            except StorageError as error:
-                if not self._warned:
-                    self._warned = True
-                    also = "" if self._name is None else ", and its place is not saved"
-                    warnings.warn(f"This follower cannot protect what it reads{also}: {error}", stacklevel=2)
-                return
-            # A listing in progress could miss both a new file and the one it replaces, so one spare stays.
-            old = [each for each in self._files if self._name is not None or each.id == id][:-1]
-            self._delete(old)
-            self._files = [*(each for each in self._files if each not in old), pin]
+            if self._name is None:
+                pin = control_file(self._id, "hold", token())
+                replaced = [each for each in self._files if each.id == self._id]
+            else:
+                pin = control_file(self._id, "cursor", key(self._name), token())
+                replaced = self._files
+            if self._create(pin):
+                # A listing in progress could miss both a new file and the one it replaces, so one spare stays.
+                self._delete(replaced[:-1])
+                self._files.append(pin)
 
     def keep_only(self, id: Id) -> None:
         """Let go of the holds on other checkpoints."""
         with self._lock:
             self._delete([each for each in self._files if each.id != id])
-            self._files = [each for each in self._files if each.id == id]
             self._id = id if self._files or self._id == id else None
 
     def release(self) -> None:
         with self._lock:
             self._delete(self._files)
-            self._id, self._files = None, []
+            self._id = None
 
     def close(self) -> None:
         """Stop renewing. A hold goes at once; a cursor stays, to be taken up again."""
@@ -101,56 +188,23 @@ class Lease:
             if self._name is None:
                 self.release()
 
-    def _renew(self) -> None:
+    def _keep_renewing(self) -> None:
         while not self._closed.wait(RENEW_SECONDS):
-            self.move()
+            self.renew()
 
-    def _delete(self, files: list[File]) -> None:
+    def _create(self, pin: ControlFile) -> bool:
+        try:
+            self._storage.create(pin.name, [], durable=self._name is not None)
+        except StorageError as error:
+            if not self._quiet:
+                self._quiet = True
+                also = "" if self._name is None else ", and its place is not saved"
+                warn(f"This follower cannot protect what it reads{also}: {error}")
+            return False
+        return True
+
+    def _delete(self, files: list[ControlFile]) -> None:
         for each in files:
             with suppress(StorageError):  # it lapses
                 self._storage.delete(each.name)
-
-
-def survives(history: History, manifest: File, patience: float = _DOOM_PATIENCE_SECONDS) -> bool:
-    """Say whether a checkpoint that was just pinned is safe. `patience` waits for a collector to decide."""
-    deadline = time.monotonic() + patience
-    while (history := history.again()).pinned("doom", manifest.id):
-        if manifest.id not in history.manifests or time.monotonic() >= deadline:
-            return False
-        time.sleep(0.02)
-    return exists(history.storage, manifest.name)
-
-
-def exists(storage: Storage, name: str) -> bool:
-    try:
-        storage.stat(name)
-    except FileNotFoundError:
-        return False
-    return True
-
-
-def gone(storage: Storage, manifest: File) -> CheckpointNotFound:
-    return CheckpointNotFound(
-        f"{storage.url}@{manifest.number} has been collected. To protect a checkpoint while you use it, "
-        "get it from rlstash.follow, or tag it."
-    )
-
-
-def _pin(history: History, manifest: File, kind: str, fields: tuple[str, ...], value: Any) -> File:
-    """Write a file that is numbered after all its rivals: a tag's on any checkpoint, or this checkpoint's scores."""
-    storage = history.storage
-    if not exists(storage, manifest.name):
-        raise gone(storage, manifest)
-    rivals = history.files[kind] if fields else history.pinned(kind, manifest.id)
-    number = max((each.number for each in rivals if each.fields[:-1] == fields), default=0)
-    while True:
-        number += 1
-        pin = file(manifest.id, kind, *fields, number)
-        with suppress(FileExistsError):
-            storage.create(pin.name, [encode(value)])
-            break
-    if not survives(history, manifest):
-        with suppress(StorageError):  # collection clears it too
-            storage.delete(pin.name)
-        raise gone(storage, manifest)
-    return pin
+        self._files = [each for each in self._files if each not in files]

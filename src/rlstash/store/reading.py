@@ -14,7 +14,8 @@ from rlstash.storage import Storage
 from rlstash.store.format import Chunk, Contents, Record
 from rlstash.threads import CORES, parallel
 
-Fill = Callable[[list[tuple[int, int, NDArray[Any]]]], None]
+Request = tuple[int, int, NDArray[Any]]  # a blob, an offset in it, and the array to fill from there
+Fill = Callable[[list[Request]], None]
 _READ_BYTES = 2 << 20  # small enough to be hashed while it is still in the cache
 
 
@@ -48,7 +49,7 @@ def reader(storage: Storage, contents: Contents, where: str) -> Fill:
     """Return a function that fills each (blob, offset, array) in a list, or raises `CorruptCheckpoint`."""
     packs = {pack.number: pack.name for pack in contents.packs}
 
-    def fill(requests: list[tuple[int, int, NDArray[Any]]]) -> None:
+    def fill(requests: list[Request]) -> None:
         wanted: list[Wanted] = []
         for index, start, array in requests:
             if not 0 <= index < len(contents.blobs) or not 0 <= start <= contents.blobs[index].size - array.nbytes:

@@ -4,14 +4,15 @@ import math
 from collections.abc import Callable
 
 from rlstash.errors import CorruptCheckpoint
-from rlstash.store.format import Id, Keep
-from rlstash.store.history import File, History, file, replaced
+from rlstash.store.format import Id
+from rlstash.store.history import ControlFile, History, control_file, replaced
+from rlstash.store.keep import Keep
 from rlstash.store.pins import CURSOR_SECONDS, HOLD_SECONDS
 
 SET_ASIDE, DAMAGED = "set aside", "damaged"
 
 
-def reasons(history: History, age: Callable[[File], float]) -> dict[Id, list[str]]:
+def reasons(history: History, age: Callable[[ControlFile], float]) -> dict[Id, list[str]]:
     """Return each manifest's reasons to stay; none means that it may go. `age` gives a file's, in seconds."""
     why: dict[Id, list[str]] = {id: [] for id in history.manifests}
     metrics = {}
@@ -32,7 +33,7 @@ def reasons(history: History, age: Callable[[File], float]) -> dict[Id, list[str
     for view in [sound, sound[:-1]] if starting else [sound]:
         old = replaced(view)
         steps = {each.id: each.number for each in view if each.id not in old}
-        for id, rule in apply(history.start[1].keep, steps, metrics):
+        for id, rule in apply(history.base.keep, steps, metrics):
             why[id].append(rule)
 
     pins = [(each.id, "tagged") for each in history.files["tag"]]
@@ -45,7 +46,7 @@ def reasons(history: History, age: Callable[[File], float]) -> dict[Id, list[str
     for id, rule in pins:
         if id in why:
             why[id].append(rule)
-    if starting and age(file((history.last_claim, 0), "claim")) < HOLD_SECONDS:  # it may go on from any of them
+    if starting and age(control_file((history.last_claim, 0), "claim")) < HOLD_SECONDS:  # it may go on from any of them
         why.update((id, [*rules, "a writer is starting"]) for id, rules in why.items() if rules in ([], [SET_ASIDE]))
     return {id: list(dict.fromkeys(rules)) for id, rules in why.items()}
 

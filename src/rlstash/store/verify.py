@@ -6,20 +6,19 @@ from typing import Any, NamedTuple
 from rlstash.errors import CorruptCheckpoint
 from rlstash.storage import Storage
 from rlstash.store.format import Chunk, decode, read_body
-from rlstash.store.history import File, History
-from rlstash.store.pins import exists
+from rlstash.store.history import ControlFile, History
 from rlstash.store.reading import Wanted, chunks_of, fetch
 
 
 class Finding(NamedTuple):
     file: str
     problem: str
-    manifest: File | None = None
+    manifest: ControlFile | None = None
     arrays: tuple[str, ...] = ()
 
 
 def verify(
-    history: History, manifests: list[File] | None = None, progress: Callable[[int], None] = lambda size: None
+    history: History, manifests: list[ControlFile] | None = None, progress: Callable[[int], None] = lambda size: None
 ) -> list[Finding]:
     """Return the damage in `manifests`, or in the whole run. `progress` hears of each head's `total_bytes` in parts."""
     storage, findings = history.storage, []
@@ -42,13 +41,13 @@ def verify(
             found = [Finding(manifest.name, str(error), manifest)]
         except FileNotFoundError:
             continue
-        if found and exists(storage, manifest.name):  # a missing pack is damage only while its manifest stays
+        if found and storage.exists(manifest.name):  # a missing pack is damage only while its manifest stays
             findings += found
     return findings
 
 
 def _check(
-    storage: Storage, manifest: File, sound: set[tuple[int, Chunk]], progress: Callable[[int], None]
+    storage: Storage, manifest: ControlFile, sound: set[tuple[int, Chunk]], progress: Callable[[int], None]
 ) -> Iterator[Finding]:
     contents, epoch = read_body(storage, manifest.name).contents, manifest.id[0]
     packs = {pack.number: pack.name for pack in contents.packs}

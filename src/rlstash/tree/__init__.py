@@ -3,8 +3,9 @@
 from rlstash.tree._capture import capture, capture_global_rng
 from rlstash.tree._restore import load, plain, restore, restore_plain
 from rlstash.tree.generators import global_rng
-from rlstash.tree.nodes import Blob, Fill, Snapshot
-from rlstash.tree.paths import Entry, arrays, outline, select
+from rlstash.tree.memory import fill_from
+from rlstash.tree.nodes import Blob, Fill, Snapshot, distrust
+from rlstash.tree.paths import Entry, arrays, leaves, outline, select
 from rlstash.tree.registry import register
 from rlstash.tree.rings import ring
 
@@ -16,7 +17,10 @@ __all__ = [
     "arrays",
     "capture",
     "capture_global_rng",
+    "distrust",
+    "fill_from",
     "global_rng",
+    "leaves",
     "load",
     "outline",
     "plain",

@@ -1,7 +1,6 @@
 """From live objects to a structure and blobs. This runs while training waits, so the common cases are inlined."""
 
 import dataclasses
-import warnings
 from collections.abc import Callable
 from functools import partial
 from types import NoneType
@@ -9,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rlstash.errors import UnsupportedState
+from rlstash.errors import InexactWarning, UnsupportedState, warn
 from rlstash.tree import memory, rings
 from rlstash.tree.adapter import HINT, Adapter, Code, Value
 from rlstash.tree.generators import GlobalRandom, global_rng, pack_globals, read_globals
@@ -370,8 +369,8 @@ def _warn_if_lost(item: Any, tag: str, path: str) -> None:
     """Records pile up as a run goes, so a fresh target will lack them: say so now, and not at the resume."""
     cls = type(item)
     if not (adapter_for(cls).rebuilds or is_registered(cls)) and (tag != "list" or dataclasses.is_dataclass(cls)):
-        warnings.warn(
+        warn(
             f"{show(path)} holds {cls.__name__} instances. They are saved, but a resume can rebuild those that a "
             f"fresh state lacks only with your permission: call rlstash.register({cls.__name__}).",
-            stacklevel=1,
+            InexactWarning,
         )

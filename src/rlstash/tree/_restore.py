@@ -1,10 +1,10 @@
 """From a structure back to plain data, or into live objects."""
 
 import math
-import warnings
 from types import SimpleNamespace
 from typing import Any
 
+from rlstash.errors import InexactWarning, warn
 from rlstash.tree import memory, paths, placement
 from rlstash.tree._capture import capture
 from rlstash.tree.live import Plan
@@ -62,7 +62,7 @@ def _restore(reader: Reader, fill: Fill, node: Any, target: Any, path: str, fore
         copy_budget = math.inf  # a `load_state_dict` wiped its own array before copying from it: give it copies
     if notes := list(dict.fromkeys(plan.notes)):
         more = f"; and {len(notes) - 5} more" if len(notes) > 5 else ""
-        warnings.warn(f"In this restore, {'; '.join(notes[:5])}{more}.", stacklevel=4)
+        warn(f"In this restore, {'; '.join(notes[:5])}{more}.", InexactWarning)
     return result
 
 

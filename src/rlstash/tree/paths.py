@@ -1,19 +1,18 @@
 """Paths into a stored structure and into plain data: parts, outlines and flat arrays."""
 
-import difflib
 import reprlib
-from collections import Counter, deque
-from collections.abc import Callable, Iterator, Mapping
-from queue import Queue
+from collections import Counter
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlstash.errors import StateMismatch
-from rlstash.tree.nodes import MAPS, MAX_DEPTH, SEQUENCES, SPACES, Reader, distrust, join, raw_dtype, short_name, show
+from rlstash import containers
+from rlstash.tree import parts
+from rlstash.tree.nodes import MAPS, MAX_DEPTH, SEQUENCES, Reader, distrust, join, raw_dtype, short_name
 from rlstash.tree.values import VALUES
 
-Children = list[tuple[str, Any]] | None
+Children = containers.Children | None
 REPEATS = 16  # how often a shared branch is listed: sharing can give a small tree exponentially many paths
 
 
@@ -23,38 +22,6 @@ class Entry(NamedTuple):
     shape: tuple[int, ...] | None
     blob: int | None
     value: str
-
-
-class MissingPart(StateMismatch, KeyError):
-    __str__ = Exception.__str__  # KeyError would quote the message
-
-
-def find(root: Any, part: str | None, children: Callable[[Any], Children]) -> Any:
-    """What lies at `part`. Keys may contain "/", so each way of splitting it is tried."""
-    if part is not None and not isinstance(part, str):
-        raise TypeError(f'part must be a path such as "model/encoder", not {part!r}')
-    todo = [(root, "", part)] if part and part.strip("/") else []
-    if not todo:
-        return root
-    nearest: tuple[str, str, list[str]] = ("", part or "", [])
-    tried = set()
-    while todo:
-        value, path, rest = todo.pop()
-        if not rest:
-            return value
-        if (id(value), rest) not in tried:
-            tried.add((id(value), rest))
-            below = children(value) or []
-            if len(path) >= len(nearest[0]):
-                nearest = (path, rest, [key for key, _ in below])
-            found = [(key, item) for key, item in reversed(below) if f"{rest}/".startswith(f"{key}/")]
-            todo += [
-                (item, join(path, key), rest[len(key) + 1 :]) for key, item in sorted(found, key=lambda f: len(f[0]))
-            ]
-    path, rest, keys = nearest
-    listed = ", ".join(map(repr, keys[:20])) + (f" and {len(keys) - 20} more" if len(keys) > 20 else "")
-    close = "".join(f" Did you mean {join(path, key)!r}?" for key in difflib.get_close_matches(rest, keys[:1000], 1))
-    raise MissingPart(f"there is no part {part!r}: {show(path)} holds {listed or 'no parts'}.{close}")
 
 
 def _leaves(root: Any, path: str, children: Callable[[Any], Children], key: Callable[[Any], int]) -> Iterator[Any]:
@@ -73,33 +40,26 @@ def _leaves(root: Any, path: str, children: Callable[[Any], Children], key: Call
             yield path, value
 
 
-def _data_children(data: Any) -> Children:
-    if type(data) in SPACES.values():
-        data = vars(data)
-    if isinstance(data, Mapping):
-        return [(f"{key}", value) for key, value in data.items()]
-    if isinstance(data, Queue):
-        data = data.queue
-    elif isinstance(data, np.ndarray) and data.dtype == object:
-        data = list(data.flat)
-    if isinstance(data, list | tuple | deque):
-        return list(zip(getattr(data, "_fields", None) or map(str, range(len(data))), data, strict=True))
-    return None
-
-
 def select(data: Any, part: str | None) -> Any:
     """A part of plain data."""
-    return find(data, part, _data_children)
+    found = parts.find(data, part, containers.children)
+    return found.entries if isinstance(found, parts.Group) else found
+
+
+def leaves(data: Any) -> dict[str, Any]:
+    """The leaves of plain data, by path."""
+    flat: dict[str, Any] = {}
+    for path, value in _leaves(data, "", containers.children, id):
+        flat[parts.free_name(path, flat)] = value
+    return flat
 
 
 def arrays(data: Any) -> dict[str, np.ndarray]:
     """The arrays in plain data, by path."""
     flat: dict[str, np.ndarray] = {}
-    for path, value in _leaves(data, "", _data_children, id):
+    for path, value in _leaves(data, "", containers.children, id):
         if isinstance(value, np.ndarray):
-            while path in flat:  # the keys 1 and "1", or "a/b" and "a" then "b"
-                path += "'"
-            flat[path] = value
+            flat[parts.free_name(path, flat)] = value
     return flat
 
 
@@ -135,10 +95,10 @@ def numpy_scalar(node: Any) -> Any:
     )
 
 
-def node_children(reader: Reader, node: Any) -> Children:
+def node_children(reader: Reader, node: Any, spell: Callable[[Any], Any] = format) -> Children:
     tag, node = content(reader, node)
     if tag in MAPS or tag == "namedtuple":
-        return [(f"{label(reader, key)}", value) for key, value in zip(node[3], node[2], strict=True)]
+        return [(spell(label(reader, key)), value) for key, value in zip(node[3], node[2], strict=True)]
     return (
         list(zip(map(str, range(len(node[2]))), node[2], strict=True)) if tag in SEQUENCES or tag == "objects" else None
     )
@@ -149,11 +109,14 @@ def open_part(structure: Any, part: str | None) -> tuple[Reader, Any]:
 
     def children(node: Any) -> Children:
         with distrust():
-            return node_children(reader, node)
+            return node_children(reader, node, lambda key: key)
 
     with distrust():
         reader = Reader(structure)
-    return reader, find(reader.root, part, children)
+    found = parts.find(reader.root, part, children)
+    if isinstance(found, parts.Group):
+        return reader, ["dict", None, list(found.entries.values()), list(found.entries)]
+    return reader, found
 
 
 def outline(structure: Any, part: str | None = None) -> list[Entry]:

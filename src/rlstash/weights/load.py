@@ -1,13 +1,14 @@
 """`load_weights`: settle every name, shape and dtype first, and only then touch the target."""
 
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from rlstash import tree
+from rlstash import sources, tree
+from rlstash.errors import warn
+from rlstash.readers import MemoryReader
 from rlstash.sources import Source
 from rlstash.weights import names
 from rlstash.weights.names import Rename, some
@@ -61,7 +62,9 @@ def load_weights(
     if not all(isinstance(glob, str) for glob in globs):
         raise TypeError(f"skip takes globs such as 'head.*', not {skip!r}.")
 
-    own, stored = leaves(target), Stored(source, part)
+    own = leaves(target)
+    reader = MemoryReader(source, "the given mapping") if isinstance(source, Mapping) else sources.reader(source)
+    stored = Stored(reader, part)
     shapes = {name: leaf.shape for name, leaf in own.items()}
     arrays = {name: shapes[name] for name, leaf in own.items() if leaf.arrays}
     part, entries = stored.fitting(arrays or shapes, rename)
@@ -106,11 +109,9 @@ def load_weights(
     if problems:
         raise names.refuse(heading, problems)
     if rounded:
-        warnings.warn(
-            f"Weights of {stored.where(part)} are rounded to the target's dtype: {some(rounded, 4)}.", stacklevel=2
-        )
+        warn(f"Weights of {stored.where(part)} are rounded to the target's dtype: {some(rounded, 4)}.")
     if idle := [glob for glob, found in skipped.items() if not found]:
-        warnings.warn(f"skip: {some(idle)} matches none of these names: {some(own)}.", stacklevel=2)
+        warn(f"skip: {some(idle)} matches none of these names: {some(own)}.")
     loaded = [name for name in own if (name in given and name not in unfit) or name in covered]
     return Report(assign(target, own, values), loaded, list(absent), list(spare), unfit)
 

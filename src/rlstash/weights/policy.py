@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rlstash import sources
-from rlstash.checkpoint import Config
+from rlstash.checkpoint import Config, reader_of
 from rlstash.weights.load import load_weights
 
 _SPACES = {"observation_space": "ob_space", "action_space": "ac_space"}
@@ -58,8 +58,8 @@ def load_policy(
         signature.bind(*positional, **arguments)
     except TypeError as error:
         raise TypeError(
-            f"Cannot call {getattr(build, '__name__', 'build')} with the config of {checkpoint._where}: {error}. Pass "
-            f"env= or overrides=. The config has: {', '.join(map(repr, checkpoint.config)) or 'nothing'}."
+            f"Cannot call {getattr(build, '__name__', 'build')} with the config of {reader_of(checkpoint).where}: "
+            f"{error}. Pass env= or overrides=. The config has: {', '.join(map(repr, checkpoint.config)) or 'nothing'}."
         ) from None
     policy = build(*positional, **arguments)
     return _for_playing(load_weights(policy, checkpoint, **options).target, device)

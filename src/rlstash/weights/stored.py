@@ -2,14 +2,14 @@
 
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
-from rlstash import sources, tree
-from rlstash.checkpoint import Checkpoint
+from rlstash import tree
 from rlstash.errors import StateMismatch
+from rlstash.readers import Reader
 from rlstash.weights import names
 from rlstash.weights.names import Rename, Shapes, some
 
@@ -27,24 +27,19 @@ _MODEL = re.compile(
 class Stored:
     """The numbers in a checkpoint, or in one part of it. Only `values` reads arrays."""
 
-    def __init__(self, source: sources.Source | Mapping[str, Any], part: str | None) -> None:
+    def __init__(self, reader: Reader, part: str | None) -> None:
         if part is not None and not isinstance(part, str):
             raise TypeError(f'part is a path such as "model/encoder", not {part!r}.')
-        self.checkpoint = _InMemory(source) if isinstance(source, Mapping) else sources.open(source)
+        self.reader = reader
         self.part = None if part is None else part.strip("/")
-        self.hint = self.checkpoint._file.weights if isinstance(self.checkpoint, sources.ForeignCheckpoint) else None
+        self.hint = reader.weights_part()
         self.entries = self._under(self.part or "")
 
     def where(self, part: str | None) -> str:
-        return f"{self.checkpoint._where}, part {part!r}" if part else self.checkpoint._where
+        return f"{self.reader.where}, part {part!r}" if part else self.reader.where
 
     def _under(self, part: str) -> Entries:
-        try:
-            found = [e._replace(path=f"{part}/{e.path}".strip("/")) for e in self.checkpoint._outline(part or None)]
-        except KeyError:  # a part may also be the start of flat names, such as "policy/actor" of "policy/actor.mu.bias"
-            found = [e for e in self.checkpoint._outline() if e.path.startswith((f"{part}/", f"{part}.", f"{part},"))]
-            if not found:
-                raise
+        found = [entry._replace(path=f"{part}/{entry.path}".strip("/")) for entry in self.reader.outline(part or None)]
         entries = {}
         for entry in found:
             if extra := _EXTRA_STATE.fullmatch(entry.path):
@@ -130,7 +125,7 @@ class Stored:
 
     def _ambiguous(self, parts: list[str], why: str) -> StateMismatch:
         return StateMismatch(
-            f"{self.checkpoint._where} has {len(parts)} parts that {why}: {some(parts, 50)}. "
+            f"{self.reader.where} has {len(parts)} parts that {why}: {some(parts, 50)}. "
             f"Choose one, as in part={parts[0]!r}."
         )
 
@@ -139,18 +134,18 @@ class Stored:
         sizes = {name: math.prod(entry.shape or ()) for name, entry in entries.items()}
         if sum(sizes.values()) <= 1.5 * sum(sizes[name] for name in needed):
             try:
-                data = self.checkpoint.load(part or None)
+                data = self.reader.load(part or None)
                 flat = tree.arrays(data)
                 return {name: flat[name] if name in flat else tree.select(data, name) for name in needed}
             except KeyError:
-                pass  # the part is only the start of flat names
-        return {name: self.checkpoint.load(entries[name].path) for name in needed}
+                pass  # some of its names lie beside it, as "a/y" does beside "a"
+        return {name: self.reader.load(entries[name].path) for name in needed}
 
 
-def read(source: sources.Source, part: str | None = None, rename: Rename = None) -> dict[str, np.ndarray]:
+def read(reader: Reader, part: str | None = None, rename: Rename = None) -> dict[str, np.ndarray]:
     """Find the weights in a source, and return them under their new names."""
     names.check_rename(rename)
-    stored = Stored(source, part)
+    stored = Stored(reader, part)
     part, entries = stored.likely()
     # HDF5 files keep an array with no axes, such as a batch norm's count, as a plain number.
     entries = {name: entry for name, entry in entries.items() if entry.kind[-1].isdigit() or entry.shape is not None}
@@ -173,19 +168,3 @@ def _distinct(parts: dict[str, Entries]) -> list[str]:
     for part, entries in parts.items():
         seen.setdefault(tuple(e.path if e.blob is None else e.blob for e in _arrays(entries).values()) or part, part)
     return list(seen.values())
-
-
-class _InMemory(Checkpoint):
-    _where = "the given mapping"
-
-    def __init__(self, data: Mapping[str, Any]) -> None:
-        self._data = data
-
-    def load(self, part: str | None = None) -> Any:
-        return tree.plain(tree.select(self._data, part))
-
-    def restore(self, target: Any, part: str | None = None) -> Any:
-        return tree.restore_plain(self.load(part), target)
-
-    def _outline(self, part: str | None = None) -> list[tree.Entry]:
-        return tree.outline(tree.capture(self._data).structure, part)

@@ -4,14 +4,14 @@ import math
 from collections import defaultdict
 from contextlib import suppress
 
-from rlstash import tree
-from rlstash.checkpoint import Checkpoint, RunCheckpoint
-from rlstash.cli import listing, output, places
+from rlstash import sources, tree
+from rlstash.cli import listing, output
 from rlstash.cli.listing import Row
 from rlstash.cli.report import page
 from rlstash.cli.report.page import COLOURS, Html, section, tag
 from rlstash.errors import UNREADABLE
-from rlstash.store.trail import Trail
+from rlstash.readers import Reader
+from rlstash.store.metric_history import MetricHistory
 
 _CHARTS = 40
 _MARKERS = 300  # more plain points than this only thicken the line
@@ -29,24 +29,26 @@ _MARKS = [
 def run_page(location: str) -> str:
     rows, history = listing.rows(location)
     summary = output.count(len(rows), "checkpoint") + ", finished" * bool(history and history.finished)
-    trail: Trail = {}
+    metric_history: MetricHistory = {}
     newest = []
-    for checkpoint in reversed(places.checkpoints(location) if rows else []):
+    for checkpoint in reversed(sources.readers(location, required=True) if rows else []):
         with suppress(*UNREADABLE):  # the table says which are damaged
             newest = [_parts(checkpoint), _settings(checkpoint)]
-            trail = checkpoint._trail() if isinstance(checkpoint, RunCheckpoint) else {}
+            metric_history = checkpoint.stored.metric_history() if checkpoint.stored else {}
             break
-    sections = [_curves(rows, trail), *newest[:1], _checkpoints(rows), *newest[1:]] if rows else []
+    sections = [_curves(rows, metric_history), *newest[:1], _checkpoints(rows), *newest[1:]] if rows else []
     return page.document(history.storage.url if history else location, summary, *sections)
 
 
-def _curves(rows: list[Row], trail: Trail) -> Html:
-    trail = trail | {row.step or 0: row.metrics for row in rows}
-    current_first = [*(row.metrics for row in rows), *trail.values()]
+def _curves(rows: list[Row], metric_history: MetricHistory) -> Html:
+    metric_history = metric_history | {row.step or 0: row.metrics for row in rows}
+    current_first = [*(row.metrics for row in rows), *metric_history.values()]
     names = list(dict.fromkeys(name for metrics in current_first for name in metrics))
     if not names:
         return section("Metrics", "None were recorded. Add them with run.record(...) or run.save(..., metrics=...).")
-    charts = [tag("div", tag("h3", name), _curve(rows, trail, name, len(names) == 1)) for name in names[:_CHARTS]]
+    charts = [
+        tag("div", tag("h3", name), _curve(rows, metric_history, name, len(names) == 1)) for name in names[:_CHARTS]
+    ]
     note = "The marks are the checkpoints that remain. Each line also runs through a sample of the collected ones."
     note += f" {_CHARTS} metrics are drawn; the table has all that remain." * (len(names) > _CHARTS)
     used = set(map(_mark, rows))
@@ -59,15 +61,18 @@ def _mark(row: Row) -> str:
     return next((why for why in ("best", "tagged") if why in row.kept), kept)
 
 
-def _curve(rows: list[Row], trail: Trail, name: str, wide: bool) -> Html:
+def _curve(rows: list[Row], metric_history: MetricHistory, name: str, wide: bool) -> Html:
     def fits(metrics: dict[str, float]) -> bool:
         return abs(metrics.get(name, math.nan)) < 1e300  # more overflows an axis
 
-    rows, steps = [row for row in rows if fits(row.metrics)], [step for step in sorted(trail) if fits(trail[step])]
+    rows, steps = (
+        [row for row in rows if fits(row.metrics)],
+        [step for step in sorted(metric_history) if fits(metric_history[step])],
+    )
     if not steps:
         return tag("p", "No finite value.")
     chart = page.axes(10.4 if wide else 5.2, 2.8)
-    chart.plot(steps, [trail[step][name] for step in steps], color=COLOURS[0], linewidth=1.3)
+    chart.plot(steps, [metric_history[step][name] for step in steps], color=COLOURS[0], linewidth=1.3)
     for why, _, marker, colour, size in reversed(_MARKS):
         points = [(row.step or 0, row.metrics[name]) for row in rows if _mark(row) == why]
         if points and (len(points) <= _MARKERS or why != "kept"):
@@ -92,9 +97,9 @@ def _checkpoints(rows: list[Row]) -> Html:
     return section("Checkpoints", note, page.table(["step", "time", *names, "new", "total", "kept"], lines, (1, -1)))
 
 
-def _parts(checkpoint: Checkpoint) -> Html:
+def _parts(checkpoint: Reader) -> Html:
     parts: dict[str, list[tree.Entry]] = defaultdict(list)
-    for entry in checkpoint._outline():
+    for entry in checkpoint.outline():
         if entry.shape is not None:
             parts[entry.path.partition("/")[0]].append(entry)
     names = sorted(parts, key=lambda name: -listing.total_bytes(parts[name]))
@@ -110,16 +115,16 @@ def _parts(checkpoint: Checkpoint) -> Html:
     return section("Bytes per part", note, page.table(["part", "arrays", "in memory", "stored", ""], lines))
 
 
-def _stored(checkpoint: Checkpoint, entries: list[tree.Entry]) -> str:
-    if not isinstance(checkpoint, RunCheckpoint):
+def _stored(checkpoint: Reader, entries: list[tree.Entry]) -> str:
+    if checkpoint.stored is None:
         return ""
-    blobs = checkpoint._body.contents.blobs[checkpoint._body.trees["state"].first_blob :]
+    blobs = checkpoint.stored.body.contents.blobs[checkpoint.stored.body.trees["state"].first_blob :]
     chunks = {chunk for entry in entries if entry.blob is not None for chunk in blobs[entry.blob].chunks}
     return output.size(sum(chunk.length for chunk in chunks))
 
 
-def _settings(checkpoint: Checkpoint) -> Html:
-    lines = [(key, output.brief(value, 300)) for key, value in checkpoint.config.items()]
-    parent = checkpoint._body.parent if isinstance(checkpoint, RunCheckpoint) else None
+def _settings(checkpoint: Reader) -> Html:
+    lines = [(key, output.brief(value, 300)) for key, value in checkpoint.config().items()]
+    parent = checkpoint.stored.body.parent if checkpoint.stored else None
     table = page.table(["name", "value"], lines, (0, 1)) if lines else ""
     return section("Config", f"Started from {parent}." if parent else "", table) if lines or parent else Html()

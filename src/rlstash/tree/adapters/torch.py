@@ -2,7 +2,6 @@
 
 import functools
 import threading
-import warnings
 from collections import OrderedDict
 from collections.abc import Iterator
 from operator import methodcaller
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlstash.errors import UnsupportedState
+from rlstash.errors import InexactWarning, UnsupportedState, warn
 from rlstash.tree import memory, registry
 from rlstash.tree.adapter import Adapter, Code, Methods, Saved, Value, attributes, set_attributes
 from rlstash.tree.nodes import decode_dtype
@@ -301,10 +300,10 @@ class Generator(Adapter):
         if state["device"] == obj.device.type:
             obj.set_state(torch.from_numpy(state["state"]))
         else:
-            warnings.warn(
+            warn(
                 f"The state of a {state['device'].upper()} generator was not used, since this one is on "
                 f"{obj.device}: its draws will differ.",
-                stacklevel=1,
+                InexactWarning,
             )
 
 
@@ -335,10 +334,10 @@ def set_global_rng(state: dict[str, Any]) -> None:
     for index, raw in enumerate(stored[:devices]):
         torch.cuda.set_rng_state(torch.frombuffer(bytearray(raw), dtype=torch.uint8), index)
     if len(stored) > devices:
-        warnings.warn(
+        warn(
             f"The checkpoint has the generator state of {len(stored)} CUDA device(s), but this machine has {devices}. "
             "The rest is unused, so the run will not go on bit for bit.",
-            stacklevel=1,
+            InexactWarning,
         )
 
 

@@ -1,15 +1,15 @@
 """The metrics of a run's earlier checkpoints. Each manifest carries them on, so that curves outlive collection."""
 
-Trail = dict[int, dict[str, float]]  # by step
+MetricHistory = dict[int, dict[str, float]]  # by step
 
 _METRICS, _POINTS, _VALUES = 100, 200, 1000  # these bound a manifest's size
 
 
-def before(trail: Trail, step: int) -> Trail:
+def before(history: MetricHistory, step: int) -> MetricHistory:
     """Return the points before `step`. Each metric is thinned out on its own, so that a rare one keeps its points."""
     curves: dict[str, list[int]] = {}
-    for earlier in sorted(each for each in trail if each < step):
-        for name in trail[earlier]:
+    for earlier in sorted(each for each in history if each < step):
+        for name in history[earlier]:
             curves.setdefault(name, []).append(earlier)
     longest = sorted(curves, key=lambda name: (-len(curves[name]), -curves[name][-1]))[:_METRICS]
     room, kept = _VALUES, set()
@@ -18,7 +18,7 @@ def before(trail: Trail, step: int) -> Trail:
         room -= len(steps)
         kept |= {(each, name) for each in steps}
     return {
-        each: {name: value for name, value in trail[each].items() if (each, name) in kept}
+        each: {name: value for name, value in history[each].items() if (each, name) in kept}
         for each in sorted({each for each, _ in kept})
     }
 

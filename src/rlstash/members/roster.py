@@ -1,10 +1,10 @@
 """The pool's members in storage: a numbered log, to which a process appends by creating the next file."""
 
+import difflib
 import math
 import re
 import threading
 import time
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Annotated, Any, TypeVar
@@ -12,8 +12,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from rlstash import store, threads
-from rlstash.errors import CorruptCheckpoint, StorageError
-from rlstash.pool.results import to_text
+from rlstash.errors import CheckpointNotFound, CorruptCheckpoint, DamageWarning, StorageError, warn
 from rlstash.storage import Storage
 
 T = TypeVar("T")
@@ -39,6 +38,21 @@ class Cleared(msgspec.Struct, tag="cleared", frozen=True):
 
 
 Entry = Added | Cleared
+
+
+class UnknownMember(CheckpointNotFound, KeyError):
+    __str__ = Exception.__str__  # KeyError's shows the message in quotes
+
+
+def to_bytes(text: str) -> bytes:
+    return text.encode("utf-8", "surrogatepass")
+
+
+def to_text(data: bytes) -> str:
+    try:
+        return data.decode("utf-8", "surrogatepass")
+    except UnicodeDecodeError:
+        raise CorruptCheckpoint(f"The pool is damaged: the stored name {data[:40]!r} is not text.") from None
 
 
 def entry_file(index: int) -> str:
@@ -94,6 +108,18 @@ class Roster:
                 self._read_listed()
             self.refreshed, self._listed = started, True
 
+    def has(self, name: object) -> bool:
+        if name not in self.added:
+            self.refresh()
+        return name in self.added
+
+    def find(self, name: str) -> Added:
+        if self.has(name):
+            return self.added[name]
+        near = difflib.get_close_matches(name, self.names[-1000:], 1)
+        advice = f"Did you mean {near[0]!r}?" if near else "pool.members() and `rlstash pool members` list them."
+        raise UnknownMember(f"The pool {self.storage.url!r} has no member named {name!r}. {advice}")
+
     def append(self, propose: Callable[[], Entry | None]) -> Entry | None:
         """Append what `propose` returns, if anything. It is asked again whenever another entry got in first."""
         with self.lock:
@@ -130,10 +156,10 @@ class Roster:
         rest = [index for index in range(start, stop) if index not in found]  # a listing may miss what was just made
         found.update(zip(rest, threads.parallel(lambda i: read_entry(storage, i), rest, storage.streams), strict=True))
         if lost := [entry_file(index) for index in rest if found[index] is None]:
-            warnings.warn(
+            warn(
                 f"{len(lost)} members are missing from the pool {storage.url!r}, starting with the file {lost[0]}. "
                 "Going on without them.",
-                stacklevel=5,
+                DamageWarning,
             )
         for index in range(start, stop):
             self._take(found[index])
@@ -142,7 +168,7 @@ class Roster:
         try:
             return read_page(self.storage, page) or []
         except CorruptCheckpoint as error:
-            warnings.warn(f"{error} It is only a copy, so the members' own files are read instead.", stacklevel=1)
+            warn(f"{error} It is only a copy, so the members' own files are read instead.", DamageWarning)
             return []
 
     def _take(self, entry: Entry | None) -> None:

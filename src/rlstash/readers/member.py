@@ -1,0 +1,79 @@
+"""A pool's member."""
+
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from rlstash import store, tree
+from rlstash.members.cache import Cache
+from rlstash.members.policies import Policy, read_policy
+from rlstash.members.roster import Added, Inline, Roster, to_text
+from rlstash.readers.base import TreeReader
+from rlstash.storage import Storage
+from rlstash.store.reading import Request
+from rlstash.threads import lazy
+
+
+class MemberReader(TreeReader):
+    """It takes what it can from a pool's `cache`. Unless `keep` is false, what it reads goes in there too."""
+
+    def __init__(self, storage: Storage, entry: Added, cache: Cache | None = None, keep: bool = True) -> None:
+        self.where = f"member {to_text(entry.name)!r} of the pool {storage.url!r}"
+        self._storage = storage
+        self._entry = entry
+        self._cache = Cache(0) if cache is None else cache
+        self._keep = keep
+
+    @classmethod
+    def named(cls, storage: Storage, name: str) -> "MemberReader":
+        return cls(storage, Roster(storage).find(name))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MemberReader, (self._storage, self._entry)
+
+    def config(self) -> dict[str, Any]:
+        policy, _ = self._cached()
+        return load_inline(policy.config) | load_inline(self._entry.meta)
+
+    def encoded(self) -> tuple[Any, tree.Fill]:
+        policy, blobs = self._cached()
+        with tree.distrust():
+            structure = msgspec.msgpack.decode(policy.structure)
+        read = store.reader(self._storage, policy.contents, self.where)
+        sizes = [blob.size for blob in policy.contents.blobs]
+        overhead = len(policy.structure) + 500 * len(sizes) + 2000  # Python's own objects
+        worth_keeping = self._keep and overhead + sum(sizes) <= self._cache.limit
+        if not blobs and not worth_keeping:
+            return structure, read
+
+        def keep() -> None:
+            size = sum(map(len, list(blobs.values())))  # a copy, since another thread may add to it
+            self._cache.put(policy.key, (policy, blobs), overhead + size)
+
+        @tree.distrust()
+        def fill(requests: list[Request]) -> None:
+            new = {index: np.empty(sizes[index], np.uint8) for index, _, _ in requests if index not in blobs}
+            if new:
+                read([(index, 0, blob) for index, blob in new.items()])
+                blobs.update(new)
+                keep()
+            tree.fill_from(blobs)(requests)
+
+        keep()
+        return structure, fill
+
+    def _cached(self) -> tuple[Policy, dict[int, np.ndarray]]:
+        """Return the policy's file, and those of its blobs that are in the cache."""
+        return self._cache.get(self._entry.key) or (self._policy, {})
+
+    @lazy
+    def _policy(self) -> Policy:
+        return read_policy(self._storage, self._entry.key, self.where)
+
+
+@tree.distrust()
+def load_inline(stored: Inline) -> dict[str, Any]:
+    """Return a member's meta or config."""
+    structure, blobs = stored
+    return dict(tree.load(structure, tree.fill_from(blobs)))

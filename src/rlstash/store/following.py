@@ -1,0 +1,150 @@
+"""A follower's place in a run: which checkpoint comes next, and keeping that one from being deleted."""
+
+from functools import partial
+
+from rlstash.errors import warn
+from rlstash.storage import Storage
+from rlstash.store import pins
+from rlstash.store.format import Id
+from rlstash.store.history import DELETE_MARKER, ControlFile, History, control_file, key
+from rlstash.store.stored import StoredCheckpoint
+
+_START: Id = (0, 0)  # before every checkpoint
+
+
+class Position:
+    """Where one follower stands.
+
+    Without a name it takes the newest checkpoint each time, and holds just that. With one it takes them all in turn,
+    and a stored cursor holds those after the last that it has finished with.
+    """
+
+    def __init__(self, storage: Storage, name: str | None, after: int) -> None:
+        self.taken = _START
+        self.ended = False  # the run is finished, and nothing is left to take
+        self._storage = storage
+        self._name = name
+        self._after = after
+        self._history = History(storage)
+        self._lease = pins.Lease(storage, name)
+        if name is not None:
+            self._take_up_cursor(name)
+        self._finished_with = self.taken
+
+    def take(self) -> StoredCheckpoint | None:
+        """Return the next checkpoint, protected, or None if there is none yet."""
+        try:
+            return self._take()
+        finally:
+            if self._name is None:  # only now: the one that looked newest may have turned out to be set aside
+                self._lease.keep_only(self.taken)
+
+    def steps_to_try(self, steps: list[int]) -> list[int]:
+        """Of the steps in another tool's folder, return the new ones, in the order in which to try them."""
+        new = [step for step in steps if _id_of_step(step) > self.taken and step > self._after]
+        return new[::-1] if self._name is None else new
+
+    def take_step(self, step: int, skipped: bool) -> None:
+        """Move to a step of another tool's folder."""
+        if skipped and self._name is not None:
+            self._warn_of_gap(step)
+        self.taken = _id_of_step(step)
+
+    def finish_with(self, id: Id) -> None:
+        """Store that this checkpoint, and all before it, need not be given again."""
+        if self._name is not None and id > self._finished_with:
+            self._lease.move(id)
+            self._finished_with = id
+
+    def pause(self) -> None:
+        """Let go of the hold, until the next checkpoint is taken. A cursor stays."""
+        if self._name is None:
+            self._lease.release()
+
+    def close(self) -> None:
+        self._lease.close()
+
+    def _take_up_cursor(self, name: str) -> None:
+        cursors = [each for each in self._history.files["cursor"] if each.key == key(name)]
+        if cursors:
+            self.taken = cursors[-1].id
+        elif self._history.lineage:  # what was deleted before a name's first start is no gap
+            epoch, sequence = self._history.lineage[0].id
+            self.taken = epoch, sequence - 1
+        self._lease.adopt(cursors)
+        self._lease.move(self.taken)
+
+    def _take(self) -> StoredCheckpoint | None:
+        """A listing may miss files, so an end, a takeover, a gap or a delete marker counts once it shows twice."""
+        seen_once: set[tuple[str, object]] = set()
+        while True:
+            self._history = self._history.again()
+            manifest = self._next()
+            if manifest is None:
+                if self._history.finished and self._is_first_sight(seen_once, "end", self._history.epoch):
+                    continue
+                self.ended = self._history.finished
+                return None
+            self.ended = False
+            # A marker that outlasts our patience, on a checkpoint that is still there, is a killed collector's.
+            if ("marker", manifest) not in seen_once and not self._protect(manifest):
+                seen_once.add(("marker", manifest))
+                continue
+            if self._is_taken_over() and self._is_first_sight(seen_once, "takeover", manifest):
+                continue
+            if self._has_gap_before(manifest):
+                if self._is_first_sight(seen_once, "gap", manifest):
+                    continue
+                self._warn_of_gap(manifest.number)
+            self.taken = manifest.id
+            return StoredCheckpoint(self._storage, manifest, self._history)
+
+    def _is_first_sight(self, seen_once: set[tuple[str, object]], what: str, about: object) -> bool:
+        if (what, about) in seen_once:
+            return False
+        seen_once.add((what, about))
+        if not self.ended:  # else each poll of a finished run would write
+            self._lease.renew()  # after a write, NFS does not repeat its cached listing
+        return True
+
+    def _next(self) -> ControlFile | None:
+        new = [each for each in self._history.current if each.id > self.taken and each.number > self._after]
+        if not new:
+            return None
+        return new[-1] if self._name is None else new[0]
+
+    def _protect(self, manifest: ControlFile) -> bool:
+        if self._name is None:
+            hold = partial(self._lease.move, manifest.id)
+            return pins.protect(self._history, manifest, hold, pins.BRIEF_PATIENCE_SECONDS)
+        # The cursor was there before the listing. A listing can miss a marker, but then the manifest is gone.
+        if not self._history.pinned(DELETE_MARKER, manifest.id) and self._storage.exists(manifest.name):
+            return True
+        return pins.protect(self._history, manifest, lambda: None, pins.BRIEF_PATIENCE_SECONDS)
+
+    def _is_taken_over(self) -> bool:
+        """Say whether a newer writer is starting, whose rewind may set the listed checkpoints aside."""
+        return self._storage.exists(control_file((self._history.epoch + 1, 0), "claim").name)
+
+    def _has_gap_before(self, manifest: ControlFile) -> bool:
+        """Say whether a named follower has missed a checkpoint that is gone by now."""
+        if self._name is None:
+            return False
+        for each in self._history.lineage:
+            if self.taken < each.id <= manifest.id and each.number > self._after + 1:
+                head = self._history.sound_head(each)
+                previous = head.previous if head else None
+                if previous and previous > self.taken and previous not in self._history.manifests:
+                    return True
+        return False
+
+    def _warn_of_gap(self, step: int) -> None:
+        warn(
+            f"The follower {self._name!r} has missed checkpoints of {self._storage.url!r} before step {step}: they "
+            "are gone, or were never whole. Keep(unscored=...) protects them while a follower is away."
+        )
+
+
+def _id_of_step(step: int) -> Id:
+    """Another tool's checkpoints count as those of epoch 0, which no run has."""
+    return 0, step + 1

@@ -1,0 +1,24 @@
+"""Text for messages and for files."""
+
+from collections.abc import Iterable
+
+
+def listed(items: Iterable[str], limit: int = 12, separator: str = ", ") -> str:
+    """Return "a, b, and 3 more", or "none"."""
+    items = list(items)
+    shown = items[:limit]
+    if len(items) > limit:
+        shown.append(f"and {len(items) - limit:,} more")
+    return separator.join(shown) or "none"
+
+
+def quoted(names: Iterable[object], limit: int = 12) -> str:
+    """Like `listed`, with each name as its `repr`."""
+    return listed(map(repr, names), limit)
+
+
+def encodable(text: str) -> str:
+    """Return `text` with its lone surrogates spelled out, since UTF-8 cannot hold them."""
+    if text.isascii():
+        return text
+    return text.encode(errors="backslashreplace").decode()

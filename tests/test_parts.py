@@ -1,0 +1,122 @@
+"""A `part` means the same in every source and call, and `POOL@NAME` is a source everywhere."""
+
+import pickle
+from collections import OrderedDict
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+
+import rlstash
+from rlstash.cli import main
+
+SOURCES = ["model.pt", "flat.safetensors", "run", "copied file", "copied run", "pool@whole"]
+
+
+def network():
+    body = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.Tanh(), torch.nn.Linear(3, 2))
+    return torch.nn.Sequential(OrderedDict(body=body, head=torch.nn.Linear(2, 2), header=torch.nn.Linear(2, 1)))
+
+
+@pytest.fixture(scope="module")
+def model():
+    torch.manual_seed(0)
+    return network()
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, model):
+    folder = tmp_path_factory.mktemp("sources")
+    torch.save({"model": model.state_dict()}, folder / "model.pt")
+    flat = {f"model.{name}": value.numpy() for name, value in model.state_dict().items()}
+    safetensors.numpy.save_file(flat, folder / "flat.safetensors")
+    with rlstash.Run(folder / "run") as run:
+        run.save(0, {"model": model})
+    assert main(["cp", str(folder / "model.pt"), str(folder / "copied file")]) == 0
+    assert main(["cp", str(folder / "run"), str(folder / "copied run")]) == 0
+    with rlstash.Pool(folder / "pool") as pool:
+        pool.add({"model": model}, name="whole")
+    return folder
+
+
+def assert_same(layer, other):
+    torch.testing.assert_close(layer.state_dict(), other.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", SOURCES)
+@pytest.mark.parametrize("part", ["model/body/2", "model/body.2", "model.body.2", "/model/body/2/"])
+def test_a_submodule_is_a_part_in_every_source_and_call(folder, model, tmp_path, capsys, name, part):
+    source, layer = f"{folder}/{name}", model.body[2]
+    checkpoint = rlstash.open(source)
+    assert sorted(checkpoint.load(part)) == sorted(checkpoint.arrays(part)) == ["bias", "weight"]
+    assert_same(checkpoint.restore(torch.nn.Linear(3, 2), part), layer)
+    assert_same(rlstash.load_weights(torch.nn.Linear(3, 2), source, part=part).target, layer)
+    assert_same(rlstash.load_policy(source, lambda: torch.nn.Linear(3, 2), part=part), layer)
+    with rlstash.Pool(tmp_path / "pool") as pool:
+        member = pool.add(source, part=part)
+        assert_same(pool.slot(torch.nn.Linear(3, 2)).load(member), layer)
+    assert main(["export", source, str(tmp_path / "layer.npz"), "--part", part]) == 0
+    assert sorted(np.load(tmp_path / "layer.npz")) == ["bias", "weight"]
+    assert main(["diff", source, f"{folder}/model.pt", "--part", part]) == 0
+    capsys.readouterr()
+    assert main(["show", source, "--part", part]) == 0
+    assert "(2, 3)" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_a_part_is_whole_words_and_may_be_one_array(folder, model, name):
+    checkpoint = rlstash.open(f"{folder}/{name}")
+    assert sorted(checkpoint.load("model/head")) == ["bias", "weight"]  # and nothing of "header"
+    assert sorted(checkpoint.load("model/body")) == ["0.bias", "0.weight", "2.bias", "2.weight"]
+    assert checkpoint.load("model/head/bias").tolist() == model.head.bias.tolist()
+    for part in ("model/hea", "model/head/bias/0", "head"):
+        with pytest.raises(rlstash.StateMismatch, match=f"no part '{part}'"):
+            checkpoint.load(part)
+
+
+def test_a_live_value_has_the_same_parts(model, tmp_path):
+    target = rlstash.load_weights(torch.nn.Linear(2, 2), {"model": model}, part="model/head").target
+    assert_same(target, model.head)
+    with rlstash.Pool(tmp_path) as pool:
+        member = pool.add({"model": model}, part="model/head")
+        assert_same(pool.slot(torch.nn.Linear(2, 2)).load(member), model.head)
+
+
+def test_an_exact_path_comes_first_and_a_number_is_not_split(tmp_path):
+    state = {"a": 1, "a.b": 2, "c.d": {"e": 3}, "rates": {0.5: 4}, "f.g": 5, "f/g": 6}
+    (tmp_path / "file").write_bytes(pickle.dumps(state))
+    with rlstash.Run(tmp_path / "run") as run:
+        run.save(0, state)
+    for checkpoint in (rlstash.open(tmp_path / "file"), rlstash.open(tmp_path / "run")):
+        found = [checkpoint.load(part) for part in ("a", "a.b", "c/d/e", "rates/0.5", "f")]
+        assert found == [1, 2, 3, 4, {"g": 5, "g'": 6}]
+        with pytest.raises(KeyError):
+            checkpoint.load("rates/0")
+
+
+@pytest.mark.parametrize("name", ["main", "12", "best", "latest", "me@lab", "a/b", "trailing/", "é [1]"])
+def test_a_member_is_named_after_an_at_sign(tmp_path, name):
+    location = tmp_path / "league@home"
+    with rlstash.Pool(location) as pool:
+        pool.add({"w": np.zeros(2)}, name="other")
+        pool.add({"w": np.ones(2)}, name=name, meta={"elo": 3})
+    source = f"{location}@{name}"
+    (listed,) = rlstash.checkpoints(source)
+    for checkpoint in (rlstash.open(source), rlstash.open(location, name), listed, pickle.loads(pickle.dumps(listed))):
+        assert (checkpoint.load()["w"].tolist(), checkpoint.config.elo) == ([1, 1], 3)
+    assert rlstash.load_weights({"w": np.zeros(2)}, source).target["w"].tolist() == [1, 1]
+    with rlstash.Run(tmp_path / "run") as run:
+        state, start = run.resume({"w": np.zeros(2)}, warm_start=source)
+    assert (state["w"].tolist(), start) == ([1, 1], 0)
+    with rlstash.Pool(tmp_path / "second") as second:
+        assert rlstash.open(second.add(source)).load()["w"].tolist() == [1, 1]
+    with pytest.raises(ValueError, match="is a pool's member"):
+        rlstash.follow(source)
+
+
+def test_a_pool_without_a_member_says_how_to_name_one(folder):
+    with pytest.raises(rlstash.UnsupportedFormat, match="pool@NAME"):
+        rlstash.open(folder / "pool")
+    with pytest.raises(rlstash.CheckpointNotFound, match="Did you mean 'whole'"):
+        rlstash.open(f"{folder}/pool@hole")
