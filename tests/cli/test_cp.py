@@ -7,7 +7,7 @@ import pytest
 
 import processes
 import rlstash
-from rlstash.copying import copy
+from rlstash.commands.copying import copy
 from runs import assert_is, blank, disk, files, flip, place_of, state_at, steps_of, write
 
 KEEP = rlstash.Keep(last=2, best=1, by="return")
@@ -194,7 +194,7 @@ def test_a_copy_into_a_run_that_another_process_writes_is_refused(cli):
 def test_a_killed_copy_goes_on(cli):
     write("run", [1, 2, 3])
     code = """
-        from rlstash.copying import copy
+        from rlstash.commands.copying import copy
         copy("run", "copy", progress=lambda done, total: done > total / 2 and os.kill(os.getpid(), signal.SIGKILL))
     """
     processes.run(code, exit=-signal.SIGKILL)

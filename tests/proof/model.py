@@ -9,7 +9,7 @@ import numpy as np
 
 import rlstash
 from rlstash.checkpoint import checkpoint_of
-from rlstash.copying import copy
+from rlstash.commands.copying import copy
 from rlstash.pool import upkeep
 from rlstash.readers import RunReader
 from rlstash.storage import Folder

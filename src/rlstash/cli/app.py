@@ -130,7 +130,7 @@ def cp(
     step: Annotated[int | None, typer.Option(min=0, help="The step to give a single checkpoint or file.")] = None,
 ) -> None:
     """Copy into a run. The source may be a live run, one checkpoint, or another tool's file or folder."""
-    from rlstash.copying import copy
+    from rlstash.commands.copying import copy
 
     with output.progress("Copying") as progress:
         steps = copy(source, destination, step=step, progress=progress)
