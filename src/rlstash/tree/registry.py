@@ -131,6 +131,14 @@ def _data_tag(cls: Any) -> str | None:
 data_tag: Any = functools.lru_cache(maxsize=4096)(_data_tag)
 
 
+def registered_classes() -> list[type]:
+    """The registered classes, latest first, and then their subclasses."""
+    known = list(reversed(_registered))
+    for cls in known:  # grows as it goes
+        known += type.__subclasses__(cls)
+    return known
+
+
 def find_class(name: str) -> type | None:
     """A class that is registered or imported already. The caller must check what it is."""
     known = list(reversed(_registered))

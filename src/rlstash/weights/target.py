@@ -35,6 +35,13 @@ class Leaf(NamedTuple):
     def dtype(self) -> np.dtype[Any]:
         return self.arrays.dtype(self.value) if self.arrays else np.asarray(self.value).dtype
 
+    @property
+    def identity(self) -> int | None:
+        """The same for the names of one tied weight. Immutable arrays are not tied by being the same object."""
+        if self.arrays is None or self.arrays.immutable:
+            return None
+        return id(self.value)
+
     def read(self) -> np.ndarray:
         """Return a copy."""
         if self.arrays is None or self.arrays.kind == "numpy":

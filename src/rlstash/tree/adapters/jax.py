@@ -26,6 +26,7 @@ class Arrays(memory.Arrays):
     """They are immutable, so a restore reads into NumPy and hands that to JAX."""
 
     kind = "jax"
+    immutable = True
 
     def dtype(self, array: Any) -> np.dtype[Any]:
         return np.dtype(np.uint32 if _is_key(array) else array.dtype)

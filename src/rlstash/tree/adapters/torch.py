@@ -37,11 +37,14 @@ def _torch_dtype(name: str) -> Any:
     return dtype
 
 
-def _tensor(array: np.ndarray) -> Any:
+def as_tensor(array: np.ndarray) -> Any:
     """A tensor on the array's own memory."""
     if array.dtype.isbuiltin == 2:  # one of ml_dtypes
         return torch.from_numpy(array.view(f"i{array.itemsize}")).view(_torch_dtype(array.dtype.name))
     return torch.from_numpy(array)
+
+
+_tensor = as_tensor
 
 
 def _is_parameter(tensor: Any) -> bool:
@@ -112,10 +115,10 @@ class Tensors(memory.Arrays):
         return np.asarray(_pinned.bytes[:size])
 
     def read_block(self, block: Any, out: np.ndarray) -> None:
-        _tensor(out).copy_(block.detach())
+        as_tensor(out).copy_(block.detach())
 
     def write_block(self, block: Any, data: np.ndarray) -> None:
-        block.detach().copy_(_tensor(data))
+        block.detach().copy_(as_tensor(data))
 
     def empty(self, dtype: np.dtype[Any], shape: tuple[int, ...], flags: dict[str, Any], target: Any) -> Any:
         device = _device(flags.get("device", "cpu")) if target is None or target.is_meta else target.device
@@ -265,7 +268,7 @@ class Optimizer(Adapter):
     def set(self, obj: Any, state: Any) -> None:
         moments = state.get("state", {})
         for entry in moments.values():
-            entry.update({name: _tensor(value) for name, value in entry.items() if isinstance(value, np.ndarray)})
+            entry.update({name: as_tensor(value) for name, value in entry.items() if isinstance(value, np.ndarray)})
         groups = list(obj.param_groups)
         obj.load_state_dict(state)
         for old, new, stored in zip(groups, list(obj.param_groups), state.get("param_groups", ()), strict=False):
