@@ -87,12 +87,12 @@ def crowd(start, location, size, kills):
     for me, process in enumerate(processes[:kills]):
         lines[me] = [process.stdout.readline() for _ in range(3 + 2 * me)]
         process.kill()
-        upkeep.clear_litter(pool)
+        upkeep.clear_orphans(pool)
     for me, process in enumerate(processes):
         lines[me] += process.stdout.readlines()
         assert process.wait() == (KILLED if me < kills else 0)
 
-    upkeep.clear_litter(pool)
+    upkeep.clear_orphans(pool)
     order, table = [member.name for member in pool.members()], pool.payoffs()
     assert len(set(order)) == len(order)
     assert table.games.max() == 1
@@ -105,7 +105,7 @@ def crowd(start, location, size, kills):
                 assert table.games[table.names[0].index(row), table.names[1].index(f"turn {turn}")] == 1
     assert rlstash.open(pool["contested"]).load("w")[0] == pool["contested"].meta["by"]
     assert upkeep.verify(pool) == []
-    assert upkeep.clear_litter(pool, dry_run=True) == []
+    assert upkeep.clear_orphans(pool, dry_run=True) == []
 
 
 def test_eight_processes_some_killed(start, folder):
@@ -133,10 +133,10 @@ def test_a_kill_during_add(pool, run, folder, last, landed):
     run(program, last, landed, status=KILLED)
     whole = last == "entry" and landed
     assert len(pool.members()) == whole
-    litter = upkeep.clear_litter(pool, dry_run=True)
+    litter = upkeep.clear_orphans(pool, dry_run=True)
     assert bool(litter) != whole
     assert all((folder / name).stat().st_size == size for name, size in litter)
-    assert upkeep.clear_litter(pool) == litter
+    assert upkeep.clear_orphans(pool) == litter
     assert len(list(folder.glob("packs/*"))) == 2 * whole
     assert rlstash.open(pool.add({"w": np.ones(9)}, name="a")).load("w").sum() == 9
 

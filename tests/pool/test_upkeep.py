@@ -36,7 +36,7 @@ def test_litter_is_cleared_under_an_add_in_flight(pool, folder, monkeypatch, mom
     def interrupted(source, target):
         if target.endswith(moment):
             monkeypatch.setattr(os, "link", link)
-            cleared.extend(upkeep.clear_litter(Pool(folder)))
+            cleared.extend(upkeep.clear_orphans(Pool(folder)))
         link(source, target)
 
     monkeypatch.setattr(os, "link", interrupted)
@@ -64,9 +64,9 @@ def test_only_litter_is_cleared(pool, folder, flip, monkeypatch):
 
     flip(merged)
     with pytest.raises(rlstash.CorruptCheckpoint):
-        upkeep.clear_litter(pool)
+        upkeep.clear_orphans(pool)
     merged.write_bytes(sound)
-    cleared = [name for name, _ in upkeep.clear_litter(pool)]
+    cleared = [name for name, _ in upkeep.clear_orphans(pool)]
     assert cleared == sorted([*old, f"results/{writer}-0-1", f"results/{writer}-1-2"])
     assert Pool(folder).payoffs().games.sum() == 2
     assert upkeep.verify(pool) == []

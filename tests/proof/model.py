@@ -120,7 +120,7 @@ def check_pool(path, facts):
         pool.record(["99", "learner"], [1, -1])
     grow_old(path)
     pool = rlstash.Pool(path)
-    upkeep.clear_litter(pool)
+    upkeep.clear_orphans(pool)
     assert int(pool.payoffs().games.sum()) == games + 1
     assert upkeep.verify(pool) == []
     assert not list(Path(path).glob("*/*.tmp"))
@@ -205,7 +205,7 @@ class User:
         self.pool.close()
 
     def clear_pool(self):
-        upkeep.clear_litter(self.pool)
+        upkeep.clear_orphans(self.pool)
 
     def do(self, call):
         """Make one call of a script, such as "save 3"."""

@@ -101,7 +101,7 @@ def gc(location: str, dry_run: bool, set_aside: bool, json: bool) -> None:
         else:
             from rlstash.pool import upkeep
 
-            litter = dict(upkeep.clear_litter(places.pool(location), dry_run=dry_run))
+            litter = dict(upkeep.clear_orphans(places.pool(location), dry_run=dry_run))
             done = collection.Collected(files=list(litter), sizes=list(litter.values()))
     steps = [each.number for each in done.manifests]
     if json:

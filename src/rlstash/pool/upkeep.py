@@ -1,4 +1,4 @@
-"""Looking after a pool, for the command line: `verify`, `clear_litter` and `ratings_over_time`."""
+"""Looking after a pool, for the command line: `verify`, `clear_orphans` and `ratings_over_time`."""
 
 import re
 import time
@@ -77,7 +77,7 @@ def verify(pool: Pool, progress: Callable[[int, int], None] = lambda done, total
     return sorted(dict.fromkeys(findings), key=lambda finding: finding.file)
 
 
-def clear_litter(pool: Pool, *, dry_run: bool = False) -> list[tuple[str, int]]:
+def clear_orphans(pool: Pool, *, dry_run: bool = False) -> list[tuple[str, int]]:
     """Delete what killed processes left, and return those files with their sizes. It is safe in a pool in use.
 
     A damaged entry or merged file raises `CorruptCheckpoint`, and then nothing is deleted.
