@@ -1,4 +1,4 @@
-"""Running a script in a real process."""
+"""Running a script in a real process. As in pytest's own, a StashWarning that the test does not expect is an error."""
 
 import os
 import re
@@ -9,25 +9,38 @@ import textwrap
 import time
 from pathlib import Path
 
-PRELUDE = "import os, signal, sys, time\nimport numpy as np\nimport rlstash\n"
+PRELUDE = """\
+import os, signal, sys, time, warnings
+import numpy as np
+import rlstash
+warnings.simplefilter("error", rlstash.StashWarning)
+"""
 
 
-def start(code, *args, **options):
-    command = [sys.executable, "-u", "-c", PRELUDE + textwrap.dedent(code), *map(str, args)]
+def start(code, *args, warns=None, **options):
+    """Start `code`. A StashWarning whose text matches the pattern `warns` is printed, and not raised."""
+    prelude = PRELUDE
+    if warns is not None:
+        prelude += f"warnings.filterwarnings('always', {f'.*(?:{warns})'!r}, rlstash.StashWarning)\n"
+    command = [sys.executable, "-u", "-c", prelude + textwrap.dedent(code), *map(str, args)]
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     return subprocess.Popen(command, text=True, env=environment, **pipes | options)
 
 
-def finish(process, code=0):
-    """Wait for the end, check the exit code, and return the lines printed."""
+def finish(process, code=0, warns=None):
+    """Wait for the end, check the exit code and the warnings, and return the lines printed."""
     out, err = process.communicate(timeout=120)
     assert process.returncode == code, err
+    # One that is raised in a thread, in a child or at exit leaves the exit code as it is.
+    assert not re.search(r"^rlstash\.errors\.\w+Warning: ", err or "", re.MULTILINE), err
+    if warns is not None:
+        assert re.search(f"Warning: .*(?:{warns})", err), f"No warning matches {warns!r}: {err}"
     return out.splitlines()
 
 
-def run(code, *args, exit=0):
-    return finish(start(code, *args), exit)
+def run(code, *args, exit=0, warns=None):
+    return finish(start(code, *args, warns=warns), exit, warns)
 
 
 def expect(process, line):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+import processes
 import rlstash
 from runs import state_at, write
 
@@ -62,6 +63,16 @@ def test_one_class_can_be_made_an_error_while_another_is_ignored(tmp_path):
 def test_a_warning_that_a_test_does_not_expect_fails_it(location):
     with pytest.raises(rlstash.StashWarning), rlstash.Run(location, config={"lr": 2}) as run:
         run.resume({"x": 1})
+
+
+def test_a_warning_in_a_tests_process_fails_it_unless_it_is_expected(location):
+    resume = "rlstash.Run(sys.argv[1], config={'lr': 2}).resume({'x': 1})"
+    for code in resume, f"import threading; threading.Thread(target=lambda: {resume}).start()":
+        with pytest.raises(AssertionError, match="StashWarning: The config differs"):
+            processes.run(code, location)
+    processes.run(resume, location, warns="config differs")
+    with pytest.raises(AssertionError, match="No warning matches"):
+        processes.run("", warns="config differs")
 
 
 def test_every_warning_goes_through_one_function():

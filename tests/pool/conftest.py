@@ -8,10 +8,11 @@ import pytest
 import rlstash
 
 PRELUDE = """
-import json, os, signal, sys, time
+import json, os, signal, sys, time, warnings
 import numpy as np
 import rlstash
 
+warnings.simplefilter("error", rlstash.StashWarning)
 LOCATION, *ARGS = sys.argv[1:]
 
 def die():
