@@ -1,3 +1,4 @@
+import os
 import sys
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import safetensors.numpy
 
 import rlstash
 from rlstash.readers import RunReader
+from rlstash.storage import atomic
 from runs import files, flip, place_of, state_at, write
 
 
@@ -110,3 +112,34 @@ def test_a_failure_leaves_every_file_as_it_was(cli, monkeypatch):
     ]:
         assert says in cli.error("export", *words.split())
     assert (files("."), Path("w.npz").read_bytes()) == (before, content)
+
+
+@pytest.mark.parametrize(
+    "command", ["export run out/w.safetensors", "export run out/w.npz", "report run -o out/r.html"]
+)
+def test_the_file_is_synced_before_it_is_named_and_its_folder_after(cli, monkeypatch, command):
+    def sync(descriptor):
+        synced = os.fstat(descriptor)
+        if synced.st_ino == os.stat("out").st_ino:
+            events.append(("folder", os.listdir("out")))
+        elif synced.st_ino in [each.stat().st_ino for each in Path("out").iterdir()]:
+            events.append(("file", synced.st_size, file.exists()))
+
+    write("run", [1])
+    os.mkdir("out")
+    file = Path(command.split()[-1])
+    events = []
+    monkeypatch.setattr(atomic, "sync_file", sync)
+    cli(*command.split())
+    assert events == [("file", file.stat().st_size, False), ("folder", [file.name])]
+
+
+def test_a_new_file_gets_the_usual_mode_and_a_replaced_one_keeps_its_own(cli):
+    write("run", [1])
+    file = Path("w.safetensors")
+    Path("usual").touch()
+    cli("export", "run", file)
+    assert file.stat().st_mode == Path("usual").stat().st_mode
+    file.chmod(0o440)
+    cli("export", "run", file)
+    assert file.stat().st_mode & 0o777 == 0o440

@@ -128,8 +128,8 @@ Checkpointer(sys.argv[1]).save_checkpoint(0, [bytes(1 << 20), Dies()])
 
 def test_each_file_is_synced_before_it_is_named_and_the_data_before_the_sentinel(tmp_path, monkeypatch):
     checkpointer, events, replace = Checkpointer(tmp_path), [], os.replace
-    monkeypatch.setattr("rlstash.compat._files.sync_file", lambda descriptor: events.append("file"))
-    monkeypatch.setattr("rlstash.compat._files.sync_folder", lambda path: events.append("folder"))
+    monkeypatch.setattr("rlstash.storage.atomic.sync_file", lambda descriptor: events.append("file"))
+    monkeypatch.setattr("rlstash.storage.atomic.sync_folder", lambda path: events.append("folder"))
     monkeypatch.setattr(os, "replace", lambda old, new: (events.append(os.path.basename(new)), replace(old, new)))
     checkpointer.save_checkpoint(0, 1)
     assert events == ["file", "ckpt.0", "folder", "file", "sentinel_checkpoint_complete.0", "folder"]

@@ -10,7 +10,7 @@ from functools import partial
 from unittest import mock
 
 from rlstash.pool import ledger
-from rlstash.storage import Folder, folder
+from rlstash.storage import Folder, atomic, folder
 from rlstash.store import pins, writer
 
 SOAK = bool(os.environ.get("RLSTASH_SOAK"))
@@ -118,7 +118,9 @@ def mounted(disk):
         for owner, name, value in [
             (folder, "os", disk),
             (folder, "open", disk.reader),
-            (folder, "sync_file", disk.fsync),
+            (atomic, "os", disk),
+            (atomic, "sync_file", disk.fsync),
+            (atomic, "time", _Clock()),
             (folder, "time", _Clock()),
             (Folder, "streams", 1),
             (pins, "os", disk),

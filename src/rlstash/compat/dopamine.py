@@ -6,7 +6,7 @@ import re
 from functools import partial
 from typing import Any
 
-from rlstash.compat import _files
+from rlstash.compat import _reading, _writing
 from rlstash.errors import CheckpointNotFound, UnsupportedState
 from rlstash.storage import Folder, Location, locate
 
@@ -63,7 +63,7 @@ class Checkpointer:
         self._frequency, self._duration, self._keep_every = checkpoint_frequency, checkpoint_duration, keep_every
         try:
             if isinstance(self._storage, Folder):
-                _files.make_folder(self._storage.url)
+                _writing.make_folder(self._storage.url)
         except OSError as error:
             raise ValueError(f"Unable to create checkpoint path: {base_directory}.") from error
 
@@ -71,18 +71,18 @@ class Checkpointer:
         """Save any picklable `data`, if the iteration is due. It is durable on return."""
         if iteration_number % self._frequency:
             return
-        _files.write(self._storage, f"{self._prefix}.{iteration_number}", partial(pickle.dump, data))
-        _files.write(self._storage, f"{self._sentinel}.{iteration_number}", lambda file: file.write(b"done"))
+        _writing.write(self._storage, f"{self._prefix}.{iteration_number}", partial(pickle.dump, data))
+        _writing.write(self._storage, f"{self._sentinel}.{iteration_number}", lambda file: file.write(b"done"))
         stale = iteration_number - self._frequency * self._duration
         if stale >= 0 and (self._keep_every is None or stale % (self._keep_every * self._frequency)):
             for prefix in (self._sentinel, self._prefix):  # in this order, no sentinel outlives its data
-                _files.remove(self._storage, f"{prefix}.{stale}")
+                _writing.remove(self._storage, f"{prefix}.{stale}")
 
     def load_checkpoint(self, iteration_number: int, *, trust: bool = False) -> Any:
         """Return the data that was saved at an iteration, or None if its file does not exist."""
         name = f"{self._prefix}.{iteration_number}"
         try:
-            data, unknown = _files.load(self._storage, name, trust or self._trust)
+            data, unknown = _reading.load(self._storage, name, trust or self._trust)
         except CheckpointNotFound:
             return None
         if unknown:

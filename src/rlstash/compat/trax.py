@@ -7,7 +7,7 @@ import time
 from functools import partial
 from typing import Any
 
-from rlstash.compat import _files
+from rlstash.compat import _reading, _writing
 from rlstash.errors import CheckpointNotFound, CorruptCheckpoint, DamageWarning, InexactWarning, UnsupportedFormat, warn
 from rlstash.foreign.numbered import TRAX_FILE
 from rlstash.storage import Location, locate
@@ -77,10 +77,10 @@ def save_opt_state(
     storage, older = locate(output_dir), get_policy_model_files(output_dir)
     name = get_policy_model_file_from_epoch("", epoch)
     content = (policy_and_value_opt_state, policy_and_value_state, total_opt_step, history)
-    _files.write(storage, name, partial(pickle.dump, content[:3] if history is _NO_HISTORY else content))
+    _writing.write(storage, name, partial(pickle.dump, content[:3] if history is _NO_HISTORY else content))
     for stale in map(os.path.basename, older[_OLDER_FILES_KEPT:]):
         if stale != name:
-            _files.remove(storage, stale)
+            _writing.remove(storage, stale)
 
 
 def maybe_restore_opt_state(
@@ -100,7 +100,7 @@ def maybe_restore_opt_state(
     default = () if history is _NO_HISTORY else (history,)
     for path in get_policy_model_files(output_dir):
         try:
-            content, unknown = _files.load(locate(output_dir), os.path.basename(path), trust)
+            content, unknown = _reading.load(locate(output_dir), os.path.basename(path), trust)
         except (CorruptCheckpoint, CheckpointNotFound) as error:
             warn(f"Unable to load model from: {path} with {error}", DamageWarning)
             continue

@@ -1,26 +1,27 @@
 """`report`: one HTML page that needs no script and makes no request."""
 
 import sys
-from contextlib import nullcontext
 
 from rlstash.cli import output, places
-from rlstash.cli.export import replacing
+from rlstash.commands.output_file import output_file
 
 
 def report(location: str, file: str) -> None:
-    with output.progress("Drawing"), nullcontext() if file == "-" else replacing(file) as path:
+    if file == "-":
+        sys.stdout.buffer.write(_draw(location).encode())
+        sys.stdout.flush()
+        return
+    with output_file(file) as path:  # first, so that a bad name is refused before the slow part
+        path.write_bytes(_draw(location).encode())
+    output.say(f"Wrote {file}.")
+
+
+def _draw(location: str) -> str:
+    with output.progress("Drawing"):
         if places.kind(location) == "pool":
             from rlstash.cli.report.pool import pool_page
 
-            page = pool_page(places.pool(location))
-        else:
-            from rlstash.cli.report.run import run_page
+            return pool_page(places.pool(location))
+        from rlstash.cli.report.run import run_page
 
-            page = run_page(location)
-        if path:
-            path.write_bytes(page.encode())
-    if path:
-        output.say(f"Wrote {file}.")
-    else:
-        sys.stdout.buffer.write(page.encode())
-        sys.stdout.flush()
+        return run_page(location)

@@ -1,0 +1,34 @@
+"""The file that `rlstash export` or `rlstash report` writes, in a folder or a bucket."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from rlstash.errors import StorageError
+from rlstash.storage import Folder, atomic, locate_file
+
+
+@contextmanager
+def output_file(file: str) -> Iterator[Path]:
+    """Yield a local path to write, which then takes the place of `file`, whole or not at all."""
+    storage, name = locate_file(file)
+    if isinstance(storage, Folder):
+        path = Path(os.path.realpath(os.path.join(storage.url, name)))
+        if (path.exists() and not path.is_file()) or not path.parent.is_dir():
+            raise StorageError(f"Cannot write {file!r}: give the name of an ordinary file in a folder that exists.")
+        try:
+            with atomic.replacing(str(path)) as temporary:
+                yield Path(temporary)
+        except OSError as error:
+            raise StorageError(f"Cannot write {file!r}: {error.strerror or error}.") from error
+        return
+    if not name or storage.exists(name):  # a bucket's files never change
+        raise StorageError(f"Cannot write {file!r}: it exists, and nothing in a bucket is replaced. Give a new name.")
+    with tempfile.TemporaryDirectory() as folder:
+        staged = Path(folder, "staged")
+        yield staged
+        storage.create(name, [np.memmap(staged, mode="r").data])
