@@ -183,14 +183,14 @@ def test_the_catalogue_spares_reads_and_is_only_a_copy(pool, folder, flip, monke
 
 
 def test_an_entry_that_loses_to_its_own_retry_is_added_once(pool, monkeypatch):
-    create = pool._storage.create
+    create = pool._core.storage.create
 
     def twice(name, parts):
         create(name, parts)
         if name.startswith("members/"):
             create(name, parts)
 
-    monkeypatch.setattr(pool._storage, "create", twice)
+    monkeypatch.setattr(pool._core.storage, "create", twice)
     member = pool.add(policy(5))
     assert pool.members() == [member]
     assert rlstash.open(member).load("w")[0] == 5

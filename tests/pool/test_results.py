@@ -50,10 +50,10 @@ def test_the_earliest_result_of_a_match_counts_everywhere(pool, folder):
         pool.record(("a", "b"), (1, -1), match_id=("round", np.int64(1)))
         late.record(("a", "b"), (-1, 1), match_id=("round", 1))
         late.record(("a", "b"), (-1, 1), match_id=("round", 1))
-        assert late._pfsp("a", 0, 10).tolist() == [1]
+        assert late._core.pfsp("a", 0, 10).tolist() == [1]
     pool.flush()
     assert cells(pool) == cells(late) == cells(Pool(folder)) == {("a", "b"): (1, 1, -1)}
-    assert late._pfsp("a", 0, 10).tolist() == [0]
+    assert late._core.pfsp("a", 0, 10).tolist() == [0]
     pool.record(("a", "b"), (1, -1), match_id=0)
     pool.record(("a", "b"), (1, -1), match_id="0")
     pool.record(("a", "b"), (1, -1), match_id=0)
@@ -122,19 +122,19 @@ def test_files_merge_and_keep_their_match_ids(pool, folder, monkeypatch):
 def test_a_listing_that_a_merge_cuts_across(pool, folder, monkeypatch, listed):
     for count in range(9):
         if count == 7:
-            old = pool._storage.list("results")
+            old = pool._core.storage.list("results")
         pool.record(("a", "b"), (1, -1))
         pool.flush()
-    mine = pool._storage.list("results")
+    mine = pool._core.storage.list("results")
     later = [name for name in mine if name.endswith("-9")]
     with Pool(folder) as other:  # so that no listing is empty
         other.record(("a", "b"), (1, -1))
-    (others,) = set(pool._storage.list("results")).difference(mine)
+    (others,) = set(pool._core.storage.list("results")).difference(mine)
     reader = Pool(folder)
     reader.members()
     stale = {"the old files": [old, old], "neither": [[]], "only later files": [later, later]}[listed]
-    real = reader._storage.list
-    monkeypatch.setattr(reader._storage, "list", lambda name: [*stale.pop(), others] if stale else real(name))
+    real = reader._core.storage.list
+    monkeypatch.setattr(reader._core.storage, "list", lambda name: [*stale.pop(), others] if stale else real(name))
     assert reader.payoffs().games.sum() == 10
 
 
@@ -142,7 +142,7 @@ def test_a_listing_that_a_merge_cuts_across(pool, folder, monkeypatch, listed):
 def test_a_background_failure_is_raised_and_loses_nothing(pool, folder, monkeypatch, landed):
     pool.record(("a", "b"), (1, -1))
     pool.flush()
-    create = pool._storage.create
+    create = pool._core.storage.create
 
     def full(name, parts):
         if landed:
@@ -150,9 +150,9 @@ def test_a_background_failure_is_raised_and_loses_nothing(pool, folder, monkeypa
         raise rlstash.StorageError("No space left")
 
     with monkeypatch.context() as patch:
-        patch.setattr(pool._storage, "create", full)
+        patch.setattr(pool._core.storage, "create", full)
         pool.record(("a", "b"), (1, -1))
-        eventually(lambda: pool._ledger.outbox.failure)
+        eventually(lambda: pool._core.ledger.outbox.failure)
     with pytest.raises(rlstash.StorageError, match="No space left"):
         pool.record(("refused", "b"), (1, -1))
     pool.record(("a", "b"), (1, -1))
@@ -164,7 +164,7 @@ def test_a_failed_delete_fails_nothing(pool, folder, monkeypatch):
     def refuse(name):
         raise rlstash.StorageError("Busy")
 
-    monkeypatch.setattr(pool._storage, "delete", refuse)
+    monkeypatch.setattr(pool._core.storage, "delete", refuse)
     for _ in range(9):
         pool.record(("a", "b"), (1, -1))
         pool.flush()
@@ -211,7 +211,7 @@ def test_three_writers_agree_with_a_model(tmp_path_factory, steps):
         if then == "flush":
             pools[who].flush()
         elif then == "sample":
-            pools[who]._refresh()
+            pools[who]._core.refresh()
             pools[who].sample("pfsp", against="a", window=5)
     for pool in pools:
         pool.close()
@@ -229,4 +229,8 @@ def test_three_writers_agree_with_a_model(tmp_path_factory, steps):
     for pool in pools:  # to the bit
         assert cells(pool) == cells(fresh)
         assert pool.ratings() == fresh.ratings()
-        assert pool._pfsp("a", 0, 5).tolist() == fresh._pfsp("a", 0, 5).tolist() == pytest.approx(np.cumsum(weights))
+        assert (
+            pool._core.pfsp("a", 0, 5).tolist()
+            == fresh._core.pfsp("a", 0, 5).tolist()
+            == pytest.approx(np.cumsum(weights))
+        )

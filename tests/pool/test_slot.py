@@ -207,7 +207,7 @@ def test_the_cache_stays_within_its_bound(folder, kind):
         if member is members[-20]:
             tracemalloc.start()
         slot.load(member)
-        assert sum(size for _, size in pool._cache.items.values()) <= 10_000_000
+        assert sum(size for _, size in pool._core.cache.items.values()) <= 10_000_000
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert held < 10_500_000
@@ -225,7 +225,7 @@ def test_a_member_larger_than_the_cache(folder, nets):
     slot = pool.slot(net(9))
     for member in [*nets, *nets]:
         assert_holds(slot.load(member.name), nets[member])
-    assert not pool._cache.items
+    assert not pool._core.cache.items
 
 
 class Agent:

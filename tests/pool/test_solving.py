@@ -185,7 +185,7 @@ def test_ratings_of_three_players_and_of_strangers(pool):
 
 def test_a_league_of_ten_thousand(pool, folder):
     """Each member beats its predecessors by 5 Elo a generation. A dense table would take gigabytes."""
-    size, storage = 79 * roster.PAGE, pool._storage
+    size, storage = 79 * roster.PAGE, pool._core.storage
     entries = [roster.Added(b"m%d" % i, 0, None, (None, []), f"{i:024x}", "", 0) for i in range(size)]
     for page in range(79):
         storage.create(roster.page_file(page), [store.encode(entries[page * roster.PAGE :][: roster.PAGE])])
@@ -199,7 +199,7 @@ def test_a_league_of_ten_thousand(pool, folder):
 
     league = Pool(folder)
     assert np.diff(list(league.ratings().values())) == pytest.approx(5, abs=0.02)
-    assert league._pfsp("m20", 0, 1000)[0] == pytest.approx(((1 - leads[20]) / 2) ** 2)
+    assert league._core.pfsp("m20", 0, 1000)[0] == pytest.approx(((1 - leads[20]) / 2) ** 2)
     with pytest.raises(ValueError, match="unplayed"):
         league.nash()
 

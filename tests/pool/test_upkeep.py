@@ -49,7 +49,7 @@ def test_litter_is_cleared_under_an_add_in_flight(pool, folder, monkeypatch, mom
 def test_only_litter_is_cleared(pool, folder, flip, monkeypatch):
     pool.add({"w": np.ones(9)})
     with monkeypatch.context() as patch:
-        patch.setattr(pool._storage, "delete", lambda name: None)
+        patch.setattr(pool._core.storage, "delete", lambda name: None)
         for _ in range(2):
             pool.record(("a", "b"), (1, -1))
             pool.flush()

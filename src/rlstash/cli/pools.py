@@ -7,7 +7,9 @@ import numpy as np
 
 from rlstash.cli import output
 from rlstash.pool import Pool, nxdo
-from rlstash.pool.payoffs import Payoffs
+from rlstash.pool.member import entry_of
+from rlstash.pool.payoffs import Payoffs, cells_of
+from rlstash.pool.pool import core_of
 from rlstash.storage import locate_file
 
 _GRID = 30  # names along an axis, beyond which a table is printed as a list of match-ups
@@ -17,12 +19,12 @@ _OVERVIEW = 50  # rows
 
 def standings(pool: Pool) -> list[dict[str, Any]]:
     """Return each name's rating and number of games, highest first."""
-    rated, results = pool.ratings(), pool._ledger.results
+    rated, results = pool.ratings(), core_of(pool).ledger.results
     cells = results.cells(mirrored=False)
     seats = np.sort(cells.seats, axis=1)
     counted = cells.games[:, None] * (np.diff(seats, axis=1, prepend=-1) != 0)  # a game against itself is one game
     totals = np.bincount(seats.ravel(), counted.ravel(), len(results.names))
-    games, added = dict(zip(results.names, map(int, totals), strict=True)), pool._roster.added
+    games, added = dict(zip(results.names, map(int, totals), strict=True)), core_of(pool).roster.added
     rows = [
         {"name": name, "rating": rated[name], "games": games.get(name, 0), "member": name in added} for name in rated
     ]
@@ -30,8 +32,8 @@ def standings(pool: Pool) -> list[dict[str, Any]]:
 
 
 def summary(pool: Pool) -> str:
-    games = sum(pool._ledger.results.games)
-    return f"{output.count(len(pool._roster.names), 'member')}, {output.count(games, 'game')}"
+    games = sum(core_of(pool).ledger.results.games)
+    return f"{output.count(len(core_of(pool).roster.names), 'member')}, {output.count(games, 'game')}"
 
 
 def mixtures(pool: Pool) -> tuple[list[dict[str, float]] | None, str | None]:
@@ -49,7 +51,7 @@ def overview(pool: Pool, json: bool) -> None:
         ratings = {row["name"]: row["rating"] for row in rated}
         found = {"members": _members(pool), "ratings": ratings, "payoffs": _payoffs(table)}
         return output.as_json(found | {"nash": mixture, "why_no_nash": why_not})
-    output.say(f"{pool._storage.url}: {summary(pool)}")
+    output.say(f"{core_of(pool).storage.url}: {summary(pool)}")
     if not rated:
         return
     output.say()
@@ -57,7 +59,7 @@ def overview(pool: Pool, json: bool) -> None:
     if len(rated) > _OVERVIEW:
         output.say(f"{len(rated) - _OVERVIEW:,} more: see `rlstash pool ratings` and `rlstash pool members`.")
     output.say()
-    if (played := len(table._cells.games)) <= _OVERVIEW or _is_grid(table):
+    if (played := len(cells_of(table).games)) <= _OVERVIEW or _is_grid(table):
         _print_payoffs(table)
     else:
         output.say(f"{played:,} match-ups were played: see `rlstash pool payoffs` or `rlstash report`.")
@@ -102,13 +104,19 @@ def import_table(table: str, location: str, policies: str | None) -> None:
 
 def _members(pool: Pool) -> list[dict[str, Any]]:
     return [
-        {"name": each.name, "player": each.player, "parent": each.parent, "time": each._entry.time, "meta": each.meta}
+        {
+            "name": each.name,
+            "player": each.player,
+            "parent": each.parent,
+            "time": entry_of(each).time,
+            "meta": each.meta,
+        }
         for each in pool.members()
     ]
 
 
 def _played(table: Payoffs) -> list[dict[str, Any]]:
-    axes, cells = table.names, table._cells
+    axes, cells = table.names, cells_of(table)
     means = cells.totals / cells.games[:, None]
     return [
         {"names": [axis[at] for axis, at in zip(axes, seats, strict=True)], "mean": mean, "games": games}
@@ -137,7 +145,7 @@ def _print_standings(pool: Pool, rows: list[dict[str, Any]]) -> None:
 
 def _print_payoffs(table: Payoffs) -> None:
     axes = table.names
-    if not len(table._cells.games):
+    if not len(cells_of(table).games):
         output.say("No games yet.")
     elif _is_grid(table):
         mean = table.mean

@@ -7,7 +7,13 @@ import uuid
 from collections.abc import Mapping, Set
 from typing import Any
 
+import numpy as np
+
+from rlstash.arguments import whole_number
 from rlstash.pool.member import Member
+
+MOST_PLAYERS = 1024
+MOST_GAMES = 1 << 40  # in one result, so that sums of them stay exact
 
 
 def name(value: Any) -> str:
@@ -20,38 +26,55 @@ def name(value: Any) -> str:
     return str.__str__(value)
 
 
-def integer(value: Any, what: str, least: int, most: int = 1 << 40) -> int:
+def as_int(value: Any) -> Any:
+    """Convert for `whole_number`: a pool takes whatever can index a list, such as a bool for whose turn it is."""
     try:
-        number = operator.index(value)
+        return operator.index(value)
     except TypeError:
-        raise TypeError(f"{what} must be an int, not {value!r}.") from None
-    if not least <= number <= most:
-        raise ValueError(f"{what} must be between {least} and {most}, not {number}.")
-    return number
+        return value
 
 
-def size(value: Any, what: str) -> int:
-    return integer(int(value) if isinstance(value, float) and value.is_integer() else value, what, 0, 1 << 62)
+def games(value: Any) -> int:
+    return whole_number("games", as_int(value), 1, MOST_GAMES)
+
+
+def cache_bytes(value: Any) -> int:
+    if isinstance(value, float) and value.is_integer():  # such as 2e9
+        value = int(value)
+    return whole_number("cache_bytes", as_int(value))
+
+
+def rng(value: Any) -> Any:
+    """Return something with a `random()` method."""
+    if value is None:
+        return np.random
+    if isinstance(value, int | np.integer):
+        return np.random.default_rng(value)
+    if not hasattr(value, "random"):
+        raise TypeError(f"rng must be a NumPy generator, a random.Random or a seed, not {value!r}.")
+    return value
 
 
 def result(names: Any, payoffs: Any) -> tuple[tuple[str, ...], tuple[float, ...]]:
-    seated, paid = tuple(map(name, _per_player(names, "names"))), _per_player(payoffs, "payoffs")
-    if len(seated) < 2 or len(seated) != len(paid):
+    """Return a result's names and payoffs, one of each per player."""
+    names = tuple(map(name, _per_player(names, "names")))
+    payoffs = _per_player(payoffs, "payoffs")
+    if len(names) < 2 or len(names) != len(payoffs):
         raise ValueError(
-            f"A result has one name and one payoff for each of two or more players, but this has {len(seated)} names "
-            f"and {len(paid)} payoffs: {seated!r} and {paid!r}."
+            f"A result has one name and one payoff for each of two or more players, but this has {len(names)} names "
+            f"and {len(payoffs)} payoffs: {names!r} and {payoffs!r}."
         )
     try:
-        finite = all(map(math.isfinite, paid))
+        finite = all(map(math.isfinite, payoffs))
     except (TypeError, OverflowError):
-        raise TypeError(f"The payoffs of {seated!r} must be real numbers, not {paid!r}.") from None
+        raise TypeError(f"The payoffs of {names!r} must be real numbers, not {payoffs!r}.") from None
     if not finite:
-        raise ValueError(f"The payoffs of {seated!r} must be finite (no NaN or infinity), not {paid!r}.")
-    return seated, tuple(map(float, paid))
+        raise ValueError(f"The payoffs of {names!r} must be finite (no NaN or infinity), not {payoffs!r}.")
+    return names, tuple(map(float, payoffs))
 
 
 def _per_player(values: Any, what: str) -> tuple[Any, ...]:
-    if type(values) in (tuple, list):
+    if type(values) in (tuple, list):  # the common case, without the slower checks below
         return tuple(values)
     if not isinstance(values, str | bytes | Mapping | Set):
         try:

@@ -1,62 +1,41 @@
 """A frozen policy: a small handle, which is a source."""
 
-from collections.abc import Mapping
-from functools import partial
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
-import xxhash
+from typing import Any
 
 from rlstash import tree
 from rlstash.checkpoint import Checkpoint, checkpoint_of
 from rlstash.errors import UnsupportedState
 from rlstash.members.roster import Added, to_text
+from rlstash.pool.core import PoolCore
 from rlstash.readers.member import MemberReader, load_inline
 from rlstash.threads import lazy
-from rlstash.tree.packed import pack
-
-if TYPE_CHECKING:
-    from rlstash.pool.pool import Pool
-
-
-def digest(data: Any, above: tuple[int, ...] = ()) -> bytes:
-    """Hash plain data, whatever the kinds and the order of its mappings."""
-    inner = partial(digest, above=(*above, id(data)))
-    if id(data) in above:
-        parts = [b"cycle %d" % above.index(id(data))]
-    elif isinstance(data, Mapping):
-        parts = [b"map", *sorted(inner(key) + inner(value) for key, value in data.items())]
-    elif isinstance(data, set | frozenset):
-        parts = [b"set", *sorted(map(inner, data))]
-    elif isinstance(data, np.ndarray) and not data.dtype.hasobject:
-        parts = [repr((data.dtype, data.shape)).encode(), xxhash.xxh3_128_digest(data.tobytes())]
-    elif isinstance(data, list | tuple):
-        parts = [b"list", *map(inner, data)]
-    elif type(data) in (str, float, bool, type(None)) or (type(data) is int and data.bit_length() < 64):
-        parts = [ascii(data).encode()]
-    else:
-        parts = [pack(data)]
-    return xxhash.xxh3_128_digest(b"\0".join(parts))
 
 
 class Member:
-    """A frozen policy in a pool. It is a source, and pickles as a small handle."""
+    """A frozen policy in a pool. It is a source, and pickles as a small handle.
 
-    def __init__(self, pool: "Pool", entry: Added) -> None:
-        self._pool, self._entry = pool, entry
+    Example:
+        member = pool.add(policy, name="gen-3", parent="gen-2")
+        rlstash.load_weights(opponent, member)
+    """
+
+    def __init__(self, core: PoolCore, entry: Added) -> None:
+        self._core = core
+        self._entry = entry
         self.name = to_text(entry.name)
         self.player = entry.player
         self.parent = None if entry.parent is None else to_text(entry.parent)
 
     @lazy
     def meta(self) -> dict[str, Any]:
+        """The plain data that was given to `Pool.add`."""
         return load_inline(self._entry.meta)
 
     def __rlstash_source__(self) -> Checkpoint:
         return checkpoint_of(member_reader(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Member, (self._pool, self._entry)
+        return Member, (self._core, self._entry)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Member) and self._entry.key == other._entry.key
@@ -68,8 +47,17 @@ class Member:
         return f"Member({self.name!r}, player={self.player})"
 
 
+def member_named(core: PoolCore, name: str) -> Member:
+    """Return a member. For a name that is new to this process, it looks in storage."""
+    return Member(core, core.roster.find(name))
+
+
+def entry_of(member: Member) -> Added:
+    return member._entry
+
+
 def member_reader(member: Member, keep: bool = True) -> MemberReader:
-    return MemberReader(member._pool._storage, member._entry, member._pool._cache, keep)
+    return MemberReader(member._core, member._entry, keep)
 
 
 def _refuse(*_: object) -> None:

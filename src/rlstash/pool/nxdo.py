@@ -10,7 +10,7 @@ import numpy as np
 
 from rlstash.errors import CheckpointNotFound, UnsupportedFormat, warn
 from rlstash.pool import arguments
-from rlstash.pool.pool import Pool
+from rlstash.pool.pool import Pool, core_of
 from rlstash.pool.results import Floats, Ints
 from rlstash.storage import Location, Storage, locate, locate_file
 
@@ -48,9 +48,12 @@ def import_table(
     storage, name = locate_file(table)
     axes, metadata, payoffs, games = _read(storage, name)
     files = _find_policies(storage if policies is None else locate(policies), metadata)
-    pool._refresh()
-    if pool._ledger.players() not in (0, len(axes)):
-        raise ValueError(f"The table has {len(axes)} players, but the games in {pool!r} have {pool._ledger.players()}.")
+    core_of(pool).refresh()
+    players = core_of(pool).ledger.players()
+    if players not in (0, len(axes)):
+        raise ValueError(
+            f"The table has {len(axes)} players, but the games in {pool!r} have {players}."
+        )
 
     # A pool's member belongs to one player, except that a single population serves all seats.
     members: dict[str, tuple[str, int]] = {}
@@ -60,7 +63,7 @@ def import_table(
         members.update((name, (strategy, player)) for name, strategy in zip(seats[-1], axis, strict=True))
     seats *= len(axes) // len(seats)
 
-    before = len(pool._roster.names)
+    before = len(core_of(pool).roster.names)
     for done, (name, (strategy, player)) in enumerate(members.items(), 1):
         pool.add(files.get(strategy, {}), name=name, player=player, meta=metadata[strategy])
         progress(done, len(members))
@@ -71,17 +74,18 @@ def import_table(
         names = tuple(seat[position] for seat, position in zip(seats, cell, strict=True))
         new += _top_up(pool, names, np.moveaxis(payoffs, 0, -1)[cell], int(counts[cell]))
     pool.flush()
-    return Imported(len(pool._roster.names) - before, new)
+    return Imported(len(core_of(pool).roster.names) - before, new)
 
 
 def _top_up(pool: Pool, names: tuple[str, ...], means: Floats, games: int) -> int:
     """Record what a cell has gained since it was last imported. Each import's id holds the count that it began at."""
-    results, have, totals = pool._ledger.results, 0, np.zeros(len(names))
+    results, have, totals = core_of(pool).ledger.results, 0, np.zeros(len(names))
     while (row := results.matches.get(match_id := f"nxdo:{names!a}:{have}".encode())) is not None:
         have += results.games[row]
         totals += np.array(results.payoffs[row * len(names) : (row + 1) * len(names)]) * results.games[row]
     if games > have:
-        pool._record(names, (means * games - totals) / (games - have) if have else means, games - have, False, match_id)
+        new = (means * games - totals) / (games - have) if have else means
+        core_of(pool).record(*arguments.result(names, new), games - have, False, match_id)
     return max(0, games - have)
 
 

@@ -81,6 +81,20 @@ class Results:
         """The order of results, on which all processes agree."""
         return self.times[row], self.writers[row]
 
+    def seats_in(self, row: int) -> "array[int]":
+        """Return the numbers of the names in a row, seat by seat."""
+        start = row * self.players
+        return self.seats[start : start + self.players]
+
+    def payoff_of(self, number: int, row: int) -> float:
+        """Return a name's payoff in a row: the mean, if it had several seats."""
+        start = row * self.players
+        seats = self.seats[start : start + self.players]
+        if seats.count(number) == 1:
+            return self.payoffs[start + seats.index(number)]
+        own = [self.payoffs[start + seat] for seat in range(self.players) if seats[seat] == number]
+        return sum(own) / len(own)
+
     def append(self, writer: int, result: Result) -> None:
         self.players = len(result.names)
         if result.match_id is not None:

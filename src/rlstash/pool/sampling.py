@@ -1,83 +1,71 @@
-"""Prioritised fictitious self-play: weights that follow the results at a small cost per result."""
+"""Drawing one of a player's members by a rule."""
 
-import bisect
 import math
-from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
-from rlstash.pool.results import Floats, Results
+from rlstash.pool import arguments
+from rlstash.pool.core import NoMembers, PoolCore
+from rlstash.pool.results import Floats
+from rlstash.storage import Folder
 
-_UNPLAYED = 0.5
+Rule = str | Mapping[Any, float]
 
-
-class _Recent:
-    """The newest results with one opponent: the fewest that hold `window` games."""
-
-    def __init__(self) -> None:
-        self.rows, self.totals, self.games = array("q"), array("d"), 0
-
-    def add(self, results: Results, row: int, payoff: float) -> None:
-        rows, games = self.rows, results.games[row]
-        late = rows and results.times[row] <= results.times[rows[-1]]
-        at = bisect.bisect(rows, results.moment(row), key=results.moment) if late else len(rows)
-        rows.insert(at, row)
-        self.totals.insert(at, payoff * games)
-        self.games += games
-
-    def chance(self, results: Results, window: int) -> float:
-        old = 0
-        while self.games - (oldest := results.games[self.rows[old]]) >= window:
-            self.games, old = self.games - oldest, old + 1
-        del self.rows[:old], self.totals[:old]
-        # Summed anew, since a running sum would drift, and differently in each process.
-        total = math.fsum(self.totals) - max(0, self.games - window) * self.totals[0] / oldest
-        return min(1.0, max(0.0, (total / min(self.games, window) + 1) / 2))
+_NAMED_RULES = ("uniform", "latest", "nash", "pfsp")
 
 
-class Priorities:
-    """The weights of a growing list of members as opponents for one name."""
+def check_rule(rule: Any, against: object) -> None:
+    known = rule in _NAMED_RULES if isinstance(rule, str) else isinstance(rule, Mapping)
+    if not known:
+        raise ValueError(f"rule must be 'uniform', 'latest', 'nash', 'pfsp' or weights by name, not {rule!r}.")
+    if rule == "pfsp" and against is None:
+        raise ValueError("The rule 'pfsp' needs against=, the name under which the learner's games are recorded.")
 
-    def __init__(self, results: Results, against: str, window: int) -> None:
-        self.results, self.against, self.window, self.revoked = results, against, window, results.revoked
-        self.recent: dict[str, _Recent] = {}
-        self.positions: dict[str, int] = {}
-        self.weights = self.sums = np.zeros(0)
-        self.done = 0
 
-    def cumulative(self, members: Sequence[str]) -> Floats:
-        changed = self._take_results()
-        if (known := len(self.positions)) < len(members):
-            self.positions.update(zip(members[known:], range(known, len(members)), strict=True))
-            self.weights = np.append(self.weights, np.full(len(members) - known, (1 - _UNPLAYED) ** 2))
-            changed.update(name for name in members[known:] if name in self.recent)
-        for name in changed:
-            chance = self.recent[name].chance(self.results, self.window)
-            if name in self.positions:
-                self.weights[self.positions[name]] = (1 - chance) ** 2
-        if changed or len(self.sums) < len(self.weights):
-            self.sums = self.weights.cumsum()
-        return self.sums
+def draw(core: PoolCore, rule: Rule, player: int, against: object, window: int, rng: Any) -> str:
+    """Return a member's name. Every rule but "latest" takes exactly one number from `rng`."""
+    names = _fresh_names(core, rule, player)
+    if rule == "latest":
+        return names[-1]
+    if rule == "uniform":
+        return _uniformly(names, rng)
+    if rule == "pfsp":
+        sums = core.pfsp(arguments.name(against), player, window)
+    elif isinstance(rule, str):
+        sums = np.cumsum(list(core.nash()[player].values()))
+    else:
+        names, sums = _given_weights(core, rule, player)
+    total = sums[-1]
+    if not total:  # the learner always beats every member
+        return _uniformly(names, rng)
+    return names[int(sums.searchsorted(rng.random() * total, "right"))]
 
-    def _take_results(self) -> set[str]:
-        results, players, changed = self.results, self.results.players, set()
-        me = results.numbers.get(self.against, -1)
-        for row in results.rows_with(me, self.done):
-            if not results.games[row]:
-                continue
-            start = row * players
-            others = results.seats[start : start + players]
-            if others.count(me) == 1:
-                payoff = results.payoffs[start + others.index(me)]
-            else:
-                payoff = sum(results.payoffs[start + i] for i in range(players) if others[i] == me) / others.count(me)
-            others.remove(me)
-            for other in set(others):
-                name = results.names[other]
-                if name not in self.recent:
-                    self.recent[name] = _Recent()
-                self.recent[name].add(results, row, payoff)
-                changed.add(name)
-        self.done = len(results)
-        return changed
+
+def _fresh_names(core: PoolCore, rule: Rule, player: int) -> list[str]:
+    """Return a player's members, after reading as much as the rule needs."""
+    core.refresh_if_stale(results=rule in ("nash", "pfsp"))
+    look_now = rule == "latest" and isinstance(core.storage, Folder)  # where a look costs little
+    if look_now or player not in core.roster.by_player:
+        core.roster.refresh()
+    names = core.roster.by_player.get(player)
+    if not names:
+        raise NoMembers(f"Cannot sample: {core!r} is empty for player {player}, with no members. Add one first.")
+    return names
+
+
+def _uniformly(names: list[str], rng: Any) -> str:
+    return names[int(rng.random() * len(names))]
+
+
+def _given_weights(core: PoolCore, rule: Mapping[Any, float], player: int) -> tuple[list[str], Floats]:
+    """Return the names, and the running sums of their weights."""
+    names = list(map(arguments.name, rule))
+    weights = np.array(list(rule.values()), np.float64)
+    for name in names:
+        if not core.roster.has(name) or core.roster.added[name].player != player:
+            raise NoMembers(f"{core!r} has no member named {name!r} for player {player}. Check rule and player=.")
+    if weights.ndim != 1 or not (weights >= 0).all() or not 0 < weights.sum() < math.inf:
+        raise ValueError(f"Weights must be finite numbers, none negative and not all 0, but are {dict(rule)!r}.")
+    return names, (weights / weights.sum()).cumsum()

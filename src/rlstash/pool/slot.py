@@ -1,44 +1,24 @@
-"""Policies into the pool, and members back into a live model."""
+"""Swapping members into a live model."""
 
 import operator
 import sys
 from collections.abc import Mapping
 from functools import partial
 from types import FunctionType, MethodType, NoneType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import xxhash
 
 from rlstash import sources, tree, weights
 from rlstash.checkpoint import checkpoint_of
 from rlstash.errors import StateMismatch, about
-from rlstash.pool.member import Member, member_reader
-from rlstash.readers import MemberReader, MemoryReader, Reader, TreeReader
-
-if TYPE_CHECKING:
-    from rlstash.pool.pool import Pool
-
-
-def freeze(policy: Any, part: str | None, rename: Any) -> tuple[Any, dict[str, Any]]:
-    """Return the state tree that a member made from `policy` stores, and its config."""
-    if not sources.is_source(policy):
-        _check_has_state(policy)
-        if rename is not None:
-            return weights.read(MemoryReader(policy, "the policy"), part, rename), {}
-        return policy if part is None else MemoryReader(policy, "the policy").load(part), {}
-    source = sources.reader(policy)
-    if rename is None and isinstance(source, MemberReader):
-        return source.load(part), source.config()
-    if rename is None and source.format() == "rlstash":  # a table or an agent is more than named weights
-        arrays = [entry.blob is not None for entry in source.outline(part) if entry.kind != "code"]
-        if part or not any(arrays):
-            data = source.load(part)
-            if not any(arrays) or not all(arrays) or _is_table(data):
-                return data, source.config()
-    return weights.read(source, part, rename), source.config()
+from rlstash.pool import arguments
+from rlstash.pool.core import PoolCore
+from rlstash.pool.member import Member, entry_of, member_named, member_reader
+from rlstash.readers import MemoryReader, Reader, TreeReader
 
 
-def _check_has_state(policy: Any) -> None:
+def check_has_state(policy: Any) -> None:
     stateless = (NoneType, int, float, bytes, type, FunctionType, MethodType, partial, Slot)
     if isinstance(policy, stateless) or hasattr(policy, "__rlstash_reference__"):
         raise TypeError(
@@ -50,21 +30,22 @@ def _check_has_state(policy: Any) -> None:
 class Slot:
     """A model that only plays, and the member that is in it."""
 
-    def __init__(self, pool: "Pool", target: Any) -> None:
+    def __init__(self, core: PoolCore, target: Any) -> None:
         if sources.is_source(target):
             raise TypeError(f"A slot's target is a live model to load members into, not {target!r}.")
-        _check_has_state(target)
+        check_has_state(target)
         torch = sys.modules.get("torch")
         self.member: Member | None = None
-        self._pool, self._target = pool, target
+        self._core = core
+        self._target = target
         self._is_module = torch is not None and isinstance(target, torch.nn.Module)
-        self._is_table = _is_table(target)
+        self._is_table = is_table(target)
         self._tensors: _Tensors | None = None
 
     def load(self, member: Member | str) -> Any:
         """Put a member into the target, and return the target; or its successor, where it is immutable, as in JAX."""
         if not isinstance(member, Member):
-            member = self._pool[member]
+            member = member_named(self._core, arguments.name(member))
         if self._tensors is not None and not self._tensors.in_place():
             self.member = self._tensors = None
         if member != self.member:
@@ -74,8 +55,8 @@ class Slot:
 
     def _load_module(self, member: Member) -> None:
         """`load_weights` settles names and types once. What it leaves in the module is cached, for a plain copy."""
-        cache, tensors = self._pool._cache, self._tensors
-        if tensors is not None and (cached := cache.get((member._entry.key, tensors.layout))):
+        cache, tensors = self._core.cache, self._tensors
+        if tensors is not None and (cached := cache.get((entry_of(member).key, tensors.layout))):
             tensors.copy(tensors.views, cached)
             return
         weights.load_weights(
@@ -85,7 +66,7 @@ class Slot:
             tensors = self._tensors = _Tensors(self._target)
         if tensors.views and tensors.size <= cache.limit:
             copies = [view.to("cpu", copy=True) for view in tensors.views]
-            cache.put((member._entry.key, tensors.layout), copies, tensors.size)
+            cache.put((entry_of(member).key, tensors.layout), copies, tensors.size)
 
     def _load_other(self, member: Member) -> None:
         source, target = member_reader(member), self._target
@@ -129,7 +110,7 @@ def _only_arrays(source: Reader) -> bool:
     return all(entry.blob is not None for entry in source.outline())
 
 
-def _is_table(value: Any) -> bool:
+def is_table(value: Any) -> bool:
     return isinstance(value, dict) and not (_has_arrays(value) and all(isinstance(key, str) for key in value))
 
 

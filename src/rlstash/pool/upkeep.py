@@ -14,7 +14,7 @@ from rlstash.members import roster
 from rlstash.members.policies import policy_file, read_policy
 from rlstash.members.roster import to_text
 from rlstash.pool import ledger
-from rlstash.pool.pool import Pool
+from rlstash.pool.pool import Pool, core_of
 from rlstash.pool.ratings import ratings
 from rlstash.store.reading import chunks_of, fetch
 
@@ -31,7 +31,7 @@ class Finding(NamedTuple):
 
 def verify(pool: Pool, progress: Callable[[int, int], None] = lambda done, total: None) -> list[Finding]:
     """Reread every byte and return the damage. It writes nothing. `progress` hears of members done, and in all."""
-    storage, findings = pool._storage, []
+    storage, findings = core_of(pool).storage, []
 
     def check(file: str, read: Callable[[], object], member: str | None = None) -> None:
         try:
@@ -82,7 +82,7 @@ def clear_orphans(pool: Pool, *, dry_run: bool = False) -> list[tuple[str, int]]
 
     A damaged entry or merged file raises `CorruptCheckpoint`, and then nothing is deleted.
     """
-    storage, log = pool._storage, pool._roster
+    storage, log = core_of(pool).storage, core_of(pool).roster
     results = ledger.list_files(storage)
     merged = results.difference(kept := ledger.uncovered(results))
     writers = {file.writer for file in merged}
@@ -124,9 +124,9 @@ def clear_orphans(pool: Pool, *, dry_run: bool = False) -> list[tuple[str, int]]
 
 def ratings_over_time(pool: Pool, points: int = 20) -> list[tuple[float, dict[str, float]]]:
     """Return (seconds since 1970, the ratings of those who had played by then), at even steps through the results."""
-    pool._refresh()
-    with pool._ledger.lock:
-        results, members = pool._ledger.results, pool._roster.names[:]
+    core_of(pool).refresh()
+    with core_of(pool).ledger.lock:
+        results, members = core_of(pool).ledger.results, core_of(pool).roster.names[:]
         times = np.sort(np.array(results.times))
         stops = np.unique(times[-(-np.arange(1, points + 1) * len(times) // points) - 1]) if len(times) else times
         return [(stop / 1e9, ratings(results, members, until=stop)) for stop in stops.tolist()]

@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 
 from rlstash import store, tree
-from rlstash.members.cache import Cache
+from rlstash.members.cache import CachedStorage
 from rlstash.members.policies import Policy, read_policy
 from rlstash.members.roster import Added, Inline, Roster, to_text
 from rlstash.readers.base import TreeReader
@@ -16,21 +16,20 @@ from rlstash.threads import lazy
 
 
 class MemberReader(TreeReader):
-    """It takes what it can from a pool's `cache`. Unless `keep` is false, what it reads goes in there too."""
+    """It takes what it can from the pool's cache. Unless `keep` is false, what it reads goes in there too."""
 
-    def __init__(self, storage: Storage, entry: Added, cache: Cache | None = None, keep: bool = True) -> None:
-        self.where = f"member {to_text(entry.name)!r} of the pool {storage.url!r}"
-        self._storage = storage
+    def __init__(self, pool: CachedStorage, entry: Added, keep: bool = True) -> None:
+        self.where = f"member {to_text(entry.name)!r} of the pool {pool.storage.url!r}"
+        self._pool = pool
         self._entry = entry
-        self._cache = Cache(0) if cache is None else cache
         self._keep = keep
 
     @classmethod
     def named(cls, storage: Storage, name: str) -> "MemberReader":
-        return cls(storage, Roster(storage).find(name))
+        return cls(CachedStorage(storage, cache_bytes=0), Roster(storage).find(name))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return MemberReader, (self._storage, self._entry)
+        return MemberReader, (self._pool, self._entry)
 
     def config(self) -> dict[str, Any]:
         policy, _ = self._cached()
@@ -40,16 +39,16 @@ class MemberReader(TreeReader):
         policy, blobs = self._cached()
         with tree.distrust():
             structure = msgspec.msgpack.decode(policy.structure)
-        read = store.reader(self._storage, policy.contents, self.where)
+        read = store.reader(self._pool.storage, policy.contents, self.where)
         sizes = [blob.size for blob in policy.contents.blobs]
         overhead = len(policy.structure) + 500 * len(sizes) + 2000  # Python's own objects
-        worth_keeping = self._keep and overhead + sum(sizes) <= self._cache.limit
+        worth_keeping = self._keep and overhead + sum(sizes) <= self._pool.cache.limit
         if not blobs and not worth_keeping:
             return structure, read
 
         def keep() -> None:
             size = sum(map(len, list(blobs.values())))  # a copy, since another thread may add to it
-            self._cache.put(policy.key, (policy, blobs), overhead + size)
+            self._pool.cache.put(policy.key, (policy, blobs), overhead + size)
 
         @tree.distrust()
         def fill(requests: list[Request]) -> None:
@@ -65,11 +64,11 @@ class MemberReader(TreeReader):
 
     def _cached(self) -> tuple[Policy, dict[int, np.ndarray]]:
         """Return the policy's file, and those of its blobs that are in the cache."""
-        return self._cache.get(self._entry.key) or (self._policy, {})
+        return self._pool.cache.get(self._entry.key) or (self._policy, {})
 
     @lazy
     def _policy(self) -> Policy:
-        return read_policy(self._storage, self._entry.key, self.where)
+        return read_policy(self._pool.storage, self._entry.key, self.where)
 
 
 @tree.distrust()

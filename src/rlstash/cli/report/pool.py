@@ -10,6 +10,8 @@ from rlstash.cli.report import page
 from rlstash.cli.report.page import COLOURS, Html, section, tag
 from rlstash.errors import import_extra
 from rlstash.pool import Pool, upkeep
+from rlstash.pool.payoffs import cells_of
+from rlstash.pool.pool import core_of
 from rlstash.pool.results import Floats
 
 _NUMBERS = 22  # names along an axis, up to which a cell shows its number
@@ -23,12 +25,12 @@ _LOW, _HIGH = "#dc2626", "#2563eb"
 def pool_page(pool: Pool) -> str:
     rows = pools.standings(pool)
     sections = [_heat_maps(pool), _history(pool, rows), _ratings(pool, rows), _lineage(pool, rows)] if rows else []
-    return page.document(pool._storage.url, pools.summary(pool), *sections)
+    return page.document(core_of(pool).storage.url, pools.summary(pool), *sections)
 
 
 def _heat_maps(pool: Pool) -> Html:
     table = pool.payoffs()
-    axes, cells = table.names, table._cells  # the whole table of a large pool would not fit in memory
+    axes, cells = table.names, cells_of(table)  # the whole table of a large pool would not fit in memory
     if not len(cells.games):
         return section("Payoffs", "No games yet.")
     shape = [min(len(axis), _BANDS) for axis in axes[:2]]
@@ -88,7 +90,7 @@ def _banded(axes: list[list[str]], mean: Floats, games: Floats, low: float, high
 
 
 def _history(pool: Pool, rows: list[dict[str, Any]]) -> Html:
-    moments = upkeep.ratings_over_time(pool, 20 if len(pool._ledger.results) < 200_000 else 8)
+    moments = upkeep.ratings_over_time(pool, 20 if len(core_of(pool).ledger.results) < 200_000 else 8)
     if not moments:
         return Html()
     names = [row["name"] for row in rows if row["name"] in moments[-1][1]]
@@ -96,7 +98,7 @@ def _history(pool: Pool, rows: list[dict[str, Any]]) -> Html:
     named = list(dict.fromkeys(names[round(at)] for at in np.linspace(0, len(names) - 1, len(COLOURS))))
     others = [name for name in names if name not in named]
     # Games come in bursts, so the clock would pile the points up.
-    times, games = np.array(pool._ledger.results.times) / 1e9, np.array(pool._ledger.results.games)
+    times, games = np.array(core_of(pool).ledger.results.times) / 1e9, np.array(core_of(pool).ledger.results.games)
     chart, played = page.axes(10.4, 3.4), [games[times <= time].sum() for time, _ in moments]
     faint = [(name, "#d5dbe4") for name in others[:: -(-len(others) // _FAINT) or 1]]
     for name, colour in faint + list(zip(named, COLOURS, strict=False))[::-1]:

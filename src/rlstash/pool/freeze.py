@@ -1,0 +1,48 @@
+"""What a member stores of a live policy or of a source."""
+
+from typing import Any, NamedTuple
+
+from rlstash import sources, weights
+from rlstash.pool.slot import check_has_state, is_table
+from rlstash.readers import MemberReader, MemoryReader, Reader
+
+
+class FrozenPolicy(NamedTuple):
+    state: Any
+    config: dict[str, Any]
+
+
+def freeze(policy: Any, part: str | None, rename: Any) -> FrozenPolicy:
+    if sources.is_source(policy):
+        source = sources.reader(policy)
+        return FrozenPolicy(_stored_state(source, part, rename), source.config())
+    return FrozenPolicy(_live_state(policy, part, rename), {})
+
+
+def _live_state(policy: Any, part: str | None, rename: Any) -> Any:
+    check_has_state(policy)
+    if rename is not None:
+        return weights.read(MemoryReader(policy, "the policy"), part, rename)
+    if part is not None:
+        return MemoryReader(policy, "the policy").load(part)
+    return policy
+
+
+def _stored_state(source: Reader, part: str | None, rename: Any) -> Any:
+    if rename is None and isinstance(source, MemberReader):
+        return source.load(part)
+    if rename is None and source.format() == "rlstash":
+        return _state_in_a_run(source, part)
+    return weights.read(source, part, rename)
+
+
+def _state_in_a_run(source: Reader, part: str | None) -> Any:
+    """Return named weights, except for a table or an agent, which is more than those."""
+    is_array = [entry.blob is not None for entry in source.outline(part) if entry.kind != "code"]
+    if not any(is_array):
+        return source.load(part)
+    if part:
+        state = source.load(part)
+        if not all(is_array) or is_table(state):
+            return state
+    return weights.read(source, part, None)
