@@ -59,7 +59,7 @@ def check_all(root, reads, findings, count):
         yield path
 
 
-@pytest.mark.filterwarnings("ignore:The start of epoch")
+@pytest.mark.filterwarnings("ignore:The record of restart")
 def test_a_run(tmp_path, count):
     def open_run():
         return rlstash.Run(tmp_path, keep=rlstash.Keep(last=5, best=1, by="return"), config={"a": 1}, global_rng=False)

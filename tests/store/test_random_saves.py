@@ -10,7 +10,7 @@ import pytest
 
 import rlstash
 from rlstash.storage import Folder
-from rlstash.store import changes, packing, staging
+from rlstash.store import changes, last_save, staging
 
 SIZES = [0, 8, 8192, 8200, 16_384, 100_000, 700_000, 3_000_000]
 DTYPES = ["u1", ">i2", "f4", "f8", "M8[s]", [("a", "u4"), ("b", "f4")]]
@@ -90,7 +90,7 @@ def test_every_checkpoint_equals_the_state_that_was_saved(tmp_path, monkeypatch,
     monkeypatch.setattr(staging, "SLAB_BYTES", 2 << 20)  # so that saves overflow
     monkeypatch.setattr(staging, "MAX_SLABS", 2)
     monkeypatch.setattr(changes, "_RECHECK_BYTES", 1)  # so that the rotating checks hide nothing
-    monkeypatch.setattr(packing, "_AUDIT_BYTES", 1)
+    monkeypatch.setattr(last_save, "_AUDIT_BYTES", 1)
     rng, saved = random.Random(seed), {}
     state = {name: content(rng, rng.choice(SIZES)) for name in NAMES} | {"d": {}, "rings": [Ring(rng), Ring(rng)]}
     with rlstash.Run(tmp_path, keep=rlstash.Keep(last=2), global_rng=False) as run:

@@ -2,8 +2,8 @@
 
 import re
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -13,10 +13,10 @@ from rlstash.store.format import Id
 from rlstash.store.history import DELETE_MARKER, ControlFile, History, control_file
 from rlstash.store.pins import HOLD_SECONDS, token
 from rlstash.store.retention import DAMAGED, SET_ASIDE, reasons
-from rlstash.threads import parallel
+from rlstash.threads import lazy, parallel
 
-PACK = re.compile(r"(\d{6,19})-(\d{8,19})-\d+\.pack(\.[0-9a-f]{12}\.tmp)?", re.ASCII)
-_ROOT_LITTER = re.compile(r"rlstash-(run|probe)\.[0-9a-f]{12}\.tmp")
+PACK = re.compile(r"(?P<epoch>\d{6,19})-(?P<sequence>\d{8,19})-\d+\.pack(\.[0-9a-f]{12}\.tmp)?", re.ASCII)
+_UNFINISHED_IN_ROOT = re.compile(r"rlstash-(run|probe)\.[0-9a-f]{12}\.tmp")
 _PROBE = (0, 0)  # no checkpoint has this id
 
 
@@ -55,7 +55,8 @@ def gc(storage: Storage, *, set_aside: bool = False, dry_run: bool = False) -> C
         return _Collection(History(storage), ages(storage), set_aside, dry_run=True, measure=True).run()
     # This write tells the store's time, refreshes an NFS listing, and makes a killed writer's last manifest durable.
     # It is empty, so that it fits on a full disk.
-    history, probe = History(storage), control_file(_PROBE, DELETE_MARKER, token())
+    history = History(storage)
+    probe = control_file(_PROBE, DELETE_MARKER, token())
     storage.create(probe.name, [])
     try:
         age = ages(storage, lambda: storage.stat(probe.name).time)
@@ -73,96 +74,146 @@ def collect(history: History, epoch: int, written: ControlFile, *, retain: bool)
 
 @dataclass
 class _Collection:
+    """One pass: mark, list again, delete manifests, then their packs, then orphans."""
+
     first: History
     age: Callable[[ControlFile], float]
     set_aside: bool = False
     dry_run: bool = False
     measure: bool = False
     writer: int | None = None
-    retain: bool = True  # False: only clear litter
+    retain: bool = True  # False: delete no checkpoint, only orphaned files
     done: Collected = field(default_factory=Collected)
 
+    @property
+    def storage(self) -> Storage:
+        return self.first.storage
+
     def run(self, relist: bool = False) -> Collected:
-        first = second = self.first
-        storage, unwanted = first.storage, self._unwanted(first)
-        markers = [] if self.dry_run else [control_file(id, DELETE_MARKER, token()) for id in sorted(unwanted)]
-        try:
-            for marker in markers:
-                storage.create(marker.name, [], durable=False)
-            if markers or relist:
-                second = first.again()
+        unwanted = self._unwanted(self.first)
+        second = self.first
+        with self._marked(unwanted) as marked:
+            if marked or relist:  # this listing shows every pin whose reader may have missed the markers
+                second = self.first.again()
                 unwanted &= self._unwanted(second)
-            if self.writer is not None and second.last_claim != self.writer:
-                raise WriterConflict(f"Another writer has taken over {storage.url!r}.")
-            if (second.epoch, second.last_claim) != (first.epoch, first.last_claim):
-                raise WriterConflict(f"A writer is starting on {storage.url!r}. Nothing was deleted: try again.")
-            for each in second.current if unwanted else ():
-                if each.id in unwanted:
-                    with suppress(CorruptCheckpoint, FileNotFoundError):
-                        self.done.metrics[each.number] = second.metrics(each)
-            self.done.manifests = [first.manifests[id] for id in sorted(unwanted) if self._delete(first.manifests[id])]
-        finally:
-            for marker in markers:
-                with suppress(StorageError):  # it expires
-                    storage.delete(marker.name)
-        self._sweep(second, {each.id for each in self.done.manifests})
+            self._check_writer(second)
+            self._note_metrics(second, unwanted)
+            for id in sorted(unwanted):
+                manifest = self.first.manifests[id]
+                if self._delete(manifest.name):
+                    self.done.manifests.append(manifest)
+        deleted = {each.id for each in self.done.manifests}
+        self._delete_packs(self._unneeded_packs(second, deleted))
+        for orphan in self._orphans(second.manifests.keys() - deleted):
+            self._delete(orphan.name)
         return self.done
 
     def _unwanted(self, history: History) -> set[Id]:
-        dropped = {SET_ASIDE, DAMAGED} if self.set_aside else set()
         why = reasons(history, self.age)  # also refuses a format that this version does not know
-        return {id for id, rules in why.items() if self.retain and dropped.issuperset(rules)}
+        if not self.retain:
+            return set()
+        no_reason = {SET_ASIDE, DAMAGED} if self.set_aside else set()
+        return {id for id, rules in why.items() if no_reason.issuperset(rules)}
 
-    def _sweep(self, second: History, deleted: set[Id]) -> None:
-        first, storage = self.first, self.first.storage
-        # A pack of a later save than this may be in flight. An earlier one that a later save uses, this one uses too.
-        settled = max([(first.epoch, 0), *(id for id in first.manifests if id[0] == first.epoch)])
-        needed: set[str] = set()
-        unknown: dict[int, int] = {}  # a manifest that cannot be read may need any pack of its epoch so far
-        for history in (first, second):
-            for id, manifest in history.manifests.items():
-                try:
-                    needed.update(() if id in deleted else history.head(manifest).packs)
-                except (CorruptCheckpoint, FileNotFoundError):
-                    unknown[id[0]] = max(id[1], unknown.get(id[0], 0))
-        if settled in deleted:  # it was damaged, and its writer may go on using its packs
-            unknown[settled[0]] = settled[1]
-        packs = []
-        for name in storage.list("packs"):
-            if (match := PACK.fullmatch(name)) and f"packs/{name}" not in needed:
-                epoch, sequence = int(match[1]), int(match[2])
-                if (epoch, sequence) <= settled and sequence > unknown.get(epoch, 0):
-                    packs.append(f"packs/{name}")
-        if packs and not self.dry_run:  # syncs the folder, so that no power cut brings a manifest back without them
-            storage.delete(control_file(_PROBE, DELETE_MARKER, 0).name, durable=True)
-        # Freeing a large file takes a while, and so does a request; a few small files are not worth a thread.
-        parallel(self._delete, packs, min(storage.streams, len(packs) // 2))
-        for each in self._litter(second.manifests.keys() - deleted, settled):
-            self._delete(each)
-
-    def _litter(self, alive: set[Id], settled: Id) -> list[ControlFile]:
-        def orphaned(pin: ControlFile) -> bool:  # a listing can show a pin, and miss its still newer manifest
-            return _PROBE < pin.id <= settled and pin.id not in alive
-
-        files, unfinished = self.first.files, self.first.files["tmp"]
-        if self.writer is None or not self.retain:  # it is not worth a listing after every save
-            names = filter(_ROOT_LITTER.fullmatch, self.first.storage.list())
-            unfinished = [*unfinished, *(ControlFile(_PROBE, "tmp", (), name) for name in names)]
-        litter = [each for each in (*files["score"], *files["tag"]) if orphaned(each)]
-        litter += [
-            each for each in (*files["hold"], *files[DELETE_MARKER]) if orphaned(each) or self.age(each) > HOLD_SECONDS
-        ]
-        for each in unfinished:
-            if (".manifest." in each.name and each.id[0] < self.first.epoch) or self.age(each) > HOLD_SECONDS:
-                litter.append(each)
-        return litter
-
-    def _delete(self, target: ControlFile | str) -> bool:
-        name, storage = target if isinstance(target, str) else target.name, self.first.storage
+    @contextmanager
+    def _marked(self, ids: set[Id]) -> Iterator[bool]:
+        """Keep delete markers on these checkpoints, and say whether there are any."""
+        markers = [] if self.dry_run else [control_file(id, DELETE_MARKER, token()) for id in sorted(ids)]
         try:
-            size = storage.stat(name).size if self.measure else 0
+            for marker in markers:
+                self.storage.create(marker.name, [], durable=False)
+            yield bool(markers)
+        finally:
+            for marker in markers:
+                with suppress(StorageError):  # it expires
+                    self.storage.delete(marker.name)
+
+    def _check_writer(self, second: History) -> None:
+        if self.writer is not None and second.last_claim != self.writer:
+            raise WriterConflict(f"Another writer has taken over {self.storage.url!r}.")
+        if (second.epoch, second.last_claim) != (self.first.epoch, self.first.last_claim):
+            raise WriterConflict(f"A writer is starting on {self.storage.url!r}. Nothing was deleted: try again.")
+
+    def _note_metrics(self, history: History, unwanted: set[Id]) -> None:
+        if not unwanted:
+            return
+        for manifest in history.current:
+            if manifest.id in unwanted:
+                with suppress(CorruptCheckpoint, FileNotFoundError):
+                    self.done.metrics[manifest.number] = history.metrics(manifest)
+
+    @lazy
+    def _last_commit(self) -> Id:
+        """The latest save that is known to be over. The files of a later one may be in flight."""
+        epoch = self.first.epoch
+        return max((id for id in self.first.manifests if (epoch, 0) <= id < (epoch + 1, 0)), default=(epoch, 0))
+
+    def _unneeded_packs(self, second: History, deleted: set[Id]) -> list[str]:
+        # A pack of an earlier save that one in flight uses, the last commit uses too.
+        needed, unreadable = self._packs_in_use(second, deleted)
+        if self._last_commit in deleted:  # it was damaged, and its writer may go on using its packs
+            unreadable.append(self._last_commit)
+        spared_up_to = dict(sorted(unreadable))  # an unreadable manifest may need any pack of its epoch so far
+        unneeded = []
+        for name in self.storage.list("packs"):
+            match = PACK.fullmatch(name)
+            if match and f"packs/{name}" not in needed:
+                epoch, sequence = int(match["epoch"]), int(match["sequence"])
+                if (epoch, sequence) <= self._last_commit and sequence > spared_up_to.get(epoch, 0):
+                    unneeded.append(f"packs/{name}")
+        return unneeded
+
+    def _packs_in_use(self, second: History, deleted: set[Id]) -> tuple[set[str], list[Id]]:
+        """Return the packs that the remaining manifests name, and the manifests that cannot be read."""
+        needed: set[str] = set()
+        unreadable = []
+        for history in (self.first, second):
+            for id, manifest in history.manifests.items():
+                if id in deleted:
+                    continue
+                head = history.sound_head(manifest)
+                if head is None:
+                    unreadable.append(id)
+                else:
+                    needed.update(head.packs)
+        return needed, unreadable
+
+    def _delete_packs(self, packs: list[str]) -> None:
+        if packs and not self.dry_run:  # syncs the folder, so that no power cut brings a manifest back without them
+            self.storage.delete(control_file(_PROBE, DELETE_MARKER, 0).name, durable=True)
+        # Freeing a large file takes a while, and so does a request; a few small files are not worth a thread.
+        parallel(self._delete, packs, min(self.storage.streams, len(packs) // 2))
+
+    def _orphans(self, alive: set[Id]) -> list[ControlFile]:
+        """Return the pins of deleted checkpoints, and the control files that killed processes left."""
+
+        def lost_its_manifest(pin: ControlFile) -> bool:  # a listing can show a pin, and miss its still newer manifest
+            return _PROBE < pin.id <= self._last_commit and pin.id not in alive
+
+        files = self.first.files
+        unfinished = self._unfinished()
+        orphans = [pin for pin in (*files["score"], *files["tag"]) if lost_its_manifest(pin)]
+        for pin in (*files["hold"], *files[DELETE_MARKER]):
+            if lost_its_manifest(pin) or self.age(pin) > HOLD_SECONDS:
+                orphans.append(pin)
+        for file in unfinished:
+            of_an_earlier_writer = ".manifest." in file.name and file.id < (self.first.epoch, 0)
+            if of_an_earlier_writer or self.age(file) > HOLD_SECONDS:
+                orphans.append(file)
+        return orphans
+
+    def _unfinished(self) -> list[ControlFile]:
+        unfinished = list(self.first.files["tmp"])
+        if self.writer is None or not self.retain:  # the root is not worth a listing after every save
+            for name in filter(_UNFINISHED_IN_ROOT.fullmatch, self.storage.list()):
+                unfinished.append(ControlFile(_PROBE, "tmp", (), name))
+        return unfinished
+
+    def _delete(self, name: str) -> bool:
+        try:
+            size = self.storage.stat(name).size if self.measure else 0
             if not self.dry_run:
-                storage.delete(name)
+                self.storage.delete(name)
         except FileNotFoundError:
             return True
         except StorageError as error:

@@ -59,6 +59,12 @@ class Destination:
             finally:
                 self._writer.unlock()
 
+    def adopt(self, keep: Keep | None) -> None:
+        """Take the source's rule, unless that could delete what this run's own would not."""
+        if self.present and keep != self.keep:
+            keep = None
+        self.keep = keep
+
     def writer(self) -> Writer:
         if self._writer is None:
             mark(self.storage, "run")
@@ -121,21 +127,10 @@ def _copy_listed(history: History, destination: Destination, progress: Progress)
     """Copy what one listing shows, and return the errors of the damaged checkpoints."""
     if not history.current:
         raise StaleListing
-    reached = None
-    if destination.newest is not None:
-        reached = _reached(history, destination.newest)
-        if reached is None:
-            why = f"its step {destination.newest.step} is not from this run's history"
-            raise destination.refuse(repr(history.storage.url), why)
-    # Take the source's rule, unless that could delete what the destination's own would not.
-    if not destination.present or destination.keep == history.base.keep:
-        destination.keep = history.base.keep
-    else:
-        destination.keep = None
-
-    reasons = retention.reasons(history, lambda _: float("inf"))
-    earlier = [each for each in history.current if reached is not None and each.id <= reached]
+    earlier = _copied_before(history, destination)
     new = history.current[len(earlier) :]
+    destination.adopt(history.base.keep)
+    reasons = retention.reasons(history, lambda _: float("inf"))
     _update_pins(history, earlier, destination)
     destination.warn_if_lacking([each.number for each in earlier if reasons[each.id]])
     short_lived = [each for each in new if _LASTING_REASONS.isdisjoint(reasons[each.id])]
@@ -144,6 +139,17 @@ def _copy_listed(history: History, destination: Destination, progress: Progress)
     if history.finished and not damage and not destination.finished:
         destination.writer().finish()
     return damage
+
+
+def _copied_before(history: History, destination: Destination) -> list[ControlFile]:
+    """Return the checkpoints that an earlier copy has got past."""
+    if destination.newest is None:
+        return []
+    reached = _reached(history, destination.newest)
+    if reached is None:
+        why = f"its step {destination.newest.step} is not from this run's history"
+        raise destination.refuse(repr(history.storage.url), why)
+    return [each for each in history.current if each.id <= reached]
 
 
 def _copy_each(
@@ -223,6 +229,10 @@ def _reached(history: History, copy: StoredCheckpoint) -> Id | None:
         head = history.sound_head(manifest) if manifest.number == copy.step else None
         if head is not None and head.time == copy.head.time:
             return manifest.id
+    return _deleted_original(history, copy)
+
+
+def _deleted_original(history: History, copy: StoredCheckpoint) -> Id | None:
     origin = copy.body.versions.get(ORIGIN, "")
     _token, *numbers = origin.split("-")
     if len(numbers) != 2 or not all(map(str.isdecimal, numbers)):

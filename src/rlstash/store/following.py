@@ -86,18 +86,23 @@ class Position:
                 self.ended = self._history.finished
                 return None
             self.ended = False
-            # A marker that outlasts our patience, on a checkpoint that is still there, is a killed collector's.
-            if ("marker", manifest) not in seen_once and not self._protect(manifest):
-                seen_once.add(("marker", manifest))
-                continue
-            if self._is_taken_over() and self._is_first_sight(seen_once, "takeover", manifest):
-                continue
-            if self._has_gap_before(manifest):
-                if self._is_first_sight(seen_once, "gap", manifest):
-                    continue
-                self._warn_of_gap(manifest.number)
-            self.taken = manifest.id
-            return StoredCheckpoint(self._storage, manifest, self._history)
+            if self._accept(manifest, seen_once):
+                self.taken = manifest.id
+                return StoredCheckpoint(self._storage, manifest, self._history)
+
+    def _accept(self, manifest: ControlFile, seen_once: set[tuple[str, object]]) -> bool:
+        """Protect a checkpoint, and say whether it can be given without another listing."""
+        # A marker that outlasts our patience, on a checkpoint that is still there, is a killed collector's.
+        if ("marker", manifest) not in seen_once and not self._protect(manifest):
+            seen_once.add(("marker", manifest))
+            return False
+        if self._is_taken_over() and self._is_first_sight(seen_once, "takeover", manifest):
+            return False
+        if self._has_gap_before(manifest):
+            if self._is_first_sight(seen_once, "gap", manifest):
+                return False
+            self._warn_of_gap(manifest.number)
+        return True
 
     def _is_first_sight(self, seen_once: set[tuple[str, object]], what: str, about: object) -> bool:
         if (what, about) in seen_once:

@@ -17,6 +17,7 @@ _MAGIC = b"RLSTASH\n"
 _FRAME = struct.Struct("<8s16sIQ")  # magic, checksum of all that follows it, version, payload size
 _CHECKED_FROM = 24
 _MAX_BODY = 1 << 30
+_USUAL_HEAD = 4096  # one request of this size nearly always gets a manifest's head
 
 T = TypeVar("T")
 Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -52,8 +53,8 @@ class Contents(msgspec.Struct):
     packs: list[Pack]
     blobs: list[Record]
 
-    def digest(self) -> str:
-        return xxh3_128_digest(b"".join(chunk.digest for blob in self.blobs for chunk in blob.chunks)).hex()
+    def pack_names(self) -> dict[int, str]:
+        return {pack.number: pack.name for pack in self.packs}
 
 
 class Base(msgspec.Struct):
@@ -90,6 +91,10 @@ class Body(msgspec.Struct):
     metric_history: dict[Count, dict[str, float]] = msgspec.field(name="trail")
 
 
+def count_chunks(size: int, chunk_size: int) -> int:
+    return (size + chunk_size - 1) // chunk_size
+
+
 def encode(value: Any) -> bytes:
     """Return `value` as a control file."""
     return _frame(msgspec.msgpack.encode(value))
@@ -104,15 +109,16 @@ def encode_manifest(head: Head, body: Body) -> list[bytes]:
 
 
 def read_head(storage: Storage, name: str) -> Head:
-    data = storage.read(name, 0, 4096)
+    data = storage.read(name, 0, _USUAL_HEAD)
     size = _frame_size(data)
-    if size > len(data) == 4096:
+    if len(data) == _USUAL_HEAD and size > _USUAL_HEAD:
         data += storage.read(name, len(data), min(size, _MAX_BODY) - len(data))
     return decode(data[:size], Head, f"{storage.url}/{name}")
 
 
 def read_body(storage: Storage, name: str) -> Body:
-    data, where = storage.read(name), f"{storage.url}/{name}"
+    data = storage.read(name)
+    where = f"{storage.url}/{name}"
     size = _frame_size(data)
     _payload(data[:size], where)
     body = bytearray()
@@ -133,7 +139,10 @@ def _frame(payload: bytes) -> bytes:
 
 
 def _frame_size(data: bytes) -> int:
-    return _FRAME.size + (_FRAME.unpack_from(data)[3] if len(data) >= _FRAME.size else 0)
+    if len(data) < _FRAME.size:
+        return _FRAME.size
+    _magic, _checksum, _version, payload_size = _FRAME.unpack_from(data)
+    return _FRAME.size + int(payload_size)
 
 
 def _payload(data: bytes, where: str) -> bytes:
@@ -157,4 +166,4 @@ def _parse(payload: bytes | bytearray, kind: type[T], where: str) -> T:
 
 
 def _damaged(where: str, why: str) -> CorruptCheckpoint:
-    return CorruptCheckpoint(f"{where} is damaged: {why}. `rlstash verify` lists what is still sound.")
+    return CorruptCheckpoint(f"{where} is damaged: {why}. `rlstash verify` lists the undamaged checkpoints.")

@@ -1,8 +1,9 @@
 """What one listing of a run's control folder says: its checkpoints, their lineage, and what is pinned to them."""
 
+import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,18 +18,24 @@ T = TypeVar("T")
 
 CONTROL = "control"
 DELETE_MARKER = "doom"  # the kind of file that a collector writes before it deletes a checkpoint
-_NAME = re.compile(r"(\d{6,19})-(\d{8,19})((?:\.[0-9a-f]+)*)\.([a-z]+)(\.[0-9a-f]{12}\.tmp)?", re.ASCII)
-_FIELDS = {
+_NAME = re.compile(
+    r"(?P<epoch>\d{6,19})-(?P<sequence>\d{8,19})(?P<fields>(?:\.[0-9a-f]+)*)\.(?P<kind>[a-z]+)"
+    r"(?P<unfinished>\.[0-9a-f]{12}\.tmp)?",
+    re.ASCII,
+)
+_FIELD_COUNTS = {
     "claim": 0,
     "base": 0,
     "done": 0,
     "manifest": 1,
     "score": 1,
-    DELETE_MARKER: 1,
     "hold": 1,
+    DELETE_MARKER: 1,
     "tag": 2,
     "cursor": 2,
 }
+_NUMBERED = ("manifest", "score", "tag")
+_STEPS_IN_A_MESSAGE = 12
 
 
 class ControlFile(NamedTuple):
@@ -38,6 +45,10 @@ class ControlFile(NamedTuple):
     kind: str
     fields: tuple[str, ...]
     name: str
+
+    @property
+    def epoch(self) -> int:
+        return self.id[0]
 
     @property
     def number(self) -> int:
@@ -51,7 +62,8 @@ class ControlFile(NamedTuple):
 
 
 def stem(id: Id) -> str:
-    return f"{id[0]:06}-{id[1]:08}"
+    epoch, sequence = id
+    return f"{epoch:06}-{sequence:08}"
 
 
 def control_file(id: Id, kind: str, *fields: object) -> ControlFile:
@@ -66,12 +78,13 @@ def key(name: str) -> str:
 
 def replaced(manifests: list[ControlFile]) -> set[Id]:
     """Return those in a lineage whose step was saved again."""
-    found, lowest = set(), None
+    found = set()
+    lowest_later_step = math.inf
     for manifest in reversed(manifests):
-        if lowest is not None and manifest.number >= lowest:
+        if manifest.number >= lowest_later_step:
             found.add(manifest.id)
         else:
-            lowest = manifest.number
+            lowest_later_step = manifest.number
     return found
 
 
@@ -81,7 +94,8 @@ class History:
     def __init__(self, storage: Storage, earlier: "History | None" = None) -> None:
         self.storage = storage
         # Files never change, so what an earlier listing read of them still holds.
-        parsed, read = (earlier._parsed, earlier._read) if earlier else ({}, {})
+        parsed = earlier._parsed if earlier else {}
+        read = earlier._read if earlier else {}
         self._parsed: dict[str, ControlFile | None] = {
             name: parsed[name] if name in parsed else _parse(name) for name in storage.list(CONTROL)
         }
@@ -90,9 +104,12 @@ class History:
         for each in sorted(filter(None, self._parsed.values())):
             self.files[each.kind].append(each)
         self.manifests = {each.id: each for each in self.files["manifest"]}
-        # A half-written claim must not count: an old writer looks only at the epoch right after its own.
-        claimed = (each.id[0] for kind in ("claim", "base", "manifest") for each in self.files[kind][-1:])
-        self.last_claim = max(claimed, default=0)
+        self.last_claim = self._last_claim()
+
+    def _last_claim(self) -> int:
+        """A half-written claim must not count: an old writer looks only at the epoch right after its own."""
+        newest = [self.files[kind][-1] for kind in ("claim", "base", "manifest") if self.files[kind]]
+        return max((each.epoch for each in newest), default=0)
 
     def again(self) -> "History":
         return History(self.storage, self)
@@ -100,34 +117,48 @@ class History:
     @lazy
     def _start(self) -> tuple[int, Base]:
         """The latest epoch that began, and its base. A claim with no base is skipped."""
-        epochs = {each.id[0] for each in (*self.files["base"], *self.files["manifest"])}
+        epochs = {each.epoch for each in (*self.files["base"], *self.files["manifest"])}
         for epoch in sorted(epochs, reverse=True):
-            try:
-                return epoch, self.read(control_file((epoch, 0), "base"), Base)
-            except (CorruptCheckpoint, FileNotFoundError) as error:
-                own = [each for each in self.files["manifest"] if each.id[0] == epoch]
-                for manifest in own:
-                    if head := self.sound_head(manifest):
-                        return epoch, head.base
-                warn(f"The start of epoch {epoch} is lost, so a rewind may be undone: {error}", DamageWarning)
-                if own:  # its checkpoints are damaged, which is not the same as absent
-                    earlier = [each.id for each in self.files["manifest"] if each.id[0] < epoch]
-                    return epoch, Base(list(dict(earlier).items()), None)
+            base = self._base_of(epoch)
+            if base is not None:
+                return epoch, base
         return 0, Base([], None)
+
+    def _base_of(self, epoch: int) -> Base | None:
+        own = [each for each in self.files["manifest"] if each.epoch == epoch]
+        try:
+            return self.read(control_file((epoch, 0), "base"), Base)
+        except (CorruptCheckpoint, FileNotFoundError) as error:
+            for manifest in own:
+                if head := self.sound_head(manifest):
+                    return head.base
+            warn(f"The record of restart {epoch} is damaged, so a rewind may be undone: {error}", DamageWarning)
+        if not own:
+            return None
+        # Its checkpoints are damaged, which is not the same as absent.
+        last_of_each = dict(each.id for each in self.files["manifest"] if each.epoch < epoch)
+        return Base(list(last_of_each.items()), None)
 
     @property
     def epoch(self) -> int:
-        return self._start[0]
+        epoch, _ = self._start
+        return epoch
 
     @property
     def base(self) -> Base:
-        return self._start[1]
+        _, base = self._start
+        return base
 
     @lazy
     def lineage(self) -> list[ControlFile]:
         """The manifests that led to the run's present, oldest first. The others are set aside."""
-        cuts = dict(self.base.epoch_ends)
-        return [each for id, each in self.manifests.items() if id[0] == self.epoch or id[1] <= cuts.get(id[0], 0)]
+        present = self.epoch
+        ends = dict(self.base.epoch_ends)
+        return [
+            manifest
+            for (epoch, sequence), manifest in self.manifests.items()
+            if epoch == present or sequence <= ends.get(epoch, 0)
+        ]
 
     @lazy
     def current(self) -> list[ControlFile]:
@@ -150,6 +181,7 @@ class History:
         return head
 
     def sound_head(self, manifest: ControlFile) -> Head | None:
+        """None if the manifest is damaged or gone."""
         try:
             return self.head(manifest)
         except (CorruptCheckpoint, FileNotFoundError):
@@ -182,10 +214,12 @@ class History:
                     names.append(self.read(tag, str))
         return names
 
-    def steps(self, limit: int = 12) -> str:
-        """The steps that exist, for an error message."""
-        steps: Iterable[object] = [each.number for each in self.current][-limit:]
-        return ", ".join(map(str, ["...", *steps] if len(self.current) > limit else steps)) or "none"
+    def steps(self) -> str:
+        """The newest steps, for an error message."""
+        steps = [str(each.number) for each in self.current[-_STEPS_IN_A_MESSAGE:]]
+        if len(self.current) > _STEPS_IN_A_MESSAGE:
+            steps.insert(0, "...")
+        return ", ".join(steps) or "none"
 
     @lazy
     def _pinned(self) -> dict[tuple[str, Id], list[ControlFile]]:
@@ -206,7 +240,9 @@ def _parse(name: str) -> ControlFile | None:
     match = _NAME.fullmatch(name)
     if not match:
         return None
-    fields, kind = tuple(match[3].split(".")[1:]), match[4]
-    if len(fields) != _FIELDS.get(kind) or (kind in ("manifest", "score", "tag") and not fields[-1].isdigit()):
+    fields = tuple(match["fields"].split(".")[1:])
+    kind = match["kind"]
+    if len(fields) != _FIELD_COUNTS.get(kind) or (kind in _NUMBERED and not fields[-1].isdigit()):
         return None
-    return ControlFile((int(match[1]), int(match[2])), "tmp" if match[5] else kind, fields, f"{CONTROL}/{name}")
+    id = int(match["epoch"]), int(match["sequence"])
+    return ControlFile(id, "tmp" if match["unfinished"] else kind, fields, f"{CONTROL}/{name}")

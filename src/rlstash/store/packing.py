@@ -1,7 +1,7 @@
 """From staged copies to packs: hash, reuse, compress, write. All but `Packer.stage` runs in the background."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,17 +10,23 @@ from xxhash import xxh3_128_digest
 
 from rlstash.errors import StorageError
 from rlstash.storage import Buffer, Storage
-from rlstash.store.changes import Blob, Changes, Memory, Plan, copy_if_small
-from rlstash.store.format import Chunk, Contents, Pack, Record
+from rlstash.store.changes import Blob, Changes, copy_if_small
+from rlstash.store.format import Chunk, Contents, Pack, Record, count_chunks
+from rlstash.store.last_save import LastSave
 from rlstash.store.reading import Wanted, fetch, zeros_digest
 from rlstash.store.staging import Bytes, Piece, Staging
+from rlstash.text import encodable
 from rlstash.threads import lazy, parallel
 
-_AUDIT_BYTES, _AUDIT_CHUNKS, _AUDIT_PACKS = 4 << 20, 1024, 4  # of what a save reuses, it rereads this much
+_PACKS_CHECKED = 4  # each save checks the sizes of this many
 _PROBE_BYTES = 4096
+_SMALLEST_COMPRESSED = 1024
 _WORTH_COMPRESSING = 0.8
 _SKEWED_FROM = 256 << 10
-_PRESUMED_STEADY = 16 << 20  # a new blob this large is more likely a buffer than weights
+_PAGE_BYTES = 4096
+_SKEW_BYTES = 32
+
+_Part = bytes | memoryview
 
 
 class Packer:
@@ -28,15 +34,14 @@ class Packer:
 
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
-        self.memory = Memory()
-        self.numbers = itertools.count(1)
-        self._spare: list[Bytes] = []
-        self._wrong_hints: set[str] = set()
-        self._turn = self._audit_cursor = 0
+        self.last = LastSave()
+        self.pack_numbers = itertools.count(1)
+        self.spare_slabs: list[Bytes] = []
+        self.wrong_hints: set[str] = set()
 
     def stage(self, prefix: str, blobs: Sequence[Blob], trust_hints: bool = False) -> "Save":
         """Copy what is needed of `blobs`. The caller may change them once this returns."""
-        save = Save(self, prefix, Changes(self.memory, self._wrong_hints, self._turn), self._spare, trust_hints)
+        save = Save(self, prefix, trust_hints)
         try:
             save.take(blobs)
         except BaseException:
@@ -46,79 +51,23 @@ class Packer:
 
     def remember(self, save: "Save", contents: Contents) -> None:
         """Make a committed save the one that the next builds on."""
-        memory = Memory(packs={pack.number: pack for pack in contents.packs}, rings=save.changes.rings)
-        memory.live = dict.fromkeys(memory.packs, 0)
-        lasting: list[tuple[str, Record]] = []
-        passing: list[tuple[str, Record]] = []
-        for plan, blob in zip(save.plans, contents.blobs, strict=True):
-            path, old = plan.path, self.memory.blobs.get(plan.path)
-            if path in memory.blobs:  # keys with slashes can spell one path twice
-                memory.rings.pop(path, None)
-                for chunk in blob.chunks:
-                    memory.chunks[chunk.digest] = chunk
-                continue
-            same = sum(a.digest == b.digest for a, b in zip(blob.chunks, old.chunks, strict=False)) if old else 0
-            if 2 * same >= len(blob.chunks) if old else blob.size >= _PRESUMED_STEADY:
-                memory.steady.add(path)
-            memory.blobs[path] = blob
-            (lasting if same or not old else passing).append((path, blob))
-            stays = path in memory.steady or path in memory.rings
-            for index, chunk in enumerate(blob.chunks):
-                memory.chunks[chunk.digest] = chunk
-                if stays:
-                    memory.residents.setdefault(chunk.pack, []).append((path, index))
-        for chunk in {chunk for blob in contents.blobs for chunk in blob.chunks if chunk.length}:
-            memory.live[chunk.pack] += chunk.length
-        memory.abandoned = {pack for pack in memory.packs if pack in save.damaged or memory.mostly_dead(pack)}
-        self._choose_audit(memory, lasting, passing)
-        self.memory = memory
-        self._turn += 1
-
-    def _choose_audit(self, memory: Memory, *groups: list[tuple[str, Record]]) -> None:
-        """Take the next slice of the first group's chunks, and fill up from the second."""
-        size = 0
-        for rotating, group in zip((True, False), groups, strict=True):
-            places = [(path, blob, at) for path, blob in group for at, chunk in enumerate(blob.chunks) if chunk.length]
-            start = self._audit_cursor if rotating and self._audit_cursor < len(places) else 0
-            for turn, (path, blob, index) in enumerate(itertools.chain(places[start:], places[:start]), start):
-                if size >= _AUDIT_BYTES or len(memory.audit) >= _AUDIT_CHUNKS:
-                    return
-                memory.audit[blob.chunks[index]] = path, index
-                size += blob.size_of(index)
-                if rotating:
-                    self._audit_cursor = (turn + 1) % len(places)
-
-    def cut_packs(self, count: int) -> dict[int, str]:
-        """Check the size of some packs: a lost or cut file is found long before its chunks come up for rereading."""
-
-        def is_cut(pack: Pack) -> bool:
-            try:
-                return self.storage.stat(pack.name).size < pack.size
-            except FileNotFoundError:
-                return True
-
-        packs = list(self.memory.packs.values())
-        due = [packs[(self._turn * count + turn) % len(packs)] for turn in range(min(count, len(packs)))]
-        found = parallel(is_cut, due, self.storage.streams if len(due) > _AUDIT_PACKS else 1)
-        return {pack.number: pack.name for pack in itertools.compress(due, found)}
+        self.last = self.last.followed_by(contents, save.changes.paths, save.changes.rings, save.damaged)
 
 
 class Save:
     """One save's blobs, on their way from staging to packs."""
 
-    def __init__(self, packer: Packer, prefix: str, changes: Changes, spare: list[Bytes], trust_hints: bool) -> None:
-        self.changes = changes
-        self.plans: list[Plan] = []  # made in the background
+    def __init__(self, packer: Packer, prefix: str, trust_hints: bool) -> None:
+        self.changes = Changes(packer.last, packer.wrong_hints)
         self.written: dict[int, Pack] = {}
         self.damaged: dict[int, str] = {}  # packs of the last commit that turned out bad
-        self._packer, self._prefix, self._memory = packer, prefix, packer.memory
-        self._placed: list[tuple[int, int, Chunk]] = []
-        self._spare, self._trust_hints = spare, trust_hints
+        self._packer = packer
+        self._storage = packer.storage
+        self._last = packer.last
+        self._prefix = prefix
+        self._trust_hints = trust_hints
+        self._placed: list[tuple[int, int, Chunk]] = []  # a blob's index, a chunk's, and where that lies
         self._copied: Iterable[Blob] | None = None
-
-    @lazy
-    def staging(self) -> Staging:
-        return Staging(self._spare, self._write, self._packer.storage.streams)
 
     def take(self, blobs: Sequence[Blob]) -> None:
         self._copied = copy_if_small(blobs)
@@ -129,77 +78,117 @@ class Save:
         """Make the packs durable, and return where everything lies."""
         if self._copied is not None:
             self._stage(list(self._copied))
-        self.damaged.update(self._packer.cut_packs(_AUDIT_PACKS))
-        self.staging.write()
-        self.plans = list(self.changes.plans())
-        tables: list[list[Any]] = []
-        for _, size, chunk_size, kept in self.plans:
-            count = -(-size // chunk_size)
-            table = kept.chunks[:count] if kept else []
-            tables.append(table + [None] * (count - len(table)))
-        for blob, index, chunk in self._placed:
-            tables[blob][index] = chunk
-        blobs = [
-            Record(path if path.isascii() else path.encode(errors="backslashreplace").decode(), size, chunk_size, table)
-            for (path, size, chunk_size, _), table in zip(self.plans, tables, strict=True)
-        ]
-        packs = self._memory.packs | self.written
-        used = {chunk.pack for table in tables for chunk in table if chunk.length}
+        self._check_pack_sizes(_PACKS_CHECKED)
+        self._staging.write()
+        blobs = self._records()
+        packs = self._last.packs | self.written
+        used = {chunk.pack for blob in blobs for chunk in blob.chunks if chunk.length}
         return Contents([packs[number] for number in sorted(used)], blobs)
 
     def discard(self) -> None:
         """Free the space of a save that no manifest names."""
-        self.staging.wait()
+        self._staging.wait()
         for pack in self.written.values():
             with suppress(StorageError):  # collection tries again
-                self._packer.storage.delete(pack.name)
+                self._storage.delete(pack.name)
+
+    @lazy
+    def _staging(self) -> Staging:
+        """Made on first use, which for a small state is in the background."""
+        return Staging(self._packer.spare_slabs, self._write_pieces, self._storage.streams)
 
     def _stage(self, blobs: Sequence[Blob]) -> None:
         if not self._trust_hints:  # this may be the last save, so a lost pack cannot be left for the next to mend
-            self.damaged.update(self._packer.cut_packs(len(self._memory.packs)))
+            self._check_pack_sizes(len(self._last.packs))
             self.changes.abandoned.update(self.damaged)
-        self.changes.stage(blobs, self.staging, self._trust_hints)
+        self.changes.stage(blobs, self._staging, self._trust_hints)
 
-    def _write(self, pieces: list[Piece]) -> None:
-        known, hashed = self._memory.chunks, []
-        for blob, first, data in pieces:
-            _, _, step, kept = self.changes.plan(blob)
-            cut = [data] if len(data) <= step else [data[at : at + step] for at in range(0, len(data), step)]
-            hashed.append((blob, first, data, kept, [(part, xxh3_128_digest(part)) for part in cut]))
-        self._audit({digest: len(part) for *_, parts in hashed for part, digest in parts})
-        # Weights are dead by the next save, and would stay on disk as long as the replay rows beside them.
-        passing, lasting = (_PackBuilder(next(self._packer.numbers)) for _ in range(2))
-        compressor = zstandard.ZstdCompressor(level=1)
-        for blob, first, data, kept, parts in hashed:
-            compressible = None
-            for index, (part, digest) in enumerate(parts, first):
-                chunk = old = known.get(digest)
-                if old is None and digest == zeros_digest(len(part)):
-                    chunk = Chunk(digest, 0, 0, 0)
-                if chunk is None or chunk.pack in self.changes.abandoned or chunk.pack in self.damaged:
-                    if compressible is None:
-                        compressible = _compressible(compressor, data)
-                    pack = lasting if old or kept else passing
-                    chunk = pack.add(digest, _compress(compressor, part) if compressible else part)
-                self._placed.append((blob, index, chunk))
-        for pack in (passing, lasting):
-            if pack.size:
-                name = f"packs/{self._prefix}-{pack.number}.pack"
-                self.written[pack.number] = Pack(name, pack.size, pack.number)
-                self._packer.storage.create(name, pack.parts)
+    def _check_pack_sizes(self, count: int) -> None:
+        """Check the next `count` packs: a lost or cut file is found long before its chunks come up for rereading."""
 
-    def _audit(self, sizes: dict[bytes, int]) -> None:
-        """Reread those of these staged chunks that are due, so that a bad one is written anew."""
-        memory = self._memory
-        due = [Wanted(chunk, sizes[chunk.digest], "") for chunk in memory.audit if chunk.digest in sizes]
-        due = [each for each in due if each.chunk.pack not in self.changes.abandoned]
-        for damage in fetch(self._packer.storage, {n: pack.name for n, pack in memory.packs.items()}, due):
+        def is_cut(pack: Pack) -> bool:
+            try:
+                return self._storage.stat(pack.name).size < pack.size
+            except FileNotFoundError:
+                return True
+
+        packs = list(self._last.packs.values())
+        first = self._last.number * count
+        due = [packs[(first + offset) % len(packs)] for offset in range(min(count, len(packs)))]
+        cut = parallel(is_cut, due, self._storage.streams if len(due) > _PACKS_CHECKED else 1)
+        for pack in itertools.compress(due, cut):
+            self.damaged[pack.number] = pack.name
+
+    def _records(self) -> list[Record]:
+        records = []
+        for path, size, chunk_size, kept in self.changes.layouts():
+            count = count_chunks(size, chunk_size)
+            chunks: list[Any] = kept.chunks[:count] if kept else []
+            chunks += [None] * (count - len(chunks))  # each of these was staged
+            records.append(Record(encodable(path), size, chunk_size, chunks))
+        for blob, index, chunk in self._placed:
+            records[blob].chunks[index] = chunk
+        return records
+
+    def _write_pieces(self, pieces: list[Piece]) -> None:
+        layouts = [self.changes.layout(blob) for blob, _, _ in pieces]
+        hashed = [_hash_parts(data, layout.chunk_size) for (_, _, data), layout in zip(pieces, layouts, strict=True)]
+        self._audit({digest: len(part) for parts in hashed for part, digest in parts})
+        packs = _NewPacks(self._packer.pack_numbers)
+        for piece, layout, parts in zip(pieces, layouts, hashed, strict=True):
+            self._place(piece, parts, layout.kept is not None, packs)
+        for pack in packs.filled():
+            name = f"packs/{self._prefix}-{pack.number}.pack"
+            self.written[pack.number] = Pack(name, pack.size, pack.number)
+            self._storage.create(name, pack.parts)
+
+    def _place(self, piece: Piece, parts: list[tuple[_Part, bytes]], steady: bool, packs: "_NewPacks") -> None:
+        """Find each chunk of a piece a place: the one that it had in the last commit, or one in a new pack."""
+        blob, first, data = piece
+        compressible = None
+        for index, (part, digest) in enumerate(parts, first):
+            chunk = self._last.chunks.get(digest)
+            long_lived = steady or chunk is not None
+            if chunk is None and digest == zeros_digest(len(part)):
+                chunk = Chunk(digest, 0, 0, 0)
+            if chunk is None or chunk.pack in self.changes.abandoned or chunk.pack in self.damaged:
+                if compressible is None:
+                    compressible = _compressible(packs.compressor, data)
+                chunk = packs.add(digest, part, long_lived, compressible)
+            self._placed.append((blob, index, chunk))
+
+    def _audit(self, staged_sizes: dict[bytes, int]) -> None:
+        """Reread those of the staged chunks that are due, so that a bad one is written anew."""
+        due = [
+            Wanted(chunk, staged_sizes[chunk.digest], "")
+            for chunk in self._last.audit
+            if chunk.digest in staged_sizes and chunk.pack not in self.changes.abandoned
+        ]
+        names = {number: pack.name for number, pack in self._last.packs.items()}
+        for damage in fetch(self._storage, names, due):
             self.damaged[damage.wanted.chunk.pack] = damage.pack
+
+
+class _NewPacks:
+    """Two packs, since weights are dead by the next save, and would stay on disk as long as replay rows beside them."""
+
+    def __init__(self, numbers: Iterator[int]) -> None:
+        self.compressor = zstandard.ZstdCompressor(level=1)
+        self._short_lived = _PackBuilder(next(numbers))
+        self._long_lived = _PackBuilder(next(numbers))
+
+    def add(self, digest: bytes, part: _Part, long_lived: bool, compress: bool) -> Chunk:
+        pack = self._long_lived if long_lived else self._short_lived
+        return pack.add(digest, _compress(self.compressor, part) if compress else part)
+
+    def filled(self) -> list["_PackBuilder"]:
+        return [pack for pack in (self._short_lived, self._long_lived) if pack.size]
 
 
 class _PackBuilder:
     def __init__(self, number: int) -> None:
-        self.number, self.size = number, 0
+        self.number = number
+        self.size = 0
         self.parts: list[Buffer] = []
         self._chunks: dict[bytes, Chunk] = {}
 
@@ -207,24 +196,34 @@ class _PackBuilder:
         if digest not in self._chunks:
             # A large NumPy array starts 16 bytes into a page. AMD's Zen 3 copies three times more slowly to an address
             # that is just past the source's place in its page, so a read from a page's start would crawl.
-            if len(data) >= _SKEWED_FROM and self.size % 4096 == 0:
-                self.parts.append(bytes(32))
-                self.size += 32
+            if len(data) >= _SKEWED_FROM and self.size % _PAGE_BYTES == 0:
+                self.parts.append(bytes(_SKEW_BYTES))
+                self.size += _SKEW_BYTES
             self._chunks[digest] = Chunk(digest, self.number, self.size, len(data))
             self.parts.append(data)
             self.size += len(data)
         return self._chunks[digest]
 
 
-def _compressible(compressor: zstandard.ZstdCompressor, data: bytes | memoryview) -> bool:
+def _hash_parts(data: _Part, chunk_size: int) -> list[tuple[_Part, bytes]]:
+    """Cut a piece into chunks, each with its digest."""
+    if len(data) <= chunk_size:
+        return [(data, xxh3_128_digest(data))]
+    parts = [data[start : start + chunk_size] for start in range(0, len(data), chunk_size)]
+    return [(part, xxh3_128_digest(part)) for part in parts]
+
+
+def _compressible(compressor: zstandard.ZstdCompressor, data: _Part) -> bool:
     """Try a sample from two places: float weights gain too little to be worth the time."""
     if len(data) <= _PROBE_BYTES:
-        return len(data) >= 1024
-    sample = b"".join((data[len(data) // 3 :][: _PROBE_BYTES // 2], data[-_PROBE_BYTES // 2 :]))
+        return len(data) >= _SMALLEST_COMPRESSED
+    half = _PROBE_BYTES // 2
+    third = len(data) // 3
+    sample = b"".join((data[third : third + half], data[-half:]))
     return len(compressor.compress(sample)) < _WORTH_COMPRESSING * len(sample)
 
 
-def _compress(compressor: zstandard.ZstdCompressor, data: bytes | memoryview) -> bytes | memoryview:
+def _compress(compressor: zstandard.ZstdCompressor, data: _Part) -> _Part:
     packed = compressor.compress(data)
     if len(packed) >= _WORTH_COMPRESSING * len(data):
         return data

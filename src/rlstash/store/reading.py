@@ -11,12 +11,14 @@ from xxhash import xxh3_128_digest
 
 from rlstash.errors import CorruptCheckpoint
 from rlstash.storage import Storage
-from rlstash.store.format import Chunk, Contents, Record
-from rlstash.threads import CORES, parallel
+from rlstash.store.format import Chunk, Contents, Record, count_chunks
+from rlstash.text import quoted
+from rlstash.threads import CORES, lazy, parallel
 
 Request = tuple[int, int, NDArray[Any]]  # a blob, an offset in it, and the array to fill from there
 Fill = Callable[[list[Request]], None]
 _READ_BYTES = 2 << 20  # small enough to be hashed while it is still in the cache
+_IMPOSSIBLE_OFFSET = 1 << 40  # only a damaged manifest names one
 
 
 class Wanted(NamedTuple):
@@ -37,7 +39,9 @@ def raw(array: NDArray[Any]) -> NDArray[np.uint8]:
     """Return the bytes of a C-contiguous array, uncopied."""
     if not array.flags.c_contiguous:
         raise ValueError("The store takes only C-contiguous arrays.")
-    return np.frombuffer(array, np.uint8) if array.dtype.kind in "fiub" else array.reshape(-1).view(np.uint8)
+    if array.dtype.kind in "fiub":  # quicker, but other dtypes may have no buffer
+        return np.frombuffer(array, np.uint8)
+    return array.reshape(-1).view(np.uint8)
 
 
 @lru_cache(256)
@@ -47,7 +51,7 @@ def zeros_digest(size: int) -> bytes:
 
 def reader(storage: Storage, contents: Contents, where: str) -> Fill:
     """Return a function that fills each (blob, offset, array) in a list, or raises `CorruptCheckpoint`."""
-    packs = {pack.number: pack.name for pack in contents.packs}
+    packs = contents.pack_names()
 
     def fill(requests: list[Request]) -> None:
         wanted: list[Wanted] = []
@@ -56,92 +60,137 @@ def reader(storage: Storage, contents: Contents, where: str) -> Fill:
                 raise CorruptCheckpoint(f"{where} is damaged: an array does not match the size of its stored bytes.")
             if array.nbytes:
                 wanted += chunks_of(contents.blobs[index], where, start, raw(array).data)
-        if damage := fetch(storage, packs, wanted):
-            paths = list(dict.fromkeys(each.wanted.path for each in damage))
-            more = f" (and {len(paths) - 1} more: {', '.join(map(repr, paths[1:6]))})" if len(paths) > 1 else ""
-            raise CorruptCheckpoint(
-                f"{where}: the array {paths[0]!r}{more} is damaged: {damage[0].pack} {damage[0].why}. "
-                "Use another checkpoint; `rlstash verify` lists the sound ones."
-            )
+        damage = fetch(storage, packs, wanted)
+        if damage:
+            raise _damaged(where, damage)
 
     return fill
 
 
+def _damaged(where: str, damage: list[Damage]) -> CorruptCheckpoint:
+    first, *others = dict.fromkeys(each.wanted.path for each in damage)
+    also = f" Also damaged: {quoted(others, 5)}." if others else ""
+    return CorruptCheckpoint(
+        f"{where}: the array {first!r} is damaged: {damage[0].pack} {damage[0].why}.{also} "
+        "Use another checkpoint; `rlstash verify` lists the undamaged ones."
+    )
+
+
 def chunks_of(blob: Record, where: str, start: int = 0, target: memoryview | None = None) -> Iterator[Wanted]:
     """Yield the chunks that fill `target` from `start` on; without a target, all of them."""
-    step, stop = blob.chunk_size, blob.size if target is None else start + len(target)
-    if len(blob.chunks) != -(-blob.size // step):
+    step = blob.chunk_size
+    stop = blob.size if target is None else start + len(target)
+    if len(blob.chunks) != count_chunks(blob.size, step):
         raise CorruptCheckpoint(f"{where}: the array {blob.path!r} is damaged: its chunks do not cover it.")
-    for index in range(start // step, -(-stop // step)):
-        at = index * step - start
-        part = None if target is None else target[max(at, 0) : at + step]
-        yield Wanted(blob.chunks[index], blob.size_of(index), blob.path, part, max(-at, 0))
+    for index in range(start // step, count_chunks(stop, step)):
+        offset = index * step - start  # in the target; negative if the chunk starts before it
+        part = None if target is None else target[max(offset, 0) : offset + step]
+        yield Wanted(blob.chunks[index], blob.size_of(index), blob.path, part, max(-offset, 0))
 
 
 def fetch(storage: Storage, packs: dict[int, str], wanted: list[Wanted]) -> list[Damage]:
     """Read and check chunks, and return those that are damaged."""
-    limit = max(_READ_BYTES, 8 * storage.merge_gap)
-    reads: list[list[Wanted]] = []
-    pack = first = end = unpacked = total = -1
+    request_bytes = max(_READ_BYTES, 8 * storage.merge_gap)
+    if request_bytes > _READ_BYTES:  # a bucket
+        threads = storage.streams
+    else:  # local reads are bound by the cores, and small ones by the interpreter
+        threads = min(max(2, CORES), count_chunks(sum(each.size for each in wanted), _READ_BYTES))
+
+    def read(neighbours: list[Wanted]) -> list[Damage]:
+        return _read(storage, packs.get(neighbours[0].chunk.pack), neighbours)
+
+    found = parallel(read, _neighbours(wanted, storage.merge_gap, request_bytes), threads)
+    return [damage for some in found for damage in some]
+
+
+def _neighbours(wanted: list[Wanted], merge_gap: int, request_bytes: int) -> list[list[Wanted]]:
+    """Group the chunks that one request can fetch."""
+    groups: list[list[Wanted]] = []
+    previous = None
+    start = end = unpacked = 0
     for each in sorted(wanted, key=lambda each: (each.chunk.pack, each.chunk.offset)):
         chunk = each.chunk
-        near = chunk.pack == pack and (0 <= chunk.offset - end <= storage.merge_gap or chunk == reads[-1][-1].chunk)
-        if not near or end - first >= limit or unpacked >= 4 * limit:
-            reads.append([])
-            pack, first, unpacked = chunk.pack, chunk.offset, 0
-        reads[-1].append(each)
+        same_pack = previous is not None and chunk.pack == previous.pack
+        near = same_pack and (0 <= chunk.offset - end <= merge_gap or chunk == previous)
+        full = end - start >= request_bytes or unpacked >= 4 * request_bytes
+        if full or not near:
+            groups.append([])
+            start = chunk.offset
+            unpacked = 0
+        groups[-1].append(each)
+        previous = chunk
         end = chunk.offset + chunk.length
         unpacked += each.size
-        total += each.size
-    # Local reads are bound by the cores, and small ones by the interpreter.
-    threads = storage.streams if limit > _READ_BYTES else min(max(2, CORES), 1 + total // _READ_BYTES)
-    found = parallel(lambda read: _read(storage, packs.get(read[0].chunk.pack), read), reads, threads)
-    return [damage for some in found for damage in some]
+    return groups
 
 
 def _read(storage: Storage, pack: str | None, wanted: list[Wanted]) -> list[Damage]:
     """Fetch neighbours in one pack with one request."""
-    start = end = wanted[0].chunk.offset
+    start = wanted[0].chunk.offset
+    buffers, stored, stop = _buffers(wanted)
+    end = start  # of what was read
+    short = "is cut off"
+    if pack and start < stop < _IMPOSSIBLE_OFFSET:
+        try:
+            end += storage.read_into(pack, start, buffers)
+        except FileNotFoundError:
+            short = "is missing"
+    name = pack or "its pack"
+    checker = _Checker()
+    damage = []
+    for each, data in zip(wanted, stored, strict=True):
+        chunk = each.chunk
+        if chunk.length and chunk.offset + chunk.length > end:
+            damage.append(Damage(each, name, short))
+        elif not checker.deliver(each, data):
+            damage.append(Damage(each, name, "fails its checksum"))
+    return damage
+
+
+def _buffers(wanted: list[Wanted]) -> tuple[list[memoryview], list[memoryview], int]:
+    """Return the buffers of one request, gaps included; the one that holds each chunk; and the offset of their end."""
     buffers: list[memoryview] = []
     stored: list[memoryview] = []
+    end = wanted[0].chunk.offset
     for chunk, size, _, target, _ in wanted:
         if chunk.offset < end:  # the same chunk again
             stored.append(stored[-1])
             continue
         if chunk.offset > end:
             buffers.append(memoryview(bytearray(chunk.offset - end)))
-        if target is None or not chunk.length == size == len(target):
+        if target is None or not chunk.length == size == len(target):  # it is compressed, or only partly wanted
             target = memoryview(bytearray(min(chunk.length, size)))
         buffers.append(target)
         stored.append(target)
         end = chunk.offset + len(target)
-    short = "is cut off"
-    try:
-        end = start + (storage.read_into(pack, start, buffers) if pack and start < end < 1 << 40 else 0)
-    except FileNotFoundError:
-        end, short = start, "is missing"
-    damage, decompressor = [], None
-    for each, data in zip(wanted, stored, strict=True):
-        chunk, size, _, target, skip = each
-        if chunk.length and chunk.offset + chunk.length > end:
-            damage.append(Damage(each, pack or "its pack", short))
-            continue
+    return buffers, stored, end
+
+
+class _Checker:
+    @lazy
+    def _decompressor(self) -> zstandard.ZstdDecompressor:
+        return zstandard.ZstdDecompressor(max_window_size=1 << 23)
+
+    def deliver(self, wanted: Wanted, data: memoryview) -> bool:
+        """Put a chunk's stored bytes into its target, and say whether they are undamaged."""
+        chunk, size, _, target, skip = wanted
         if not chunk.length:
-            sound = chunk.digest == zeros_digest(size)
-            # Untouched pages of a new buffer cost no memory until they are written.
-            if target is not None and xxh3_128_digest(target) != zeros_digest(len(target)):
-                np.frombuffer(target, np.uint8).fill(0)
-        else:
-            if chunk.length != size:
-                decompressor = decompressor or zstandard.ZstdDecompressor(max_window_size=1 << 23)
-                whole = target if target is not None and len(target) == size else memoryview(bytearray(size))
-                data = _unpack(decompressor, data, whole)
-            sound = xxh3_128_digest(data) == chunk.digest and len(data) == size
-            if sound and target is not None and data is not target:
-                target[:] = data[skip : skip + len(target)]
-        if not sound:
-            damage.append(Damage(each, pack or "its pack", "fails its checksum"))
-    return damage
+            _fill_with_zeros(target)
+            return chunk.digest == zeros_digest(size)
+        if chunk.length != size:
+            whole = target if target is not None and len(target) == size else memoryview(bytearray(size))
+            data = _unpack(self._decompressor, data, whole)
+        if xxh3_128_digest(data) != chunk.digest or len(data) != size:
+            return False
+        if target is not None and data is not target:
+            target[:] = data[skip : skip + len(target)]
+        return True
+
+
+def _fill_with_zeros(target: memoryview | None) -> None:
+    # Untouched pages of a new buffer cost no memory until they are written.
+    if target is not None and xxh3_128_digest(target) != zeros_digest(len(target)):
+        np.frombuffer(target, np.uint8).fill(0)
 
 
 def _unpack(decompressor: zstandard.ZstdDecompressor, data: memoryview, target: memoryview) -> memoryview:

@@ -15,6 +15,7 @@ from rlstash.threads import CORES, parallel, spawn
 SLAB_BYTES = 32 << 20  # also the bound on a pack
 MAX_SLABS = 12
 _COPY_BYTES = 2 << 20  # one thread's share at a time
+_CACHE_LINE = 64
 _PIECE_OVERHEAD = 256  # what the interpreter spends on one small piece
 _LEAF_OVERHEAD = 1024  # and on its place in the tree and the manifest, until the commit
 
@@ -35,7 +36,9 @@ class Staging:
     """One save's copies. They are written after the caller has its state back, unless they do not all fit."""
 
     def __init__(self, spare: list[Bytes], write: Callable[[list[Piece]], None], streams: int) -> None:
-        self._spare, self._write, self._streams = spare, write, streams
+        self._spare = spare
+        self._write = write
+        self._streams = streams
         self._turns = threading.Semaphore(streams)
         self._full: list[tuple[list[Piece], Bytes | None]] = []
         self._writing: deque[Future[None]] = deque()
@@ -43,7 +46,8 @@ class Staging:
         self._slab: Bytes | None = None
         self._used = 0
         self._copies: list[list[tuple[Bytes, Bytes]]] = [[]]
-        self._share = self._leaves = 0
+        self._share = 0  # bytes in the last of `_copies`, each of which is one thread's work
+        self._leaves = 0
 
     def add_small(self, pieces: list[Piece], size: int) -> None:
         """Take copies that the caller made, of `size` bytes in all."""
@@ -52,9 +56,11 @@ class Staging:
         if self._used + size > SLAB_BYTES:
             self._seal()
         if self._full or self._writing:  # loose copies would come on top of the slabs, so only a slab's worth stay so
-            slab, at = self._open_slab().data, self._used
+            slab = self._open_slab().data
+            start = self._used
             for blob, chunk, data in pieces:
-                target = slab[at : (at := at + len(data))]
+                target = slab[start : start + len(data)]
+                start += len(data)
                 target[:] = data
                 self._pieces.append((blob, chunk, target))
         else:
@@ -65,7 +71,7 @@ class Staging:
         """Stage `source[start:stop]`, which is whole chunks. The copy is complete only after `copy`."""
         while start < stop:
             size = min(stop - start, _COPY_BYTES)  # a multiple of every chunk size
-            self._used += -self._used % 64  # whole cache lines
+            self._used += -self._used % _CACHE_LINE
             if self._used + size > SLAB_BYTES:
                 self._seal()
             target = self._open_slab()[self._used : self._used + size]
@@ -82,7 +88,8 @@ class Staging:
             start += size
 
     def copy(self) -> None:
-        shares, self._copies = self._copies, [[]]
+        shares = self._copies
+        self._copies = [[]]
         parallel(_copy, shares, min(CORES, len(shares) // 2))
 
     def write(self) -> None:
@@ -104,8 +111,11 @@ class Staging:
         return self._slab
 
     def _seal(self) -> None:
+        """Close the open slab. Once all are taken, start writing, and wait until one is free again."""
         self._full.append((self._pieces, self._slab))
-        self._pieces, self._slab, self._used = [], None, 0
+        self._pieces = []
+        self._slab = None
+        self._used = 0
         slabs = max(2, MAX_SLABS - self._leaves * _LEAF_OVERHEAD // SLAB_BYTES)
         if len(self._full) + len(self._writing) >= slabs:
             self.copy()

@@ -7,7 +7,9 @@ from rlstash.errors import CorruptCheckpoint
 from rlstash.storage import Storage
 from rlstash.store.format import Chunk, decode, read_body
 from rlstash.store.history import ControlFile, History
-from rlstash.store.reading import Wanted, chunks_of, fetch
+from rlstash.store.reading import Damage, chunks_of, fetch
+
+_BATCH = 256  # chunks between two reports of progress
 
 
 class Finding(NamedTuple):
@@ -21,44 +23,56 @@ def verify(
     history: History, manifests: list[ControlFile] | None = None, progress: Callable[[int], None] = lambda size: None
 ) -> list[Finding]:
     """Return the damage in `manifests`, or in the whole run. `progress` hears of each head's `total_bytes` in parts."""
-    storage, findings = history.storage, []
+    findings: list[Finding] = []
     if manifests is None:
         manifests = list(history.manifests.values())
-        small = [each.name for kind in ("claim", "base", "done", "score", "tag") for each in history.files[kind]]
-        for name in ("rlstash-run", *small):
-            try:
-                decode(storage.read(name), Any, name)
-            except CorruptCheckpoint as error:
-                findings.append(Finding(name, str(error)))
-            except FileNotFoundError:
-                pass  # collected meanwhile
-    sound: set[tuple[int, Chunk]] = set()  # checkpoints of one epoch share chunks
+        findings += _check_small_files(history)
+    undamaged: set[tuple[int, Chunk]] = set()  # by epoch, since the checkpoints of one share chunks
     for manifest in manifests:
         try:
             history.head(manifest)
-            found = list(_check(storage, manifest, sound, progress))
+            found = _check_chunks(history.storage, manifest, undamaged, progress)
         except CorruptCheckpoint as error:
             found = [Finding(manifest.name, str(error), manifest)]
         except FileNotFoundError:
             continue
-        if found and storage.exists(manifest.name):  # a missing pack is damage only while its manifest stays
+        if found and history.storage.exists(manifest.name):  # a missing pack is damage only while its manifest stays
             findings += found
     return findings
 
 
-def _check(
-    storage: Storage, manifest: ControlFile, sound: set[tuple[int, Chunk]], progress: Callable[[int], None]
-) -> Iterator[Finding]:
-    contents, epoch = read_body(storage, manifest.name).contents, manifest.id[0]
-    packs = {pack.number: pack.name for pack in contents.packs}
-    wanted: list[Wanted] = [each for blob in contents.blobs for each in chunks_of(blob, manifest.name)]
-    bad: dict[tuple[str, str], dict[str, None]] = {}
-    for start in range(0, len(wanted), 256):
-        batch = wanted[start : start + 256]
-        damaged = fetch(storage, packs, [each for each in batch if (epoch, each.chunk) not in sound])
-        for damage in damaged:
-            bad.setdefault((damage.pack, damage.why), {})[damage.wanted.path] = None
-        sound |= {(epoch, each.chunk) for each in batch} - {(epoch, damage.wanted.chunk) for damage in damaged}
+def _check_small_files(history: History) -> Iterator[Finding]:
+    names = [each.name for kind in ("claim", "base", "done", "score", "tag") for each in history.files[kind]]
+    for name in ("rlstash-run", *names):
+        try:
+            decode(history.storage.read(name), Any, name)
+        except CorruptCheckpoint as error:
+            yield Finding(name, str(error))
+        except FileNotFoundError:
+            pass  # deleted meanwhile
+
+
+def _check_chunks(
+    storage: Storage, manifest: ControlFile, undamaged: set[tuple[int, Chunk]], progress: Callable[[int], None]
+) -> list[Finding]:
+    contents = read_body(storage, manifest.name).contents
+    packs = contents.pack_names()
+    wanted = [each for blob in contents.blobs for each in chunks_of(blob, manifest.name)]
+    damage: list[Damage] = []
+    for start in range(0, len(wanted), _BATCH):
+        batch = wanted[start : start + _BATCH]
+        found = fetch(storage, packs, [each for each in batch if (manifest.epoch, each.chunk) not in undamaged])
+        bad = {each.wanted.chunk for each in found}
+        undamaged.update((manifest.epoch, each.chunk) for each in batch if each.chunk not in bad)
+        damage += found
         progress(sum(each.size for each in batch))
-    for (pack, why), arrays in bad.items():
-        yield Finding(pack, f"{pack} {why}", manifest, tuple(arrays))
+    return _by_pack(manifest, damage)
+
+
+def _by_pack(manifest: ControlFile, damage: list[Damage]) -> list[Finding]:
+    arrays: dict[tuple[str, str], list[str]] = {}
+    for each in damage:
+        arrays.setdefault((each.pack, each.why), []).append(each.wanted.path)
+    return [
+        Finding(pack, f"{pack} {why}", manifest, tuple(dict.fromkeys(paths))) for (pack, why), paths in arrays.items()
+    ]
