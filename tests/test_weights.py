@@ -172,6 +172,15 @@ def test_the_suggested_rename_works(save, change):
     assert values(new) == values(model)
 
 
+def test_the_suggested_rename_includes_the_given_one_when_a_shape_differs_too():
+    source = {"old.a": np.ones(2), "old.b": np.ones(3)}
+    target = {"new.a": np.zeros(5), "new.c": np.zeros(3)}
+    with pytest.raises(StateMismatch, match=r"shape: 'new\.a'") as error:
+        load_weights(target, source, rename={"^old": "new"})
+    rules = ast.literal_eval(str(error.value).partition("rename=")[2].splitlines()[0])
+    assert load_weights(target, source, rename=rules, mismatch="keep").loaded == ["new.c"]
+
+
 def test_rename(save):
     model, layer = Net(), nn.Linear(8, 2)
     run = save({"model": model, "obs": np.zeros(3)})
@@ -193,7 +202,7 @@ def test_missing_unexpected_and_skip():
     assert not target["a"].any()
     report = load_weights(target, source, missing="keep", unexpected="ignore")
     assert (report.loaded, report.missing, report.unexpected) == (["a"], ["c"], ["b"])
-    with pytest.warns(UserWarning, match="'typo' matches none"):
+    with pytest.warns(rlstash.StashWarning, match="'typo' matches none"):
         assert load_weights(target, source, skip=["[bc]", "typo"]).missing == []
     with pytest.raises(StateMismatch, match="nothing would be loaded"):
         load_weights({"z": np.zeros(2)}, source, missing="keep", unexpected="ignore")

@@ -1,7 +1,6 @@
-"""Weights by name, from any source into today's model."""
+"""Weights by name, from any source into today's model. Start at `load.load_weights`."""
 
-from rlstash.weights.load import load_weights
+from rlstash.weights.load import load_weights, read
 from rlstash.weights.policy import load_policy
-from rlstash.weights.stored import read
 
 __all__ = ["load_policy", "load_weights", "read"]

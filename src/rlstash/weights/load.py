@@ -1,21 +1,29 @@
-"""`load_weights`: settle every name, shape and dtype first, and only then touch the target."""
+"""`load_weights`: settle every name, shape and dtype first, and only then touch the target.
 
-from collections.abc import Callable, Iterable, Mapping
+Its steps: find the part (guess.py), pair the names (pairing.py), refuse what the options do not allow (here), read
+(stored.py), reshape and cast (convert.py), and assign (target.py).
+"""
+
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from rlstash import sources, tree
-from rlstash.errors import warn
-from rlstash.readers import MemoryReader
+from rlstash import sources
+from rlstash.errors import StateMismatch, warn
+from rlstash.readers import MemoryReader, Reader
 from rlstash.sources import Source
-from rlstash.weights import names
-from rlstash.weights.names import Rename, some
-from rlstash.weights.stored import Entries, Stored
+from rlstash.text import listed, quoted
+from rlstash.weights import guess, names
+from rlstash.weights.convert import Converter, Mismatch
+from rlstash.weights.names import Rename
+from rlstash.weights.pairing import Pairing, pair
+from rlstash.weights.stored import StoredWeights
+from rlstash.weights.suggest import suggest_rename
 from rlstash.weights.target import Leaf, assign, leaves
 
-Mismatch = str | Callable[[str, np.ndarray, np.ndarray], Any]
+_ROUNDED_LISTED = 4
 
 
 @dataclass(frozen=True)
@@ -42,6 +50,9 @@ def load_weights(
 ) -> Report:
     """Load weights by name. On any error the target is untouched.
 
+        rlstash.load_weights(model, "runs/ppo@best")
+        rlstash.load_weights(encoder, "old.pt", part="model/encoder", skip=["head.*"])
+
     Args:
         target: a torch module, a pytree, a flax nnx module, or anything with `get_weights` and `set_weights`.
         source: whatever `rlstash.open` takes, or a mapping of arrays.
@@ -53,157 +64,165 @@ def load_weights(
         mismatch: where shapes differ: "error"; "keep"; "overlap", to copy the leading corner; "zero", to zero the
             rest as well; or `f(name, stored, current)`, which takes NumPy arrays and returns the one to load.
     """
-    _check("missing", missing, "error", "keep")
-    _check("unexpected", unexpected, "error", "ignore")
-    if not callable(mismatch):
-        _check("mismatch", mismatch, "error", "keep", "overlap", "zero")
-    names.check_rename(rename)
-    globs = [skip] if isinstance(skip, str) else list(skip)
-    if not all(isinstance(glob, str) for glob in globs):
-        raise TypeError(f"skip takes globs such as 'head.*', not {skip!r}.")
-
+    options = _Options(rename, [skip] if isinstance(skip, str) else list(skip), missing, unexpected, mismatch)
     own = leaves(target)
-    reader = MemoryReader(source, "the given mapping") if isinstance(source, Mapping) else sources.reader(source)
-    stored = Stored(reader, part)
-    shapes = {name: leaf.shape for name, leaf in own.items()}
-    arrays = {name: shapes[name] for name, leaf in own.items() if leaf.arrays}
-    part, entries = stored.fitting(arrays or shapes, rename)
-    new, problems = names.renamed(entries, rename)
-    pairs = names.Matcher(own).pairs(new)
-    skipped = {glob: {name for name in (*own, *new) if names.matches(name, glob)} for glob in globs}
-    left_out = set().union(*skipped.values())
-    left_out |= {name for pair in pairs.items() if not left_out.isdisjoint(pair) for name in pair}
-
-    given = {name: new[pairs[name]] for name in own if name in pairs and name not in left_out}
-    tied = {_identity(own[name]) for name in given} - {None}
-    used = left_out | set(pairs.values())
-    spare = {
-        name: entries[old].shape for name, old in new.items() if name not in used and entries[old].shape is not None
-    }
-    absent = {
-        name: shapes[name]
-        for name, leaf in own.items()
-        if name not in given and name not in left_out and type(leaf.value) not in (int, float)
-    }
-    covered = [name for name in absent if _identity(own[name]) in tied]
-    absent = {name: shape for name, shape in absent.items() if name not in covered}
-    unfit = [name for name, old in given.items() if shapes[name] not in (None, entries[old].shape or ())]
-
-    nothing = not given and bool(absent)
-    if absent and (missing == "error" or nothing):
-        problems += [f"missing: {name!r} {shape or ()}" for name, shape in absent.items()]
-    if spare and (unexpected == "error" or nothing):
-        problems += [f"unexpected: {name!r} {shape}" for name, shape in spare.items()]
-    for name in unfit:
-        old, shape = entries[given[name]].shape or (), shapes[name] or ()
-        if mismatch == "error" or (mismatch in ("overlap", "zero") and len(old) != len(shape)):
-            hint = " (its transpose)" * (old[::-1] == shape)
-            problems.append(f"shape: {name!r} is stored as {old}, but the target's is {shape}{hint}")
-    heading = f"The weights of {stored.where(part)} do not fit the target"
-    if problems:
-        raise names.refuse(heading, problems + _advice(problems, names.suggest(spare, absent, new), rename, nothing))
-
-    if mismatch == "keep":
-        given = {name: old for name, old in given.items() if name not in unfit}
-    values, rounded = _prepare(stored, part, entries, given, own, unfit, mismatch, problems)
-    if problems:
-        raise names.refuse(heading, problems)
-    if rounded:
-        warn(f"Weights of {stored.where(part)} are rounded to the target's dtype: {some(rounded, 4)}.")
-    if idle := [glob for glob, found in skipped.items() if not found]:
-        warn(f"skip: {some(idle)} matches none of these names: {some(own)}.")
-    loaded = [name for name in own if (name in given and name not in unfit) or name in covered]
-    return Report(assign(target, own, values), loaded, list(absent), list(spare), unfit)
-
-
-def _check(name: str, value: object, *choices: str) -> None:
-    if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{name} is one of {some(choices)}{' or a function' * (name == 'mismatch')}, not {value!r}.")
-
-
-def _identity(leaf: Leaf) -> int | None:
-    """The same for the names of one tied weight. Immutable arrays are not tied by being the same object."""
-    return id(leaf.value) if leaf.arrays and leaf.arrays.kind != "jax" else None
-
-
-def _advice(problems: list[str], rules: dict[str, str], rename: Rename, nothing: bool) -> list[str]:
-    kinds = {problem.partition(":")[0] for problem in problems}
-    advice = []
-    if rules:
-        both = {**rename, **rules} if isinstance(rename, Mapping) and not kinds - {"missing", "unexpected"} else rules
-        advice.append(f"Going by their shapes, this would pair them up: rename={both!r}")
-    if nothing:
-        return [*advice, "No name fits, so nothing would be loaded. Check part= and rename=."]
-    ways = {
-        "missing": 'missing="keep" leaves the missing ones as they are',
-        "unexpected": 'unexpected="ignore" drops the unexpected ones',
-        "shape": 'mismatch="keep", "overlap", "zero" or a function deals with shapes',
-    }
-    return advice + [f"{way}." for kind, way in ways.items() if kind in kinds]
-
-
-def _prepare(
-    stored: Stored,
-    part: str,
-    entries: Entries,
-    given: dict[str, str],
-    own: dict[str, Leaf],
-    unfit: list[str],
-    mismatch: Mismatch,
-    problems: list[str],
-) -> tuple[dict[str, Any], list[str]]:
-    """Return the new values in the target's shapes and dtypes, and which of them lost precision."""
-    read = stored.values(part, entries, given.values())
-    values: dict[str, Any] = {}
-    first: dict[int, str] = {}
-    rounded = []
-    for name, old in given.items():
-        leaf, value = own[name], read[old]
-        if entries[old].kind == "object" and leaf.arrays is None:
-            values[name] = value
-            continue
-        value = np.asarray(value)
-        if name in unfit:
-            value = _reshape(name, value, leaf.read(), mismatch)
-            if value.shape != leaf.shape:
-                problems.append(f"the mismatch function made {name!r} {value.shape}, but the target's is {leaf.shape}")
-                continue
-        values[name], loss = _cast(value, leaf.dtype)
-        if loss == "rounded":
-            rounded.append(f"{name}: {value.dtype} to {leaf.dtype}")
-        elif loss:
-            problems.append(f"dtype: {name!r} holds {value.dtype} values that the target's {leaf.dtype} cannot hold")
-        twin = name if (key := _identity(leaf)) is None else first.setdefault(key, name)
-        if twin != name and values[twin].tobytes() != values[name].tobytes():
-            problems.append(f"{twin!r} and {name!r} are one tied weight here, but differ there: skip= one of them")
-    return values, rounded
-
-
-def _reshape(name: str, stored: np.ndarray, current: np.ndarray, mismatch: Mismatch) -> np.ndarray:
-    if callable(mismatch):
-        return np.asarray(tree.plain(mismatch(name, stored, current)))
-    # A dtype that holds both, so that the usual check sees any loss.
-    result = (
-        current if stored.dtype == current.dtype else current.astype(complex if stored.dtype.kind == "c" else float)
+    stored = _find_part(source, part, own, rename)
+    pairing = pair(own, stored, rename, options.skip)
+    _check_fit(pairing, own, stored, options)
+    values = _new_values(pairing, own, stored, mismatch)
+    if pairing.unused_globs:
+        warn(f"skip: {quoted(pairing.unused_globs)} matches none of these names: {quoted(own)}.")
+    loaded = {*pairing.found, *pairing.tied}.difference(pairing.mismatched)
+    return Report(
+        target=assign(target, own, values),
+        loaded=[name for name in own if name in loaded],
+        missing=list(pairing.missing),
+        unexpected=list(pairing.unexpected),
+        mismatched=pairing.mismatched,
     )
-    if mismatch == "zero":
-        result[...] = 0
-    corner = tuple(map(slice, map(min, stored.shape, current.shape)))
-    result[corner] = stored[corner]
-    return result
 
 
-def _cast(value: np.ndarray, dtype: np.dtype[Any]) -> tuple[np.ndarray, str | None]:
-    """Return the array in `dtype`, and None if it is exact, "rounded" for floats that are near, or else "wrong"."""
-    if value.dtype == dtype:
-        return np.require(value, requirements=["C", "W"]), None
-    if value.dtype.kind in "OSU" or (value.dtype.kind == "c" and dtype.kind != "c"):
-        return value, "wrong"
-    with np.errstate(all="ignore"):
-        result = value.astype(dtype, order="C")
-        wide = np.complex128 if dtype.kind == "c" else np.float64
-        before, after = value.astype(wide), result.astype(wide)
-    if np.array_equal(before, after, equal_nan=True):
-        return result, None
-    floating = "float" in dtype.name or dtype.kind == "c"
-    return result, "rounded" if floating and np.array_equal(np.isfinite(before), np.isfinite(after)) else "wrong"
+def read(reader: Reader, part: str | None = None, rename: Rename = None) -> dict[str, np.ndarray]:
+    """Find the weights in a source with no target to go by, and return them under their new names."""
+    names.check_rename(rename)
+    stored = guess.likely_model(reader) if part is None else StoredWeights.at(reader, part)
+    if not stored.arrays():
+        raise StateMismatch(f"{stored.where} holds no arrays. `rlstash show` lists what it holds.")
+    # HDF5 files keep an array with no axes, such as a batch norm's count, as a NumPy number: an "int64", not an "int".
+    entries = {name: each for name, each in stored.entries.items() if each.shape is not None or each.kind[-1].isdigit()}
+    renamed = names.renamed(entries, rename)
+    if renamed.problems:
+        raise _refusal(stored.where, renamed.problems)
+    values = stored._replace(entries=entries).read(renamed.stored.values())
+    return {name: np.asarray(values[old]) for name, old in renamed.stored.items()}
+
+
+@dataclass(frozen=True)
+class _Options:
+    rename: Rename
+    skip: list[str]
+    missing: str
+    unexpected: str
+    mismatch: Mismatch
+
+    def __post_init__(self) -> None:
+        _check_choice("missing", self.missing, ["error", "keep"])
+        _check_choice("unexpected", self.unexpected, ["error", "ignore"])
+        if not callable(self.mismatch):
+            _check_choice("mismatch", self.mismatch, ["error", "keep", "overlap", "zero"], " or a function")
+        names.check_rename(self.rename)
+        if not all(isinstance(glob, str) for glob in self.skip):
+            raise TypeError(f"skip takes globs such as 'head.*', not {self.skip!r}.")
+
+
+def _check_choice(name: str, value: object, choices: list[str], or_else: str = "") -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} is one of {quoted(choices)}{or_else}, not {value!r}.")
+
+
+def _find_part(
+    source: Source | Mapping[str, Any], part: str | None, own: dict[str, Leaf], rename: Rename
+) -> StoredWeights:
+    reader = MemoryReader(source, "the given mapping") if isinstance(source, Mapping) else sources.reader(source)
+    if part is not None:
+        return StoredWeights.at(reader, part)
+    arrays = {name: leaf for name, leaf in own.items() if leaf.arrays}
+    to_go_by = arrays or own
+    return guess.best_fit(reader, {name: leaf.shape for name, leaf in to_go_by.items()}, rename)
+
+
+@dataclass(frozen=True)
+class _Problems:
+    """The lines of an error, by their kind."""
+
+    rename: list[str]
+    missing: list[str]
+    unexpected: list[str]
+    shapes: list[str]
+
+
+def _check_fit(pairing: Pairing, own: dict[str, Leaf], stored: StoredWeights, options: _Options) -> None:
+    """Raise one error for all the differences that the options do not allow. Loading nothing is never allowed."""
+    nothing_fits = bool(pairing.missing) and not pairing.found
+    missing = pairing.missing if options.missing == "error" or nothing_fits else {}
+    unexpected = pairing.unexpected if options.unexpected == "error" or nothing_fits else {}
+    problems = _Problems(
+        rename=pairing.renamed.problems,
+        missing=_name_problems("missing", missing),
+        unexpected=_name_problems("unexpected", unexpected),
+        shapes=_shape_problems(pairing, own, stored, options.mismatch),
+    )
+    lines = [*problems.rename, *problems.missing, *problems.unexpected, *problems.shapes]
+    if not lines:
+        return
+    lines += _rename_advice(pairing, problems, options.rename)
+    if nothing_fits:
+        lines.append("No name fits, so nothing would be loaded. Check part= and rename=.")
+    else:
+        lines += _option_advice(problems)
+    raise _does_not_fit(stored, lines)
+
+
+def _name_problems(kind: str, shapes: names.Shapes) -> list[str]:
+    return [f"{kind}: {name!r} {shape or ()}" for name, shape in shapes.items()]
+
+
+def _shape_problems(pairing: Pairing, own: dict[str, Leaf], stored: StoredWeights, mismatch: Mismatch) -> list[str]:
+    problems = []
+    for name in pairing.mismatched:
+        old = stored.shape(pairing.found[name])
+        new = own[name].shape or ()
+        needs_a_corner = mismatch in ("overlap", "zero")
+        if mismatch == "error" or (needs_a_corner and len(old) != len(new)):
+            hint = " (its transpose)" if old[::-1] == new else ""
+            problems.append(f"shape: {name!r} is stored as {old}, but the target's is {new}{hint}")
+    return problems
+
+
+def _rename_advice(pairing: Pairing, problems: _Problems, rename: Rename) -> list[str]:
+    rules = suggest_rename(pairing.unexpected, pairing.missing, pairing.renamed.stored)
+    if not rules:
+        return []
+    if isinstance(rename, Mapping) and not problems.rename:
+        rules = {**rename, **rules}
+    return [f"Going by their shapes, this would pair them up: rename={rules!r}"]
+
+
+def _option_advice(problems: _Problems) -> list[str]:
+    advice = []
+    if problems.missing:
+        advice.append('missing="keep" leaves the missing ones as they are.')
+    if problems.unexpected:
+        advice.append('unexpected="ignore" drops the unexpected ones.')
+    if problems.shapes:
+        advice.append('mismatch="keep", "overlap", "zero" or a function deals with shapes.')
+    return advice
+
+
+def _new_values(pairing: Pairing, own: dict[str, Leaf], stored: StoredWeights, mismatch: Mismatch) -> dict[str, Any]:
+    """Read the values, and return them in the target's shapes and dtypes."""
+    mismatched = set(pairing.mismatched)
+    kept = mismatched if mismatch == "keep" else set()
+    to_load = {name: old for name, old in pairing.found.items() if name not in kept}
+    values = stored.read(to_load.values())
+    extra_states = {}
+    converter = Converter(mismatch)
+    for name, old in to_load.items():
+        if stored.entries[old].kind == "object" and own[name].arrays is None:
+            extra_states[name] = values[old]
+        else:
+            converter.add(name, own[name], np.asarray(values[old]), reshape=name in mismatched)
+    if converter.problems:
+        raise _does_not_fit(stored, converter.problems)
+    if converter.rounded:
+        rounded = listed(converter.rounded, _ROUNDED_LISTED)
+        warn(f"Weights of {stored.where} are rounded to the target's dtype: {rounded}.")
+    return converter.values | extra_states
+
+
+def _does_not_fit(stored: StoredWeights, lines: list[str]) -> StateMismatch:
+    return _refusal(f"The weights of {stored.where} do not fit the target", lines)
+
+
+def _refusal(heading: str, lines: list[str]) -> StateMismatch:
+    return StateMismatch("\n  ".join([f"{heading}:", *lines]))

@@ -1,0 +1,96 @@
+"""Bringing stored values to the target's shapes and dtypes."""
+
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import Any
+
+import numpy as np
+
+from rlstash import tree
+from rlstash.weights.target import Leaf
+
+Mismatch = str | Callable[[str, np.ndarray, np.ndarray], Any]
+
+
+class _Cast(Enum):
+    EXACT = auto()
+    ROUNDED = auto()  # floats that are near
+    WRONG = auto()
+
+
+class Converter:
+    """Gathers the new values one by one, and leaves the target as it is.
+
+    Attributes:
+        values: by the target's names.
+        rounded: a line for each that lost precision.
+        problems: a line for each that cannot be loaded.
+    """
+
+    def __init__(self, mismatch: Mismatch) -> None:
+        self.values: dict[str, Any] = {}
+        self.rounded: list[str] = []
+        self.problems: list[str] = []
+        self._mismatch = mismatch
+        self._first_names: dict[int, str] = {}  # by `Leaf.identity`
+
+    def add(self, name: str, leaf: Leaf, value: np.ndarray, reshape: bool) -> None:
+        if reshape:
+            value = _reshape(name, value, leaf.read(), self._mismatch)
+            if value.shape != leaf.shape:
+                self.problems.append(
+                    f"the mismatch function made {name!r} {value.shape}, but the target's is {leaf.shape}"
+                )
+                return
+        self.values[name], outcome = _cast(value, leaf.dtype)
+        if outcome is _Cast.ROUNDED:
+            self.rounded.append(f"{name!r} from {value.dtype} to {leaf.dtype}")
+        elif outcome is _Cast.WRONG:
+            self.problems.append(
+                f"dtype: {name!r} holds {value.dtype} values that the target's {leaf.dtype} cannot hold"
+            )
+        self._check_tie(name, leaf.identity)
+
+    def _check_tie(self, name: str, identity: int | None) -> None:
+        if identity is None:
+            return
+        first = self._first_names.setdefault(identity, name)
+        if first != name and self.values[first].tobytes() != self.values[name].tobytes():
+            self.problems.append(
+                f"{first!r} and {name!r} are one tied weight in the target, but are stored with different values: "
+                "skip= one of them"
+            )
+
+
+def _reshape(name: str, stored: np.ndarray, current: np.ndarray, mismatch: Mismatch) -> np.ndarray:
+    """`current` is a copy of the target's value, and may be changed."""
+    if callable(mismatch):
+        return np.asarray(tree.plain(mismatch(name, stored, current)))
+    result = current
+    if stored.dtype != current.dtype:  # take a dtype that holds both, so that `_cast` sees any loss
+        result = current.astype(complex if stored.dtype.kind == "c" else float)
+    if mismatch == "zero":
+        result[...] = 0
+    corner = tuple(slice(min(lengths)) for lengths in zip(stored.shape, current.shape, strict=True))
+    result[corner] = stored[corner]
+    return result
+
+
+def _cast(value: np.ndarray, dtype: np.dtype[Any]) -> tuple[np.ndarray, _Cast]:
+    if value.dtype == dtype:
+        return np.require(value, requirements=["C", "W"]), _Cast.EXACT
+    holds_numbers = value.dtype.kind not in "OSU"
+    to_complex = dtype.kind == "c"
+    if not holds_numbers or (value.dtype.kind == "c" and not to_complex):
+        return value, _Cast.WRONG
+    wide = np.complex128 if to_complex else np.float64
+    with np.errstate(all="ignore"):
+        result = value.astype(dtype, order="C")
+        before = value.astype(wide)
+        after = result.astype(wide)
+    if np.array_equal(before, after, equal_nan=True):
+        return result, _Cast.EXACT
+    to_floats = "float" in dtype.name or to_complex  # by name, since bfloat16 is not of NumPy's kind "f"
+    if to_floats and np.array_equal(np.isfinite(before), np.isfinite(after)):
+        return result, _Cast.ROUNDED
+    return result, _Cast.WRONG
