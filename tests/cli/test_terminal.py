@@ -84,7 +84,8 @@ def test_even_the_unexpected_has_no_traceback(cli, monkeypatch, error, code, lin
     def fail(*_):
         raise error
 
-    monkeypatch.setattr(listing, "ls", fail)
+    monkeypatch.setattr(listing, "print_listing", fail)
+    write("run", [1])
     assert cli("ls", "run", exit=code).err.strip().removeprefix("rlstash: error: ") == line
 
 

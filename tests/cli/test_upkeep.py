@@ -21,7 +21,7 @@ def test_verify_names_the_step_the_file_and_the_array(cli):
     first, last = cli("verify", "run", exit=1).out.splitlines()
     assert first.startswith(f"step 2: packs/{pack.name}")
     assert first.endswith("weights")
-    assert last == "Found 1 problem. Sound steps: 1, 3."
+    assert last == "Found 1 problem. Undamaged steps: 1, 3."
     assert cli.json("verify", "run@3") == {"ok": True, "sound": [3], "findings": []}
     assert cli.json("verify", "run@2", exit=1)["sound"] == []
 

@@ -131,7 +131,7 @@ def test_where_a_zips_normaliser_comes_from(tmp_path):
     path, expected = tmp_path / "model.zip", act(model, env.normalize_obs(raw))
     model.save(path)
     env.save(tmp_path / "stats")
-    with pytest.warns(UserWarning, match="trained with VecNormalize.*normalizer="):
+    with pytest.warns(rlstash.StashWarning, match="trained with VecNormalize.*normalizer="):
         assert act(load_policy(path), raw) != expected
     assert act(load_policy(path, normalizer=tmp_path / "stats"), raw) == expected
     shutil.copy(tmp_path / "stats", tmp_path / "vec_normalize.pkl")

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from rlstash.cli import output
 from rlstash.errors import Error
 
+_INTERRUPTED = 130  # as shells report Ctrl-C
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return 0 for success, 1 for a finding or an error, or 2 for wrong usage."""
@@ -18,9 +20,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *_, **__: output.complain("warning", message)
             app.run(list(sys.argv[1:] if arguments is None else arguments))
     except SystemExit as stop:
-        return stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+        return _exit_code(stop)
     except KeyboardInterrupt:
-        return 130
+        return _INTERRUPTED
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
@@ -29,3 +31,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         output.complain("error", error if expected else f"{type(error).__name__}: {error}")
         return 1
     return 0
+
+
+def _exit_code(stop: SystemExit) -> int:
+    if isinstance(stop.code, int):
+        return stop.code
+    return 0 if stop.code is None else 1

@@ -1,4 +1,4 @@
-"""The commands and their options. Their help is their docstrings."""
+"""The commands and their options. Their help is their docstrings, and their work is in `rlstash.commands`."""
 
 from enum import StrEnum
 from typing import Annotated
@@ -8,12 +8,15 @@ import typer
 import rlstash
 from rlstash import sources
 from rlstash.cli import listing, output, places
+from rlstash.commands.listing import describe, list_checkpoints
 
-Source = Annotated[str, typer.Argument(help="RUN, RUN@STEP, RUN@best, RUN@TAG, POOL@MEMBER, or another tool's file.")]
+Source = Annotated[str, typer.Argument(help="RUN, RUN@STEP, RUN@best, RUN@TAG, POOL@NAME, or another tool's file.")]
 Location = Annotated[str, typer.Argument(help="A run or a pool: a folder or a bucket's URL.")]
 PoolLocation = Annotated[str, typer.Argument(metavar="POOL", help="A folder or a bucket's URL.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Part = Annotated[str | None, typer.Option(help="Only this part, such as model or agent/actor.")]
+
+_FINDING = 1  # the exit code for a difference or for damage
 
 
 class Format(StrEnum):
@@ -41,10 +44,11 @@ app.add_typer(pool, name="pool")
 
 
 def run(arguments: list[str]) -> None:
-    words = [word for word in arguments if not word.startswith("-")]
-    commands = [each.name for each in pool.registered_commands]
-    if arguments[:1] == ["pool"] and len(words) == 2 and words[1] not in commands:
-        arguments.insert(1, "overview")
+    """`rlstash pool POOL` is short for `rlstash pool overview POOL`."""
+    subcommands = [command.name for command in pool.registered_commands]
+    match [word for word in arguments if not word.startswith("-")]:
+        case ["pool", location] if arguments[0] == "pool" and location not in subcommands:
+            arguments.insert(1, "overview")
     app(arguments, prog_name="rlstash")
 
 
@@ -69,8 +73,13 @@ def ls(
 ) -> None:
     """List checkpoints, and why each is kept."""
     if places.kind(source) == "pool":
-        return members(source, json)
-    raise typer.Exit(listing.ls(source, everything, json))
+        members(source, json)
+        return
+    with output.progress("Reading", at_once=False) as progress:
+        found = list_checkpoints(source, set_aside=everything, progress=progress)
+    listing.print_listing(found, everything, json)
+    if any(row.problem for row in found.rows):
+        raise typer.Exit(_FINDING)
 
 
 @app.command()
@@ -81,8 +90,7 @@ def show(
     json: Json = False,
 ) -> None:
     """Show one checkpoint: its tree, config, versions and parent."""
-    with sources.held(source) as checkpoint:
-        listing.show(checkpoint, part, everything, json)
+    listing.print_description(describe(source, part), part, everything, json)
 
 
 @app.command()
@@ -93,21 +101,39 @@ def diff(
     json: Json = False,
 ) -> None:
     """Say what is added, removed and changed, and by how much. Exits 1 if anything is."""
-    from rlstash.cli.diff import diff
+    from rlstash.cli.diff import print_comparison
+    from rlstash.commands.diff import diff
 
-    if part and len(part) > 2:
-        raise typer.BadParameter("give it once or twice", param_hint="--part")
-    first, second = (part[0], part[-1]) if part else (None, None)
-    with sources.held(old) as one, sources.held(new) as other:
-        raise typer.Exit(diff(one, first, other, second, json))
+    old_part, new_part = _part_on_each_side(part or [])
+    with output.progress("Comparing") as progress:
+        comparison = diff(old, new, old_part, new_part, progress)
+    print_comparison(comparison, json)
+    if comparison.changes:
+        raise typer.Exit(_FINDING)
+
+
+def _part_on_each_side(parts: list[str]) -> tuple[str | None, str | None]:
+    match parts:
+        case []:
+            return None, None
+        case [both]:
+            return both, both
+        case [old, new]:
+            return old, new
+    raise typer.BadParameter("give it once or twice", param_hint="--part")
 
 
 @app.command()
 def verify(source: Source, json: Json = False) -> None:
     """Reread every byte of a run, a checkpoint, a pool or a file. Exits 1 on damage."""
-    from rlstash.cli import upkeep
+    from rlstash.cli.upkeep import print_verdict
+    from rlstash.commands.upkeep import verify
 
-    raise typer.Exit(upkeep.verify(source, json))
+    with output.progress("Verifying") as progress:
+        verdict = verify(source, progress)
+    print_verdict(verdict, json)
+    if verdict.findings:
+        raise typer.Exit(_FINDING)
 
 
 @app.command()
@@ -117,10 +143,15 @@ def gc(
     set_aside: Annotated[bool, typer.Option("--set-aside", help="Also delete set-aside and damaged ones.")] = False,
     json: Json = False,
 ) -> None:
-    """Delete what retention drops, and what killed jobs left."""
-    from rlstash.cli import upkeep
+    """Delete what Keep no longer wants, and what killed jobs left."""
+    from rlstash.cli.upkeep import print_deleted
+    from rlstash.commands.upkeep import gc
 
-    upkeep.gc(location, dry_run, set_aside, json)
+    with output.progress("Checking" if dry_run else "Deleting"):
+        deleted = gc(location, dry_run=dry_run, set_aside=set_aside)
+    print_deleted(deleted, dry_run, json)
+    if deleted.failures:
+        raise deleted.failures[0]
 
 
 @app.command()
@@ -150,7 +181,8 @@ def export(
     """Write a checkpoint's arrays to a file for other tools."""
     from rlstash.cli import export
 
-    if not (chosen := format or export.format_of(file)):
+    chosen = format or export.format_of(file)
+    if not chosen:
         raise typer.BadParameter("end its name in .safetensors, .npz, .pt or .pth, or give --format", param_hint="FILE")
     with sources.held(source) as checkpoint:
         export.export(checkpoint, part, file, chosen)

@@ -7,21 +7,33 @@ import sys
 import time
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache
 from types import SimpleNamespace
 from typing import Any, TextIO
 
 import numpy as np
 
-Progress = Callable[[int, int], None]  # hears of how much is done, and how much there is in all
-_REPEATS = 16  # sharing can give a small tree exponentially many paths
+from rlstash.commands import Progress, no_progress
+
+_GAP = "  "  # between columns
+_UNITS = ("B", "kB", "MB", "GB", "TB", "PB")
+_ROUNDS_TO_1000 = 999.95
+
+# The limits of `plain`.
+_MOST_ELEMENTS = 64  # of an array
+_MOST_BITS = 4096  # of an int in decimal, since Python refuses to spell a very long one
+_MOST_DEPTH = 50
+_MOST_REPEATS = 16  # sharing can give a small tree exponentially many paths
 
 
 def text(value: object) -> str:
     """Spell out control characters and lone surrogates, so that no name can move the cursor or forge a line."""
     string = str(value)
-    return string if string.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in string)
+    if string.isprintable():
+        return string
+    return "".join(each if each.isprintable() else ascii(each).strip("'") for each in string)
 
 
 def say(line: object = "") -> None:
@@ -29,7 +41,8 @@ def say(line: object = "") -> None:
 
 
 def complain(kind: str, message: object) -> None:
-    _write(sys.stderr, f"rlstash: {kind}: {text(' '.join(map(str.strip, str(message).splitlines())))}")
+    one_line = " ".join(line.strip() for line in str(message).splitlines())
+    _write(sys.stderr, f"rlstash: {kind}: {text(one_line)}")
 
 
 def table(
@@ -44,20 +57,30 @@ def table(
     lines = [list(map(text, row)) for row in (header, *rows)]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     flush_left = {index % len(widths) for index in left}
+    if not any(header):
+        del lines[0]
+
+    def padded(line: list[str], column: int) -> str:
+        cell = line[column]
+        padding = " " * (widths[column] - cell_len(cell))
+        return cell + padding if column in flush_left else padding + cell
+
+    def block(columns: list[int]) -> str:
+        return "\n".join(_GAP.join(padded(line, column) for column in columns).rstrip() for line in lines)
+
     room = shutil.get_terminal_size().columns if fold and sys.stdout.isatty() else math.inf
+    _write(sys.stdout, "\n\n".join(map(block, _fold(widths, room))))
+
+
+def _fold(widths: list[int], room: float) -> list[list[int]]:
+    """Return the columns of each block. Each starts with the first column, and has one more however wide that is."""
     blocks = [[0]]
-    for index in range(1, len(widths)):
-        if len(blocks[-1]) > 1 and sum(widths[i] + 2 for i in blocks[-1]) + widths[index] > room:
+    for column in range(1, len(widths)):
+        used = sum(widths[each] + len(_GAP) for each in blocks[-1])
+        if len(blocks[-1]) > 1 and used + widths[column] > room:
             blocks.append([0])
-        blocks[-1].append(index)
-
-    def padded(line: list[str], i: int) -> str:
-        gap = " " * (widths[i] - cell_len(line[i]))
-        return line[i] + gap if i in flush_left else gap + line[i]
-
-    shown = lines if any(header) else lines[1:]
-    parts = (("  ".join(padded(line, i) for i in block).rstrip() for line in shown) for block in blocks)
-    _write(sys.stdout, "\n\n".join(map("\n".join, parts)))
+        blocks[-1].append(column)
+    return blocks
 
 
 def as_json(value: Any) -> None:
@@ -66,46 +89,63 @@ def as_json(value: Any) -> None:
 
 def plain(root: Any, finite: bool = True) -> Any:
     """Return what JSON can hold. With `finite`, NaN and the infinities become null. Other objects give their `repr`."""
-    visits: Counter[int] = Counter()
-    held = []  # so that no id is used twice
+    return _Plain(finite).convert(root, above=())
 
-    def convert(value: Any, above: tuple[int, ...]) -> Any:
+
+class _Plain:
+    def __init__(self, finite: bool) -> None:
+        self._finite = finite
+        self._visits: Counter[int] = Counter()  # of the containers that hold others
+        self._seen: list[object] = []  # so that no id is used twice
+
+    def convert(self, value: Any, above: tuple[int, ...]) -> Any:
         if isinstance(value, np.generic | np.ndarray):
-            value = value.tolist() if value.size <= 64 else f"{value.dtype.name} array of shape {value.shape}"
+            is_small = value.size <= _MOST_ELEMENTS
+            value = value.tolist() if is_small else f"{value.dtype.name} array of shape {value.shape}"
         elif isinstance(value, Namespace | SimpleNamespace):
             value = vars(value)
+        if isinstance(value, dict):
+            items = self._items(value, list(value.values()), above)
+            return "..." if items is None else dict(zip(map(str, value), items, strict=True))
+        if isinstance(value, list | tuple | set | frozenset):
+            items = self._items(value, list(value), above)
+            return "..." if items is None else items
+        return self._leaf(value)
+
+    def _items(self, container: object, items: list[Any], above: tuple[int, ...]) -> list[Any] | None:
+        """Return None for a container that holds itself, lies too deep, or has come up too often."""
+        self._seen.append(container)
+        if any(isinstance(item, dict | list | tuple) for item in items):
+            self._visits[id(container)] += 1
+        if id(container) in above or len(above) > _MOST_DEPTH or self._visits[id(container)] > _MOST_REPEATS:
+            return None
+        return [self.convert(item, (*above, id(container))) for item in items]
+
+    def _leaf(self, value: object) -> object:
         if isinstance(value, float):
-            return value if math.isfinite(value) or not finite else None
-        if isinstance(value, int) and value.bit_length() > 4096:
+            return None if self._finite and not math.isfinite(value) else value
+        if isinstance(value, int) and value.bit_length() > _MOST_BITS:
             return hex(value)
         if value is None or isinstance(value, str | int):
             return value
-        if not isinstance(value, dict | list | tuple | set | frozenset):
-            return repr(value)
-        held.append(value)
-        visits[id(value)] += any(isinstance(item, dict | list | tuple) for item in _items(value))
-        if id(value) in above or len(above) > 50 or visits[id(value)] > _REPEATS:
-            return "..."
-        items = [convert(item, (*above, id(value))) for item in _items(value)]
-        return dict(zip(map(str, value), items, strict=True)) if isinstance(value, dict) else items
-
-    return convert(root, ())
-
-
-def _items(container: Any) -> Any:
-    return container.values() if isinstance(container, Mapping) else container
+        return repr(value)
 
 
 def brief(value: Any, width: int = 100) -> str:
     shown = repr(str(value)) if isinstance(value, str) else str(plain(value, finite=False))
-    return shown if len(shown) <= width else shown[: width - 3] + "..."
+    if len(shown) <= width:
+        return shown
+    return shown[: width - len("...")] + "..."
 
 
 def size(count: float | None) -> str:
     if count is None:
         return ""
-    power = next((power for power in range(5) if count < 999.95 * 1000**power), 5)
-    return f"{count / 1000**power:.{1 if power else 0}f} {('B', 'kB', 'MB', 'GB', 'TB', 'PB')[power]}"
+    power = 0
+    while power < len(_UNITS) - 1 and count >= _ROUNDS_TO_1000 * 1000**power:
+        power += 1
+    decimals = 1 if power else 0
+    return f"{count / 1000**power:.{decimals}f} {_UNITS[power]}"
 
 
 def number(value: float | None) -> str:
@@ -117,21 +157,31 @@ def moment(seconds: float | None) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    ending = "" if number == 1 else "s"
+    return f"{number:,} {noun}{ending}"
 
 
 @contextmanager
-def progress(what: str) -> Iterator[Progress]:
-    """Show a bar on stderr, if that is a terminal."""
+def progress(what: str, at_once: bool = True) -> Iterator[Progress]:
+    """Show a bar on stderr, if that is a terminal. Unless it shows `at_once`, it waits for the first report."""
     if not sys.stderr.isatty():
-        yield lambda done, total: None
+        yield no_progress
         return
-    import rich.console
-    import rich.progress
+    with ExitStack() as stack:
 
-    with rich.progress.Progress(console=rich.console.Console(stderr=True), transient=True) as bar:
-        task = bar.add_task(what, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+        @cache
+        def bar() -> Progress:
+            import rich.console
+            import rich.progress
+
+            console = rich.console.Console(stderr=True)
+            display = stack.enter_context(rich.progress.Progress(console=console, transient=True))
+            task = display.add_task(what, total=None)
+            return lambda done, total: display.update(task, completed=done, total=total)
+
+        if at_once:
+            bar()
+        yield lambda done, total: bar()(done, total)
 
 
 def _write(stream: TextIO, lines: str) -> None:

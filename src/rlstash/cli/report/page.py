@@ -11,6 +11,9 @@ from rlstash.errors import import_extra
 
 COLOURS = ["#2563eb", "#d97706", "#059669", "#dc2626", "#7c3aed", "#0891b2", "#be185d", "#4d7c0f"]
 
+# Within a page, a chart needs no namespace, and its groups' ids would repeat those of other charts.
+_NAMESPACES_AND_GROUP_IDS = re.compile(r' xmlns(:\w+)?="[^"]*"|(?<=<g) id="[^"]*"')
+
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1f2937; background: #f8fafc; margin: 0 auto; padding: 24px;
   max-width: 1100px; overflow-wrap: anywhere }
@@ -52,6 +55,7 @@ def escape(value: object) -> Html:
 
 
 def tag(name: str, *children: object, **attributes: object) -> Html:
+    """An empty attribute is left out, and `class_` stands for `class`."""
     spelled = "".join(f' {key.rstrip("_")}="{escape(value)}"' for key, value in attributes.items() if value)
     return Html(f"<{name}{spelled}>{''.join(map(escape, children))}</{name}>")
 
@@ -64,7 +68,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], left: Sequenc
     flush_left = {index % len(header) for index in left}
 
     def line(name: str, cells: Sequence[object]) -> Html:
-        return tag("tr", *(tag(name, cell, class_="number" * (i not in flush_left)) for i, cell in enumerate(cells)))
+        classes = ["" if column in flush_left else "number" for column in range(len(cells))]
+        return tag("tr", *(tag(name, cell, class_=each) for cell, each in zip(cells, classes, strict=True)))
 
     body = tag("tbody", *(line("td", row) for row in rows))
     return tag("div", tag("table", tag("thead", line("th", header)), body), class_="scroll")
@@ -76,11 +81,15 @@ def bar(share: float) -> Html:
 
 def legend(keys: Iterable[tuple[str, str, str]]) -> Html:
     """Each key is (symbol, colour, label). Users' names never go into a chart, where `$` and `_` mean something."""
-    return tag("p", *(tag("span", tag("b", mark, style=f"color:{c}"), label, class_="key") for mark, c, label in keys))
+    spans = []
+    for symbol, colour, label in keys:
+        spans.append(tag("span", tag("b", symbol, style=f"color:{colour}"), label, class_="key"))
+    return tag("p", *spans)
 
 
 def axes(width: float, height: float) -> Any:
-    chart = import_extra("matplotlib.figure", "report").Figure((width, height), layout="constrained").subplots()
+    figure = import_extra("matplotlib.figure", "report").Figure((width, height), layout="constrained")
+    chart = figure.subplots()
     chart.spines[["top", "right"]].set_visible(False)
     chart.spines[["left", "bottom"]].set_color("#cbd5e1")
     chart.tick_params(color="#cbd5e1", labelcolor="#596579", labelsize=9)
@@ -100,16 +109,19 @@ def svg(chart: Any, xlabel: str, ylabel: str = "") -> Html:
     stream = io.StringIO()
     with import_extra("matplotlib", "report").rc_context({"svg.fonttype": "none", "svg.image_inline": True}):
         chart.figure.savefig(stream, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-    markup = stream.getvalue()
-    return Html(re.sub(r' xmlns(:\w+)?="[^"]*"|(?<=<g) id="[^"]*"', "", markup[markup.index("<svg") :]))
+    file = stream.getvalue()
+    element = file[file.index("<svg") :]
+    return Html(_NAMESPACES_AND_GROUP_IDS.sub("", element))
 
 
 def document(location: str, summary: str, *sections: object) -> str:
     name = re.split(r"[/\\]", location.rstrip("/\\"))[-1]
+    title = tag("title", f"{name} - rlstash")
+    body = tag("body", tag("h1", name), tag("p", f"{location}: {summary}"), *sections)
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'; "
         'img-src data:"><meta name="viewport" content="width=device-width, initial-scale=1">'
-        f'<link rel="icon" href="data:,">{tag("title", f"{name} - rlstash")}<style>{_STYLE}</style></head>'
-        f"{tag('body', tag('h1', name), tag('p', f'{location}: {summary}'), *sections)}</html>\n"
+        f'<link rel="icon" href="data:,">{title}<style>{_STYLE}</style></head>'
+        f"{body}</html>\n"
     )

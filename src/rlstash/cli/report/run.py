@@ -3,41 +3,71 @@
 import math
 from collections import defaultdict
 from contextlib import suppress
+from typing import NamedTuple
 
 from rlstash import sources, tree
-from rlstash.cli import listing, output
-from rlstash.cli.listing import Row
+from rlstash.cli import output
+from rlstash.cli.listing import metric_cells, why_kept
 from rlstash.cli.report import page
 from rlstash.cli.report.page import COLOURS, Html, section, tag
+from rlstash.commands.listing import Listing, Row, list_checkpoints, total_bytes
 from rlstash.errors import UNREADABLE
 from rlstash.readers import Reader
 from rlstash.store.metric_history import MetricHistory
 
-_CHARTS = 40
-_MARKERS = 300  # more plain points than this only thicken the line
-_ROWS = 2000
-_PARTS = 30
-# The reason for keeping, its symbol in the legend, its marker, colour and size. The first that applies is drawn.
-_MARKS = [
-    ("best", "★", "*", COLOURS[1], 14),
-    ("tagged", "◆", "D", COLOURS[2], 6),
-    ("kept", "●", "o", COLOURS[0], 4),
-    ("due for collection", "●", "o", "#94a3b8", 4),
-]
+_MOST_CHARTS = 40
+_MOST_KEPT_MARKS = 300  # more than this only thicken the line
+_MOST_ROWS = 2000
+_MOST_PARTS = 30
+_LARGEST_DRAWN = 1e300  # more overflows an axis
+_CONFIG_WIDTH = 300  # characters of a value
+_PAGE_INCHES = 10.4
+_CHART_HEIGHT_INCHES = 2.8
+
+
+class _Mark(NamedTuple):
+    """How a checkpoint shows on a curve."""
+
+    label: str
+    symbol: str  # in the legend
+    marker: str  # Matplotlib's
+    colour: str
+    size: int
+
+
+_BEST = _Mark("best", "★", "*", COLOURS[1], 14)
+_TAGGED = _Mark("tagged", "◆", "D", COLOURS[2], 6)
+_KEPT = _Mark("kept", "●", "o", COLOURS[0], 4)
+_DUE = _Mark("to be deleted", "●", "o", "#94a3b8", 4)
+_MARKS = [_BEST, _TAGGED, _KEPT, _DUE]  # the earlier ones are drawn on top
+
+
+class _Newest(NamedTuple):
+    """What the page takes from the newest checkpoint that can be read."""
+
+    parts: Html
+    config: Html
+    metric_history: MetricHistory
 
 
 def run_page(location: str) -> str:
-    rows, history = listing.rows(location)
-    summary = output.count(len(rows), "checkpoint") + ", finished" * bool(history and history.finished)
-    metric_history: MetricHistory = {}
-    newest = []
-    for checkpoint in reversed(sources.readers(location, required=True) if rows else []):
+    listing = list_checkpoints(location)
+    summary = output.count(len(listing.rows), "checkpoint")
+    if listing.run and listing.run.finished:
+        summary += ", finished"
+    sections = []
+    if listing.rows:
+        newest = _newest(location)
+        sections = [_curves(listing.rows, newest.metric_history), newest.parts, _checkpoints(listing), newest.config]
+    return page.document(listing.run.url if listing.run else location, summary, *sections)
+
+
+def _newest(location: str) -> _Newest:
+    for reader in reversed(sources.readers(location, required=True)):
         with suppress(*UNREADABLE):  # the table says which are damaged
-            newest = [_parts(checkpoint), _settings(checkpoint)]
-            metric_history = checkpoint.stored.metric_history() if checkpoint.stored else {}
-            break
-    sections = [_curves(rows, metric_history), *newest[:1], _checkpoints(rows), *newest[1:]] if rows else []
-    return page.document(history.storage.url if history else location, summary, *sections)
+            metric_history = reader.stored.metric_history() if reader.stored else {}
+            return _Newest(_parts(reader), _config(reader), metric_history)
+    return _Newest(Html(), Html(), {})
 
 
 def _curves(rows: list[Row], metric_history: MetricHistory) -> Html:
@@ -46,85 +76,111 @@ def _curves(rows: list[Row], metric_history: MetricHistory) -> Html:
     names = list(dict.fromkeys(name for metrics in current_first for name in metrics))
     if not names:
         return section("Metrics", "None were recorded. Add them with run.record(...) or run.save(..., metrics=...).")
-    charts = [
-        tag("div", tag("h3", name), _curve(rows, metric_history, name, len(names) == 1)) for name in names[:_CHARTS]
-    ]
-    note = "The marks are the checkpoints that remain. Each line also runs through a sample of the collected ones."
-    note += f" {_CHARTS} metrics are drawn; the table has all that remain." * (len(names) > _CHARTS)
+    width = _PAGE_INCHES if len(names) == 1 else _PAGE_INCHES / 2
+    charts = [tag("div", tag("h3", name), _curve(rows, metric_history, name, width)) for name in names[:_MOST_CHARTS]]
+    note = "The marks are the checkpoints that remain. Each line also runs through a sample of the deleted ones."
+    if len(names) > _MOST_CHARTS:
+        note += f" {_MOST_CHARTS} metrics are drawn; the table has all that remain."
+    return section("Metrics", note, _legend(rows), tag("div", *charts, class_="charts"))
+
+
+def _legend(rows: list[Row]) -> Html:
     used = set(map(_mark, rows))
-    keys = page.legend((symbol, colour, why) for why, symbol, _, colour, _ in _MARKS if why in used)
-    return section("Metrics", note, keys, tag("div", *charts, class_="charts"))
+    return page.legend((mark.symbol, mark.colour, mark.label) for mark in _MARKS if mark in used)
 
 
-def _mark(row: Row) -> str:
-    kept = "kept" if row.kept or row.time is None else "due for collection"
-    return next((why for why in ("best", "tagged") if why in row.kept), kept)
+def _mark(row: Row) -> _Mark:
+    if "best" in row.kept:
+        return _BEST
+    if "tagged" in row.kept:
+        return _TAGGED
+    outside_a_run = row.time is None
+    return _KEPT if row.kept or outside_a_run else _DUE
 
 
-def _curve(rows: list[Row], metric_history: MetricHistory, name: str, wide: bool) -> Html:
-    def fits(metrics: dict[str, float]) -> bool:
-        return abs(metrics.get(name, math.nan)) < 1e300  # more overflows an axis
-
-    rows, steps = (
-        [row for row in rows if fits(row.metrics)],
-        [step for step in sorted(metric_history) if fits(metric_history[step])],
-    )
+def _curve(rows: list[Row], metric_history: MetricHistory, name: str, width: float) -> Html:
+    steps = [step for step in sorted(metric_history) if _can_draw(metric_history[step], name)]
     if not steps:
         return tag("p", "No finite value.")
-    chart = page.axes(10.4 if wide else 5.2, 2.8)
+    chart = page.axes(width, _CHART_HEIGHT_INCHES)
     chart.plot(steps, [metric_history[step][name] for step in steps], color=COLOURS[0], linewidth=1.3)
-    for why, _, marker, colour, size in reversed(_MARKS):
-        points = [(row.step or 0, row.metrics[name]) for row in rows if _mark(row) == why]
-        if points and (len(points) <= _MARKERS or why != "kept"):
-            chart.plot(*zip(*points, strict=True), marker, color=colour, markersize=size)
-    chart.margins(0.04, 0.12)
+    for mark in reversed(_MARKS):
+        if points := _points(rows, name, mark):
+            chart.plot(*zip(*points, strict=True), mark.marker, color=mark.colour, markersize=mark.size)
+    chart.margins(x=0.04, y=0.12)
     page.count_along_x(chart)
     return page.svg(chart, "step")
 
 
-def _checkpoints(rows: list[Row]) -> Html:
-    names = list(dict.fromkeys(name for row in rows for name in row.metrics))
-    shown = [row for at, row in enumerate(reversed(rows)) if at < _ROWS or _mark(row) in ("best", "tagged")]
-    lines = [
-        [
-            *("-" if row.step is None else f"{row.step:,}", output.moment(row.time)),
-            *(output.number(row.metrics.get(name)) for name in names),
-            *(output.size(row.new_bytes), output.size(row.total_bytes), row.why or row.problem or ""),
-        ]
-        for row in shown
-    ]
-    note = "Newest first." + f" {len(rows) - len(shown):,} older ones are left out." * (len(shown) < len(rows))
-    return section("Checkpoints", note, page.table(["step", "time", *names, "new", "total", "kept"], lines, (1, -1)))
+def _can_draw(metrics: dict[str, float], name: str) -> bool:
+    return abs(metrics.get(name, math.nan)) < _LARGEST_DRAWN
 
 
-def _parts(checkpoint: Reader) -> Html:
-    parts: dict[str, list[tree.Entry]] = defaultdict(list)
-    for entry in checkpoint.outline():
-        if entry.shape is not None:
-            parts[entry.path.partition("/")[0]].append(entry)
-    names = sorted(parts, key=lambda name: -listing.total_bytes(parts[name]))
-    groups = [(name or "(root)", parts[name]) for name in names[:_PARTS]]
-    if rest := names[_PARTS:]:
-        groups.append((output.count(len(rest), "other part"), [entry for name in rest for entry in parts[name]]))
-    sizes = [listing.total_bytes(entries) for _, entries in groups]
-    lines = [
-        (name, len(entries), output.size(size), _stored(checkpoint, entries), page.bar(size / (max(sizes) or 1)))
-        for (name, entries), size in zip(groups, sizes, strict=True)
-    ]
-    note = "Arrays only" + ("." if checkpoint.step is None else f", at step {checkpoint.step:,}.")
+def _points(rows: list[Row], name: str, mark: _Mark) -> list[tuple[int, float]]:
+    points = [(row.step or 0, row.metrics[name]) for row in rows if _mark(row) is mark and _can_draw(row.metrics, name)]
+    if mark is _KEPT and len(points) > _MOST_KEPT_MARKS:
+        return []
+    return points
+
+
+def _checkpoints(listing: Listing) -> Html:
+    names = listing.metric_names()
+    newest_first = listing.rows[::-1]
+    shown = newest_first[:_MOST_ROWS] + [row for row in newest_first[_MOST_ROWS:] if _mark(row) in (_BEST, _TAGGED)]
+    note = "Newest first."
+    if left_out := len(newest_first) - len(shown):
+        note += f" {left_out:,} older ones are left out."
+    lines = [_line(row, names) for row in shown]
+    table = page.table(["step", "time", *names, "new", "total", "kept"], lines, left=(1, -1))
+    return section("Checkpoints", note, table)
+
+
+def _line(row: Row, metrics: list[str]) -> list[str]:
+    step = "-" if row.step is None else f"{row.step:,}"
+    sizes = [output.size(row.new_bytes), output.size(row.total_bytes)]
+    return [step, output.moment(row.time), *metric_cells(row, metrics), *sizes, why_kept(row) or row.problem or ""]
+
+
+def _parts(reader: Reader) -> Html:
+    groups = _arrays_by_part(reader)
+    largest = max((total_bytes(entries) for _, entries in groups), default=0)
+    lines = []
+    for name, entries in groups:
+        size = total_bytes(entries)
+        bar = page.bar(size / (largest or 1))
+        lines.append((name, len(entries), output.size(size), output.size(_stored_bytes(reader, entries)), bar))
+    note = "Arrays only." if reader.step is None else f"Arrays only, at step {reader.step:,}."
     return section("Bytes per part", note, page.table(["part", "arrays", "in memory", "stored", ""], lines))
 
 
-def _stored(checkpoint: Reader, entries: list[tree.Entry]) -> str:
-    if checkpoint.stored is None:
-        return ""
-    blobs = checkpoint.stored.body.contents.blobs[checkpoint.stored.body.trees["state"].first_blob :]
+def _arrays_by_part(reader: Reader) -> list[tuple[str, list[tree.Entry]]]:
+    """Return the top-level parts, largest first. Those beyond the limit are lumped together."""
+    parts: dict[str, list[tree.Entry]] = defaultdict(list)
+    for entry in reader.outline():
+        if entry.shape is not None:
+            name, _, _ = entry.path.partition("/")
+            parts[name].append(entry)
+    names = sorted(parts, key=lambda name: -total_bytes(parts[name]))
+    groups = [(name or "(root)", parts[name]) for name in names[:_MOST_PARTS]]
+    if rest := names[_MOST_PARTS:]:
+        groups.append((output.count(len(rest), "other part"), [entry for name in rest for entry in parts[name]]))
+    return groups
+
+
+def _stored_bytes(reader: Reader, entries: list[tree.Entry]) -> int | None:
+    if reader.stored is None:
+        return None
+    body = reader.stored.body
+    blobs = body.contents.blobs[body.trees["state"].first_blob :]
     chunks = {chunk for entry in entries if entry.blob is not None for chunk in blobs[entry.blob].chunks}
-    return output.size(sum(chunk.length for chunk in chunks))
+    return sum(chunk.length for chunk in chunks)
 
 
-def _settings(checkpoint: Reader) -> Html:
-    lines = [(key, output.brief(value, 300)) for key, value in checkpoint.config().items()]
-    parent = checkpoint.stored.body.parent if checkpoint.stored else None
-    table = page.table(["name", "value"], lines, (0, 1)) if lines else ""
-    return section("Config", f"Started from {parent}." if parent else "", table) if lines or parent else Html()
+def _config(reader: Reader) -> Html:
+    lines = [(key, output.brief(value, _CONFIG_WIDTH)) for key, value in reader.config().items()]
+    parent = reader.stored.body.parent if reader.stored else None
+    if not lines and not parent:
+        return Html()
+    note = f"Started from {parent}." if parent else ""
+    table = page.table(["name", "value"], lines, left=(0, 1)) if lines else ""
+    return section("Config", note, table)
