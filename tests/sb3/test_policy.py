@@ -108,12 +108,12 @@ def test_each_checkpoint_has_its_own_normaliser_and_only_the_policy_is_read(tmp_
     with rlstash.Run(tmp_path) as run:
         for total in 16, 32:
             expected[total] = act(model.learn(total, Resume(run)), env.normalize_obs(raw))
-    sizes, reader = [], rlstash.checkpoint.reader
+    sizes, reader = [], rlstash.store.stored.reader
 
     def counting(*args):
         return lambda requests: (sizes.extend(each[2].nbytes for each in requests), reader(*args)(requests))
 
-    monkeypatch.setattr(rlstash.checkpoint, "reader", counting)
+    monkeypatch.setattr(rlstash.store.stored, "reader", counting)
     for step, action in expected.items():
         assert act(load_policy(f"{tmp_path}@{step}"), raw) == action
         assert act(load_policy(f"{tmp_path}@{step}", normalizer=False), raw) != action

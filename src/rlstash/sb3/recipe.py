@@ -20,12 +20,14 @@ TYPE = "__type__"
 _FOR_TRAINING = ("optimizer_class", "optimizer_kwargs", "device")
 _SPACE_FIELDS = ("low", "high", "n", "start", "nvec", "dtype", "spaces")
 _FORMER_NAMES = {"PPOPolicy": policies.ActorCriticPolicy}
+_SKELETON_NAME = 1  # the class's name is this argument of cloudpickle's `_make_skeleton_class`
 
 
 def describe(model: Any) -> dict[str, Any]:
+    policy_kwargs = {name: value for name, value in model.policy_kwargs.items() if name not in _FOR_TRAINING}
     return {
         "policy_class": _describe(type(model.policy)),
-        "policy_kwargs": _describe({k: v for k, v in model.policy_kwargs.items() if k not in _FOR_TRAINING}),
+        "policy_kwargs": _describe(policy_kwargs),
         "observation_space": _describe(model.policy.observation_space),
         "action_space": _describe(model.policy.action_space),
         "use_sde": model.use_sde,
@@ -33,18 +35,29 @@ def describe(model: Any) -> dict[str, Any]:
 
 
 def _describe(value: Any) -> Any:
-    if isinstance(value, spaces.Space):
-        base = next(cls for cls in type(value).__mro__ if cls.__module__.startswith("gymnasium."))
-        return _describe(base) | {name: _describe(vars(value)[name]) for name in _SPACE_FIELDS if name in vars(value)}
-    if isinstance(value, Mapping):
-        return {key: _describe(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return (tuple if isinstance(value, tuple) else list)(map(_describe, value))
-    if isinstance(value, np.ndarray):
-        return value.copy()
-    if value is None or isinstance(value, int | float | str | np.generic | np.dtype):
-        return value
-    return {TYPE: _name(value) if isinstance(value, type) else f"(a {type(value).__name__})"}
+    match value:
+        case spaces.Space():
+            return _describe_space(value)
+        case Mapping():
+            return {key: _describe(item) for key, item in value.items()}
+        case list():
+            return list(map(_describe, value))
+        case tuple():
+            return tuple(map(_describe, value))
+        case np.ndarray():
+            return value.copy()
+        case None | int() | float() | str() | np.generic() | np.dtype():
+            return value
+        case type():
+            return {TYPE: _name(value)}
+        case _:
+            return {TYPE: f"(a {type(value).__name__})"}
+
+
+def _describe_space(space: spaces.Space[Any]) -> dict[str, Any]:
+    base = next(cls for cls in type(space).__mro__ if cls.__module__.startswith("gymnasium."))
+    fields = {name: _describe(vars(space)[name]) for name in _SPACE_FIELDS if name in vars(space)}
+    return {TYPE: _name(base), **fields}
 
 
 def build(recipe: Mapping[str, Any], policy_class: Any, given: dict[str, Any]) -> Any:
@@ -54,49 +67,78 @@ def build(recipe: Mapping[str, Any], policy_class: Any, given: dict[str, Any]) -
     stored = dict(recipe.get("policy_kwargs") or {})
     if issubclass(cls, policies.ActorCriticPolicy):
         stored["use_sde"] = recipe.get("use_sde", False)
-    arguments = {
-        name: _value(value, name)
-        for name, value in stored.items()
-        if name not in (*given, *_FOR_TRAINING) and (value is not None or name in accepted)  # some are long gone
-    }
-    return cls(_space(recipe["observation_space"]), _space(recipe["action_space"]), lambda _: 0.0, **arguments | given)
+    arguments = dict(given)
+    for name, value in stored.items():
+        dropped_from_sb3 = value is None and name not in accepted
+        if name not in given and name not in _FOR_TRAINING and not dropped_from_sb3:
+            arguments[name] = _value(value, name)
+    return cls(_space(recipe["observation_space"]), _space(recipe["action_space"]), _no_learning, **arguments)
 
 
-def _value(value: Any, keyword: str) -> Any:
-    if isinstance(value, list | tuple):
-        return (tuple if isinstance(value, tuple) else list)(_value(item, keyword) for item in value)
-    if not isinstance(value, dict):
-        return value
-    if TYPE not in value:
-        return {key: _value(item, keyword) for key, item in value.items()}
-    name = str(value[TYPE])
+def _no_learning(progress_remaining: float) -> float:
+    """The learning rate schedule that every policy asks for."""
+    return 0.0
+
+
+def _value(described: Any, keyword: str) -> Any:
+    """The inverse of `_describe`. `keyword` is the argument of `load_policy` that would replace it."""
+    if isinstance(described, list):
+        return [_value(item, keyword) for item in described]
+    if isinstance(described, tuple):
+        return tuple(_value(item, keyword) for item in described)
+    if not isinstance(described, dict):
+        return described
+    if TYPE not in described:
+        return {key: _value(item, keyword) for key, item in described.items()}
+    name = _stored_name(described)
+    cls = _known_class(name) or _registered_class(name)
+    if cls is None:
+        raise UnsupportedState(
+            f"its {keyword} is {name!r}, which is not SB3's or torch's own, and no file chooses code to run. Pass it, "
+            f"as in load_policy(source, {keyword}=...), or allow a class with rlstash.register(cls)."
+        )
+    return cls
+
+
+def _stored_name(placeholder: dict[Any, Any]) -> str:
+    name = str(placeholder[TYPE])
     if name.endswith("_make_skeleton_class"):  # cloudpickle's copy of a class from the main script
-        name = f"__main__.{value.get(1)}"
-    elif len(value) > 1:
-        name = f"(a {name})"
-    if cls := _find(name):
-        return cls
-    raise UnsupportedState(
-        f"its {keyword} is {name!r}, which is not SB3's or torch's own, and no file chooses code to run. Pass it, as "
-        f"in load_policy(source, {keyword}=...), or allow a class with rlstash.register(cls)."
-    )
+        return f"__main__.{placeholder.get(_SKELETON_NAME)}"
+    is_an_instance = len(placeholder) > 1
+    return f"(a {name})" if is_an_instance else name
 
 
-def _find(name: str) -> Any:
-    package, short = name.partition(".")[0], name.rpartition(".")[2]
+def _known_class(name: str) -> type | None:
+    """Look among SB3's policies and extractors, and torch's activations."""
+    package, _, _ = name.partition(".")
     if package == "stable_baselines3":
-        files = [importlib.import_module(f"{package}.{each}.policies") for each in ("dqn", "sac", "td3")]
-        module = next((each for each in files if name.startswith(f"{each.__name__}.")), policies)
-        known, base = _FORMER_NAMES | vars(torch_layers) | vars(module), torch.nn.Module
+        known = _FORMER_NAMES | vars(torch_layers) | vars(_policies_module(name))
     elif package == "torch":
-        known, base = vars(torch.nn.modules.activation) | {"Identity": torch.nn.Identity}, torch.nn.Module
+        known = vars(torch.nn.modules.activation) | {"Identity": torch.nn.Identity}
     else:
-        known, base = {}, object
-    if isinstance(cls := known.get(short), type) and issubclass(cls, base):
-        return cls
+        return None
+    cls = known.get(_short(name))
+    return cls if isinstance(cls, type) and issubclass(cls, torch.nn.Module) else None
+
+
+def _policies_module(name: str) -> object:
+    for algorithm in ("dqn", "sac", "td3"):
+        module = f"stable_baselines3.{algorithm}.policies"
+        if name.startswith(f"{module}."):
+            return importlib.import_module(module)
+    return policies
+
+
+def _registered_class(name: str) -> type | None:
     allowed = [cls for cls in reversed(registry._registered) if issubclass(cls, torch.nn.Module)]
     exact = [cls for cls in allowed if _name(cls) == name]
-    return next(iter(exact or [cls for cls in allowed if cls.__name__ == short]), None)  # a script's class may move
+    moved = [cls for cls in allowed if cls.__name__ == _short(name)]  # as a script's class may have
+    return next(iter(exact + moved), None)
+
+
+def _short(name: str) -> str:
+    _, _, short = name.rpartition(".")
+    return short
 
 
 def _name(cls: type) -> str:
@@ -105,7 +147,7 @@ def _name(cls: type) -> str:
 
 def _space(fields: Mapping[Any, Any]) -> Any:
     """Gym's spaces become Gymnasium's."""
-    kind = str(fields.get(TYPE)).rpartition(".")[2]
+    kind = _short(str(fields.get(TYPE)))
     if kind == "Box":
         return spaces.Box(fields["low"], fields["high"], dtype=fields["dtype"])
     if kind == "Discrete":
