@@ -41,12 +41,12 @@ def test_with_trax_imported_the_history_is_real(tmp_path, monkeypatch):
 def test_a_half_written_file_is_passed_over(tmp_path):
     trax.save_opt_state(tmp_path, 1, 2, 3, 4, {"history": 5})
     (tmp_path / "model-000009.pkl").write_bytes(pickle.dumps((OPT_STATE, 1, 2))[:50])
-    with pytest.warns(UserWarning, match="model-000009.pkl.*cut off"):
+    with pytest.warns(rlstash.DamageWarning, match="model-000009.pkl.*cut off"):
         assert trax.maybe_restore_opt_state(tmp_path) == (1, 2, 3, 4, {"history": 5})
 
 
 def test_placeholders_are_announced(samples):
-    with pytest.warns(UserWarning, match="trax.history.History, which came back as placeholders"):
+    with pytest.warns(rlstash.InexactWarning, match="trax.history.History, which came back as placeholders"):
         *_, epoch, steps, history = trax.maybe_restore_opt_state(samples / "trax/gen-ppo-trax-1.2.4")
     assert (epoch, steps, history._values["train"]["reward"][0]) == (800, 2400, (100, 1.5))
 

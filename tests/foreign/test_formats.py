@@ -186,7 +186,7 @@ def test_a_dopamine_folder_with_no_sentinel_is_never_called_empty(tmp_path):
     message = r"found tf_ckpt-199.data.*missing ckpt.199 and sentinel_checkpoint_complete.199"
     with pytest.raises(rlstash.CheckpointNotFound, match=message):
         rlstash.open(tmp_path)
-    with pytest.warns(UserWarning, match=message) as caught:
+    with pytest.warns(rlstash.StashWarning, match=message) as caught:
         assert rlstash.checkpoints(tmp_path) == []
     assert caught[0].filename == __file__
     with warnings.catch_warnings(action="error"), rlstash.follow(tmp_path) as follower:
@@ -197,7 +197,7 @@ def test_a_half_written_trax_file(tmp_path):
     whole = pickle.dumps((([W], [], {}), [], 5))
     write(tmp_path, {"model-000001.pkl": whole, "model-000002.pkl": whole[:-9], "model-000003.pkl": b""})
     assert [each.step for each in rlstash.checkpoints(tmp_path)] == [1]
-    with pytest.warns(UserWarning, match="Using step 1"):
+    with pytest.warns(rlstash.DamageWarning, match="Using step 1"):
         assert rlstash.open(tmp_path).format == "trax"
     for step in (2, 3):
         with pytest.raises(rlstash.CorruptCheckpoint):

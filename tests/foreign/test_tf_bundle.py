@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 
 import rlstash
-from rlstash.foreign.crc32c import masked_crc32c
 from rlstash.foreign.limits import Budget
-from rlstash.foreign.tf_bundle import _unsnap
+from rlstash.foreign.tf_table import _unsnap, masked_crc32c
 
 
 @pytest.fixture
@@ -59,7 +58,9 @@ def test_the_checksum_against_its_definition(size):
         for _ in range(8):
             crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
     crc ^= 0xFFFFFFFF
-    assert masked_crc32c(data) == ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32
+    masked = ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32
+    assert masked_crc32c(data) == masked
+    assert masked_crc32c(np.frombuffer(data, np.uint8).copy()) == masked
 
 
 def test_snappy_literals_and_copies():

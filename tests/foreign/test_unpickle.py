@@ -9,6 +9,7 @@ import gzip
 import os
 import pathlib
 import pickle
+import pickletools
 import struct
 import sys
 import tracemalloc
@@ -22,6 +23,7 @@ import pytest
 
 import rlstash
 from rlstash.foreign import Placeholder, type_name
+from rlstash.foreign.opcodes import _OPCODES
 
 DATA = pathlib.Path(__file__).with_name("data")
 WEIGHTS = np.arange(120, 132, dtype="f4").reshape(3, 4)
@@ -113,6 +115,15 @@ def test_objects_become_placeholders_with_readable_fields(opened):
     assert {"0/table", "2/0"} <= set(checkpoint.arrays())
     assert not hasattr(agent, "absent")
     assert type_name(pickle.loads(pickle.dumps(settings))) == type_name(copy.deepcopy(settings)) == "__main__.Settings"
+
+
+def test_out_of_band_buffers_are_not_called_damage(opened):
+    with pytest.raises(rlstash.UnsupportedFormat, match="out-of-band buffers"):
+        opened(pickle.dumps({"w": WEIGHTS}, 5, buffer_callback=lambda buffer: None))
+
+
+def test_every_opcode_is_known():
+    assert {op.name for op in pickletools.opcodes if op.code.encode("latin1") not in _OPCODES} == {"STOP"}
 
 
 def test_several_pickles_in_one_file(opened):

@@ -25,11 +25,12 @@ import atheris
 import numpy as np
 
 import rlstash
+from rlstash import tree
 
 with atheris.instrument_imports(include=["rlstash.foreign"], enable_loader_override=False):
-    from rlstash.foreign import detect, tf_bundle
-    from rlstash.foreign.files import File
-    from rlstash.foreign.folders import Folder
+    from rlstash.foreign import detect, tf_bundle, tf_table
+    from rlstash.foreign.files import InputFile
+    from rlstash.foreign.folders import InputFolder
     from rlstash.foreign.limits import Budget
     from rlstash.foreign.unpickle import RULES
 
@@ -43,7 +44,7 @@ imported = []
 def in_memory(name, data):
     budget = Budget(len(data))  # made far smaller than a real one, so that whatever gets round it breaks a cap
     budget.max_nodes, budget.max_text, budget.max_bytes = 50_000, 1 << 20, 8 << 20
-    return File(name, name, len(data), lambda: io.BytesIO(data), budget)
+    return InputFile(name, name, len(data), lambda: io.BytesIO(data), budget)
 
 
 def read_pickle(data):
@@ -53,12 +54,12 @@ def read_pickle(data):
 def read_tensorflow(data):
     index, _, shard = data.partition(SEPARATOR)
     contents = {"model.index": index, "model.data-00000-of-00001": shard}
-    folder = Folder("folder", "", lambda path: list(contents), lambda name: in_memory(name, contents[name]))
+    folder = InputFolder("folder", "", lambda path: list(contents), lambda name: in_memory(name, contents[name]))
     return tf_bundle.read_bundle(folder.file("model.index"), folder)
 
 
 def read_torch(data):
-    """The input is a whole file, or a pickle and its storages, which get a sound zip around them."""
+    """The input is a whole file, or a pickle and its storages, which get an intact zip around them."""
     if SEPARATOR in data:
         first, *storages = data.split(SEPARATOR)
         with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
@@ -134,13 +135,21 @@ class AnyChecksum:
         return False
 
 
+def outline(result):
+    return tree.outline(tree.capture(result.sketch(result.data)).structure)
+
+
+def load(result):
+    return result.read(result.data)
+
+
 def check(read, data):
     imported.clear()
     with suppress(rlstash.Error):
         result = read(data)
-        for use in (result.outline, result.load):
+        for use in (outline, load):
             with suppress(rlstash.Error):
-                use()
+                use(result)
     assert not [name for name in imported if not name.startswith(OWN_IMPORTS)], imported
 
 
@@ -158,9 +167,9 @@ def main(target, seconds, *flags):
         inputs = [f"-max_total_time={seconds}", folder] if seconds.isdecimal() else [seconds]
 
         warnings.simplefilter("ignore")
-        tf_bundle.masked_crc32c = AnyChecksum
-        for path in Path(folder).iterdir():  # each seed is sound; this also loads what rlstash imports at first use
-            read(path.read_bytes()).outline()
+        tf_table.masked_crc32c = AnyChecksum
+        for path in Path(folder).iterdir():  # each seed is intact; this also loads what rlstash imports at first use
+            outline(read(path.read_bytes()))
         sys.addaudithook(lambda event, args: event == "import" and imported.append(args[0]))
         used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (used + MEMORY_CAP, used + MEMORY_CAP))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rlstash.foreign.files import File, stored_file
+from rlstash.foreign.files import InputFile, stored_file
 from rlstash.foreign.limits import reading
 from rlstash.foreign.opcodes import Call
 from rlstash.foreign.unpickle import Unpickler, state_parts
@@ -29,7 +29,7 @@ def load(storage: Storage, name: str, trust: bool) -> tuple[Any, list[str]]:
     return data, sorted(reader.unknown)
 
 
-def _load_trusted(file: File) -> Any:
+def _load_trusted(file: InputFile) -> Any:
     with file.opener() as stream:
         try:
             return pickle.load(stream, encoding="latin1")
@@ -41,7 +41,7 @@ def _load_trusted(file: File) -> Any:
 class _Rebuilder(Unpickler):
     """The inert unpickler, which also makes instances of the classes that the user has registered."""
 
-    def __init__(self, file: File) -> None:
+    def __init__(self, file: InputFile) -> None:
         super().__init__(file)
         self._registered = _registered_by_name()
 
@@ -79,7 +79,7 @@ class _Rebuilder(Unpickler):
     def _rebuild(self, cls: Any, call: Call, node: Call) -> Any:
         args = self.args(call)
         kwargs = self.build(call.kwargs) or {}
-        result = cls.__new__(cls, *args, **kwargs) if call.bare else cls(*args)
+        result = cls.__new__(cls, *args, **kwargs) if call.skips_init else cls(*args)
         self.keep(node, result)
         for item in call.items:
             result.append(self.build(item))
@@ -108,7 +108,7 @@ def _set_state(obj: Any, state: Any) -> None:
     if hasattr(type(obj), "__setstate__"):
         obj.__setstate__(state)
         return
-    fields, slots = (*state_parts(state), None)[:2]
+    fields, slots = state_parts(state)
     if fields:
         vars(obj).update(fields)
     for name, value in (slots or {}).items():

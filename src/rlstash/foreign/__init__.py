@@ -1,13 +1,17 @@
 """Checkpoints that other tools wrote, read without those tools and without running anything that they name."""
 
+import pickle
+
 from rlstash.errors import CheckpointNotFound, warn
 from rlstash.foreign import detect, dopamine, numbered, pickled_arrays, pickled_data  # noqa: F401 (they add rules)
-from rlstash.foreign.folders import Folder, stored_folder
+from rlstash.foreign.folders import InputFolder, stored_folder
 from rlstash.foreign.result import Foreign
 from rlstash.foreign.values import Placeholder, type_name
 from rlstash.storage import Storage
 
 __all__ = ["Foreign", "Placeholder", "is_bare", "read", "steps", "type_name"]
+
+_GZIP_MAGIC = b"\x1f\x8b"
 
 
 def read(storage: Storage, name: str, step: int | None = None) -> Foreign:
@@ -15,9 +19,12 @@ def read(storage: Storage, name: str, step: int | None = None) -> Foreign:
     parent, _, base = name.rstrip("/").rpartition("/")
     folder = stored_folder(storage, parent)
     if _is_file(storage, name) and not numbered.BUNDLE_PART.search(base):  # the folder may be huge, or not listable
-        result = detect.with_step(detect.read_file(folder.getter(name), folder, step), base)
+        result = detect.read_file(folder.getter(name), folder, step)
+        result.default_step(numbered.step_in(base))
+    elif base:
+        result = detect.read_entry(folder, base, step)
     else:
-        result = detect.read_entry(folder, base, step) if base else detect.read_folder(folder, step)
+        result = detect.read_folder(folder, step)
     if step is not None and result.step != step:
         holds = "has no step" if result.step is None else f"is of step {result.step}"
         raise CheckpointNotFound(f"{result.where} {holds}, so there is no step {step}. Open it without one.")
@@ -27,7 +34,7 @@ def read(storage: Storage, name: str, step: int | None = None) -> Foreign:
 def steps(storage: Storage, name: str, explain: bool = False) -> list[int] | None:
     """Return the steps of a folder's complete checkpoints, ascending, or None if it is no folder of numbered ones.
 
-    `explain` says why a Dopamine folder has none. To a follower that is no news: the first may be on its way.
+    `explain` says why a Dopamine folder has none. A follower needs no such warning: the first may be on its way.
     """
     if _is_file(storage, name):
         return None
@@ -35,14 +42,17 @@ def steps(storage: Storage, name: str, explain: bool = False) -> list[int] | Non
     if detect.whole_reader(folder):
         return None
     if numbered.is_dopamine(folder):
-        if not (complete := numbered.sentinels(folder)) and explain:
+        complete = numbered.sentinels(folder)
+        if explain and not complete:
             warn(dopamine.explain(folder))
         return complete
     series = numbered.series(folder)
+    if not series:
+        return None
     found = list(series)
-    while found and numbered.TRAX_FILE.fullmatch(series[found[-1]]) and not _ends(storage, folder, series[found[-1]]):
+    while found and _is_half_written(storage, folder, series[found[-1]]):
         found.pop()
-    return found if series else None
+    return found
 
 
 def is_bare(storage: Storage, name: str) -> bool:
@@ -51,17 +61,18 @@ def is_bare(storage: Storage, name: str) -> bool:
 
 
 def _is_file(storage: Storage, name: str) -> bool:
-    try:
-        return bool(name) and not name.endswith("/") and storage.stat(name).size >= 0
-    except FileNotFoundError:
+    return bool(name) and not name.endswith("/") and storage.exists(name)
+
+
+def _is_half_written(storage: Storage, folder: InputFolder, name: str) -> bool:
+    """Say whether this is one of Trax's pickles, which are written in place, and lacks its last opcode."""
+    if not numbered.TRAX_FILE.fullmatch(name):
         return False
-
-
-def _ends(storage: Storage, folder: Folder, name: str) -> bool:
-    """Say whether a pickle that is written in place has its last opcode yet."""
     path = folder.path + name
     try:
         size = storage.stat(path).size
-        return size > 0 and (storage.read(path, size - 1) == b"." or storage.read(path, 0, 2) == b"\x1f\x8b")
+        if size == 0:
+            return True
+        return storage.read(path, size - 1) != pickle.STOP and storage.read(path, 0, len(_GZIP_MAGIC)) != _GZIP_MAGIC
     except FileNotFoundError:
-        return False
+        return True

@@ -31,27 +31,44 @@ def _xz(raw: IO[bytes]) -> Iterator[bytes]:
     while packed:
         unpacker = lzma.LZMADecompressor(memlimit=_XZ_MEMORY)
         while not unpacker.eof:
-            if unpacker.needs_input and not (packed := packed or raw.read(_PIECE)):
-                raise EOFError("its compressed stream has no end")
+            if unpacker.needs_input and not packed:
+                packed = raw.read(_PIECE)
+                if not packed:
+                    raise EOFError("its compressed stream has no end")
             try:
-                data, packed = unpacker.decompress(packed, _PIECE), b""
+                data = unpacker.decompress(packed, _PIECE)
             except lzma.LZMAError as error:
                 if "limit" in str(error):
                     raise OverLimit(f"unpacking it takes more than the limit of {_XZ_MEMORY:,} bytes") from None
                 raise
+            packed = b""
             yield data
-        packed = unpacker.unused_data.lstrip(b"\0")  # zeros may pad a stream, and another may follow
-        while not packed and (more := raw.read(_PIECE)):
-            packed = more.lstrip(b"\0")
+        packed = _skip_padding(unpacker.unused_data, raw)
+
+
+def _skip_padding(unused: bytes, raw: IO[bytes]) -> bytes:
+    """Return the first bytes of the next xz stream, if one follows. Zeros may lie between the two."""
+    packed = unused.lstrip(b"\0")
+    while not packed and (more := raw.read(_PIECE)):
+        packed = more.lstrip(b"\0")
+    return packed
 
 
 class _Unpacked(io.RawIOBase):
-    def __init__(self, raw: IO[bytes], unpack: Callable[[IO[bytes]], Iterator[bytes]]) -> None:
-        self.raw, self.unpack = raw, unpack
-        self.start()
+    """A stream of the pieces that `unpack` yields. To seek backwards, it starts again."""
 
-    def start(self) -> None:
-        self.pieces, self.left, self.position = filter(None, self.unpack(self.raw)), memoryview(b""), 0
+    def __init__(self, raw: IO[bytes], unpack: Callable[[IO[bytes]], Iterator[bytes]]) -> None:
+        self.raw = raw
+        self.unpack = unpack
+        self.pieces = filter(None, unpack(raw))
+        self.unread = memoryview(b"")  # of the current piece
+        self.position = 0
+
+    def rewind(self) -> None:
+        self.raw.seek(0)
+        self.pieces = filter(None, self.unpack(self.raw))
+        self.unread = memoryview(b"")
+        self.position = 0
 
     def readable(self) -> bool:
         return True
@@ -60,18 +77,20 @@ class _Unpacked(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        target = offset + self.position * whence  # never from the end
+        if whence == io.SEEK_END:
+            raise io.UnsupportedOperation("the end of a compressed stream is not known")
+        target = self.position + offset if whence == io.SEEK_CUR else offset
         if target < self.position:
-            self.raw.seek(0)
-            self.start()
+            self.rewind()
         while self.position < target and self.read(min(_PIECE, target - self.position)):
             pass
         return self.position
 
     def readinto(self, buffer: Any) -> int:
-        left = self.left or memoryview(next(self.pieces, b""))
-        count = min(len(left), len(buffer))
-        buffer[:count], self.left = left[:count], left[count:]
+        piece = self.unread or memoryview(next(self.pieces, b""))
+        count = min(len(piece), len(buffer))
+        buffer[:count] = piece[:count]
+        self.unread = piece[count:]
         self.position += count
         return count
 

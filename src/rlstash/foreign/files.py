@@ -15,19 +15,24 @@ from rlstash.foreign.limits import MAX_LAYERS, Budget, OverLimit, reading
 from rlstash.storage import Storage
 
 Stream = IO[bytes]
+Opener = Callable[[], AbstractContextManager[Stream]]
+
 _SMALL = 8 << 20  # read at once, so that it outlives its deletion and costs a bucket one request
 _CHUNK = 4 << 20
-_MAX_HELD = 1 << 30
+_MAX_HELD = 1 << 30  # the most that is unpacked into memory for the sake of cheap seeks
+_HEAD = 600  # enough for every signature: that of HDF5 may start at 512
 
 
 @dataclass(frozen=True)
-class File:
+class InputFile:
+    """A file that another tool wrote. Nothing in it is trusted, and all that it expands to is charged to `budget`."""
+
     name: str
     where: str  # for messages
     size: int | None  # unknown inside compression
-    opener: Callable[[], AbstractContextManager[Stream]]
+    opener: Opener
     budget: Budget
-    layers: int = 0
+    layers: int = 0  # of archives and compression around it
     seeks_fast: bool = True
     size_hint: int | None = None  # the size modulo 2**32, as a gzip's last bytes give it
 
@@ -36,22 +41,17 @@ class File:
         with reading(self.where), self.opener() as stream:
             yield stream
 
-    def inner(self, opener: Callable[[], AbstractContextManager[Stream]], size: int | None, **changes: Any) -> "File":
-        """Return a file that lies inside this one."""
+    def inner(self, opener: Opener, size: int | None) -> "InputFile":
+        """Return a file that lies inside this one, and shares its name and its budget."""
         if self.layers >= MAX_LAYERS:
             raise OverLimit(f"its archives and compression are nested deeper than the limit of {MAX_LAYERS}")
-        return replace(
-            self,
-            **{"seeks_fast": False, "size_hint": None, **changes},
-            opener=opener,
-            size=size,
-            layers=self.layers + 1,
-        )
+        return InputFile(self.name, self.where, size, opener, self.budget, self.layers + 1, seeks_fast=False)
 
-    def holding(self, data: bytes) -> "File":
-        return self.inner(lambda: io.BytesIO(data), len(data), seeks_fast=True)
+    def holding(self, data: bytes) -> "InputFile":
+        """Return a file of bytes that were found in this one."""
+        return replace(self.inner(lambda: io.BytesIO(data), len(data)), seeks_fast=True)
 
-    def head(self, size: int = 600) -> bytes:
+    def head(self, size: int = _HEAD) -> bytes:
         with self.open() as stream:
             return stream.read(size)
 
@@ -63,13 +63,19 @@ class File:
     def measure(self, limit: int | None = None) -> int:
         """Return the size. Finding it takes a pass over a compressed file, but no memory."""
         with self.open() as stream:
-            size = self.size or 0
-            while self.size is None and (limit is None or size <= limit) and (chunk := stream.read(_CHUNK)):
-                size += len(chunk)
-                self.budget.check(size)
+            size = self._count_bytes(stream, limit) if self.size is None else self.size
             if limit is not None and size > limit:
                 raise OverLimit(f"it holds more than the limit of {limit:,} bytes for a file of its kind")
             return size
+
+    def _count_bytes(self, stream: Stream, limit: int | None) -> int:
+        size = 0
+        while chunk := stream.read(_CHUNK):
+            size += len(chunk)
+            self.budget.check(size)
+            if limit is not None and size > limit:
+                break
+        return size
 
     def read(self, limit: int | None = None) -> bytes:
         size = self.measure(limit)
@@ -84,17 +90,19 @@ class File:
             except json.JSONDecodeError as error:
                 raise ValueError(f"its JSON is cut off or malformed ({error})") from None
 
-    def seekable(self) -> "File":
+    def seekable(self) -> "InputFile":
         """Return the same file, with a known size and, unless it is huge, cheap seeks."""
         if self.seeks_fast:
             return self
-        sized = replace(self, size=self.measure())
-        if sized.measure() > _MAX_HELD:
+        size = self.measure()
+        sized = replace(self, size=size)
+        if size > _MAX_HELD:
             return sized
         data = sized.read()
         return replace(sized, opener=lambda: io.BytesIO(data), seeks_fast=True)
 
     def expect(self, end: int, what: str) -> None:
+        """Raise if the file is known to be shorter than `end`."""
         if self.size is not None and end > self.size:
             raise EOFError(f"{what} needs {end:,} bytes, and there are {self.size:,}")
 
@@ -121,7 +129,8 @@ class File:
         with self.open() as stream:
             self.expect(start + size, "an array")
             stream.seek(start)
-            result, done = np.empty(size, np.uint8), 0
+            result = np.empty(size, np.uint8)
+            done = 0
             while done < size:
                 count = stream.readinto(result[done : done + _CHUNK].data)  # type: ignore[attr-defined]
                 if not count:
@@ -130,7 +139,7 @@ class File:
             stream.read(1)  # at the end of a compressed stream, this runs its checksum
             return result
 
-    def decompressed(self, codec: str) -> "File":
+    def decompressed(self, codec: str) -> "InputFile":
         if self.size is None:  # compressed data that itself compresses well may be an endless run of nothing
             self.measure(self.budget.max_nodes)
 
@@ -139,11 +148,13 @@ class File:
             with self.opener() as raw, CODECS[codec](raw) as stream:
                 yield stream
 
-        hint = int.from_bytes(self.tail(4), "little") if codec == "gzip" and self.seeks_fast else None
-        return self.inner(opener, None, name=self.name.removesuffix(".gz"), size_hint=hint)
+        size_hint = None
+        if codec == "gzip" and self.seeks_fast:
+            size_hint = int.from_bytes(self.tail(4), "little")
+        return replace(self.inner(opener, None), name=self.name.removesuffix(".gz"), size_hint=size_hint)
 
 
-def stored_file(storage: Storage, name: str) -> File:
+def stored_file(storage: Storage, name: str) -> InputFile:
     where = f"{storage.url.rstrip('/')}/{name}"
     with reading(where):
         seen = storage.stat(name)
@@ -151,11 +162,11 @@ def stored_file(storage: Storage, name: str) -> File:
     if seen.size <= _SMALL:
         with reading(where):
             data = storage.read(name) if seen.size else b""  # a pipe has no size, and might never answer
-        return File(base, where, len(data), lambda: io.BytesIO(data), Budget(len(data)))
+        return InputFile(base, where, len(data), lambda: io.BytesIO(data), Budget(len(data)))
 
     def opener() -> Stream:
         if storage.stat(name) != seen:
             raise CorruptCheckpoint(f"{where} has changed since it was opened. Open it again once it is written.")
         return storage.open(name)
 
-    return File(base, where, seen.size, opener, Budget(seen.size))
+    return InputFile(base, where, seen.size, opener, Budget(seen.size))

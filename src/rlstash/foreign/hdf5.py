@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import pickle
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from rlstash.errors import CorruptCheckpoint, UnsupportedFormat, import_extra
-from rlstash.foreign.files import File
+from rlstash.foreign.files import InputFile
 from rlstash.foreign.layouts import recognise
 from rlstash.foreign.limits import check_depth
 from rlstash.foreign.result import Foreign, find_step
@@ -20,30 +21,29 @@ from rlstash.foreign.values import TYPE, Lazy, Placeholder, checked_shape, type_
 
 _BOOKKEEPING = re.compile(r"CLASS|TITLE|VERSION|FLAVOR|PSEUDOATOM|PYTABLES_FORMAT_VERSION|FILTERS|DEEPDISH_IO.*")
 _LAZY_FROM = 1 << 20  # bytes; a smaller dataset costs less to read than to open the file again for
+_SMALLEST_FILE = 800  # bytes; an empty one takes this many
+_HOPS_PER_LEVEL = 2  # a soft link is one hop, and its target another
 
 
-def read_hdf5(file: File) -> Foreign:
-    reader = _Reader(file.seekable())
+def read_hdf5(file: InputFile) -> Foreign:
+    reader = _Hdf5Reader(file.seekable())
     with reader.open() as root:
-        reader.deepdish = "DEEPDISH_IO_VERSION" in root.attrs
-        reader.python2 = reader.deepdish and isinstance(reader.attribute(root, "TITLE"), bytes)
-        data = reader.node(root, 0)
-        if "DEEPDISH_IO_DEEPDISH_IO_UNPACK" in root.attrs:
-            data = data["data"]
-        elif "DEEPDISH_IO_ROOT_IS_SNS" in root.attrs:
-            data = SimpleNamespace(**data)
-    result = recognise("deepdish" if reader.deepdish else "hdf5", file, data)
+        data = reader.root(root)
+    result = recognise("deepdish" if reader.is_deepdish else "hdf5", file, data)
     result.config = {**reader.attributes, **result.config}
-    result.step = find_step(reader.attributes) if result.step is None else result.step
+    result.default_step(find_step(reader.attributes))
     return result
 
 
-class _Reader:
-    def __init__(self, file: File) -> None:
-        self.file, self.h5py = file, import_extra("h5py", "hdf5")
-        self.deepdish = self.python2 = False
+class _Hdf5Reader:
+    def __init__(self, file: InputFile) -> None:
+        self.file = file
+        self.h5py = import_extra("h5py", "hdf5")
+        self.is_deepdish = False
+        self.is_python2 = False  # deepdish wrote it under Python 2, whose text is bytes
         self.attributes: dict[str, Any] = {}  # of a plain file, by path
-        self.seen: dict[Any, tuple[Any, int]] = {}  # links make shared nodes and cycles
+        # Links make shared nodes and cycles. By a node's id: its value, and how many values that holds.
+        self.seen: dict[Any, tuple[Any, int]] = {}
 
     @contextmanager
     def open(self) -> Iterator[Any]:
@@ -54,9 +54,11 @@ class _Reader:
             except RecursionError:
                 raise
             except (OSError, RuntimeError) as error:
-                if "truncated" in str(error) or self.file.measure() < 800:  # less than an empty file takes
+                if "truncated" in str(error) or self.file.measure() < _SMALLEST_FILE:
                     raise EOFError("it is shorter than its HDF5 header says") from error
-                raise error if isinstance(error, OSError) else ValueError(error) from None
+                if isinstance(error, OSError):
+                    raise
+                raise ValueError(error) from None
 
     def refusal(self, name: str) -> UnsupportedFormat:
         return UnsupportedFormat(
@@ -64,50 +66,65 @@ class _Reader:
             "virtual storage). Copy the data into one file, for example with h5repack."
         )
 
+    def root(self, root: Any) -> Any:
+        self.is_deepdish = "DEEPDISH_IO_VERSION" in root.attrs
+        self.is_python2 = self.is_deepdish and isinstance(self.attribute(root, "TITLE"), bytes)
+        data = self.node(root, depth=0)
+        if "DEEPDISH_IO_DEEPDISH_IO_UNPACK" in root.attrs:
+            return data["data"]
+        if "DEEPDISH_IO_ROOT_IS_SNS" in root.attrs:
+            return SimpleNamespace(**data)
+        return data
+
     def node(self, node: Any, depth: int) -> Any:
         budget = self.file.budget
         if node is None:
             return None
         if node.id in self.seen:
-            budget.count(self.seen[node.id][1])
-            return self.seen[node.id][0]
+            value, size = self.seen[node.id]
+            budget.count(size)
+            return value
         before = budget.nodes
         budget.count(1)
         check_depth(depth)
         attributes = {name: self.attribute(node, name) for name in node.attrs}
-        own = {name: value for name, value in attributes.items() if not _BOOKKEEPING.fullmatch(name)}
-        if not self.deepdish:
-            self.attributes.update({f"{node.name}/{name}".lstrip("/"): value for name, value in own.items()})
+        if not self.is_deepdish:
+            self.note_attributes(node.name, attributes)
         if isinstance(node, self.h5py.Group):
-            value = self.group(
-                node, _text(attributes.get("TITLE")) * self.deepdish, own if self.deepdish else {}, depth
-            )
+            value = self.group(node, attributes, depth)
+        elif isinstance(node, self.h5py.Dataset):
+            value = self.dataset(node, attributes)
         else:
-            value = self.dataset(node, attributes) if isinstance(node, self.h5py.Dataset) else node.dtype.str
-        self.seen[node.id] = value, budget.nodes - before
+            value = node.dtype.str  # a named type
+        self.seen[node.id] = (value, budget.nodes - before)
         return value
 
-    def group(self, group: Any, title: str, entries: dict[Any, Any], depth: int) -> Any:
-        kind = title.partition(":")[0]
-        result: Any = {"list": [], "tuple": [], "SimpleNamespace": SimpleNamespace()}.get(kind, entries)
-        self.seen[group.id] = result, 1
+    def note_attributes(self, path: str, attributes: dict[str, Any]) -> None:
+        for name, value in _without_bookkeeping(attributes).items():
+            self.attributes[f"{path}/{name}".lstrip("/")] = value
+
+    def group(self, group: Any, attributes: dict[str, Any], depth: int) -> Any:
+        """deepdish names the Python type in the title, and keeps small entries as attributes."""
+        kind = ""
+        entries: dict[Any, Any] = {}
+        if self.is_deepdish:
+            kind, _, _ = _text(attributes.get("TITLE")).partition(":")
+            entries = _without_bookkeeping(attributes)
+        containers: dict[str, Any] = {"list": [], "tuple": [], "SimpleNamespace": SimpleNamespace()}
+        container = containers.get(kind, entries)
+        self.seen[group.id] = (container, 1)  # before it is filled, so that its contents may refer back to it
         for name in group:
             value = self.node(self.follow(group, [name]), depth + 1)
-            if self.deepdish and name.startswith("__pair"):
-                name, value = value["key"], value["value"]
-            entries[name] = value
-        if kind in ("list", "tuple"):
-            result.extend(entries[f"i{index}"] for index in range(len(entries)))
-        elif kind == "SimpleNamespace":
-            vars(result).update(entries)
-        elif kind == "sparse":
-            return Placeholder({**entries, TYPE: f"scipy.sparse.{_text(entries.get('format'))}_matrix"})
-        return None if kind == "nonetype" else tuple(result) if kind == "tuple" else result
+            if self.is_deepdish and name.startswith("__pair"):  # a key that is no valid name
+                entries[value["key"]] = value["value"]
+            else:
+                entries[name] = value
+        return _finished_group(kind, container, entries)
 
     def follow(self, node: Any, path: list[str]) -> Any:
         """Go down a path one link at a time, since a soft link may lead through an external one."""
         for hops in itertools.count():
-            check_depth(hops // 2)
+            check_depth(hops // _HOPS_PER_LEVEL)
             if not path:
                 return node
             name, *path = path
@@ -115,7 +132,8 @@ class _Reader:
             if isinstance(link, self.h5py.ExternalLink):
                 raise self.refusal(name)
             if isinstance(link, self.h5py.SoftLink):
-                node = node.file["/"] if link.path.startswith("/") else node
+                if link.path.startswith("/"):
+                    node = node.file["/"]
                 path = [part for part in link.path.split("/") if part not in ("", ".")] + path
             elif link is None:
                 return None  # a dangling link
@@ -126,53 +144,82 @@ class _Reader:
         if name not in node.attrs:
             return None
         stored = node.attrs.get_id(name)
-        kind, h5t = stored.get_type(), self.h5py.h5t
+        stored_type = stored.get_type()
         self.file.budget.count(1)
-        self.file.budget.spend(math.prod(stored.shape or ()) * kind.get_size())
-        is_text = kind.get_class() == h5t.STRING and kind.get_cset() == h5t.CSET_UTF8
+        self.file.budget.spend(math.prod(stored.shape or ()) * stored_type.get_size())
         if stored.shape is None:
-            return ("" if is_text or self.python2 else b"") if kind.get_class() == h5t.STRING else None
+            return self.empty_attribute(stored_type)
         value = node.attrs[name]
-        if kind.get_class() == h5t.BITFIELD and kind.get_size() == 1:
+        if self.is_bool(stored_type):
             return value.astype(bool) if stored.shape else bool(value)
-        if not isinstance(value, bytes):
-            return value.item() if type(value) in (np.int64, np.float64, np.complex128) else self.plain(value)
-        if self.deepdish and not is_text and value.endswith(b".") and not _BOOKKEEPING.fullmatch(name):
+        if isinstance(value, bytes):
+            return self.bytes_attribute(name, value, self.is_utf8(stored_type))
+        if type(value) in (np.int64, np.float64, np.complex128):
+            return value.item()
+        return self.plain(value)
+
+    def empty_attribute(self, stored_type: Any) -> str | bytes | None:
+        if stored_type.get_class() != self.h5py.h5t.STRING:
+            return None
+        return "" if self.is_utf8(stored_type) or self.is_python2 else b""
+
+    def bytes_attribute(self, name: str, value: bytes, is_utf8: bool) -> Any:
+        is_binary = self.is_deepdish and not is_utf8
+        if is_binary and value.endswith(pickle.STOP) and not _BOOKKEEPING.fullmatch(name):
             with suppress(CorruptCheckpoint):  # PyTables pickles what it cannot store; else it is just a sentence
                 return self.plain(loads(self.file, bytes(value)))
-        with suppress(UnicodeDecodeError):
-            if is_text or self.python2 or not self.deepdish:
+        if not is_binary or self.is_python2:
+            with suppress(UnicodeDecodeError):
                 return value.decode()
         return bytes(value)
 
+    def is_bool(self, stored_type: Any) -> bool:
+        """PyTables stores a bool as one byte of bits."""
+        return bool(stored_type.get_class() == self.h5py.h5t.BITFIELD and stored_type.get_size() == 1)
+
+    def is_utf8(self, stored_type: Any) -> bool:
+        h5t = self.h5py.h5t
+        return bool(stored_type.get_class() == h5t.STRING and stored_type.get_cset() == h5t.CSET_UTF8)
+
     def dataset(self, dataset: Any, attributes: dict[str, Any]) -> Any:
-        settings = dataset.id.get_create_plist()
-        if dataset.is_virtual or settings.get_external_count():
-            raise self.refusal(dataset.name)
-        filters = [settings.get_filter(index)[0] for index in range(settings.get_nfilters())]
-        if not all(map(self.h5py.h5z.filter_avail, filters)):
-            import_extra("hdf5plugin", "hdf5")
-        if missing := [number for number in filters if not self.h5py.h5z.filter_avail(number)]:
-            raise UnsupportedFormat(f"{self.file.where} needs the HDF5 filters {missing}. Repack it with h5repack.")
+        self.check_readable(dataset)
         if dataset.shape is None:
             return None
-        shape, name = checked_shape(dataset.shape), dataset.name
+        shape = checked_shape(dataset.shape)
         size = math.prod(shape) * dataset.dtype.itemsize
         self.file.budget.spend(size)
         self.file.budget.check(math.prod(dataset.chunks or ()) * dataset.dtype.itemsize)
-        kind = dataset.id.get_type()
-        dtype = np.dtype(bool) if kind.get_class() == self.h5py.h5t.BITFIELD and kind.get_size() == 1 else dataset.dtype
-        if dtype.hasobject:
+        if dataset.dtype.hasobject:
             self.file.budget.count(math.prod(shape))
+        # PyTables and deepdish say in attributes what else an array stands for.
         if _text(attributes.get("PSEUDOATOM")) == "object" and shape == (1,):
             value = loads(self.file, dataset[0].tobytes())
             return value["obj"] if type_name(value).endswith(".ForcePickle") else value
-        if "zeroarray_dtype" in attributes:
+        if "zeroarray_dtype" in attributes:  # an empty array, whose shape is the content
             return view_bytes(b"", np.dtype(_text(attributes["zeroarray_dtype"])), checked_shape(dataset[()]))
         if _text(attributes.get("strtype")) == "unicode":
             return dataset[()].view(f"<U{int(attributes['itemsize'])}")
+        return self.array(dataset, shape, size)
+
+    def check_readable(self, dataset: Any) -> None:
+        settings = dataset.id.get_create_plist()
+        if dataset.is_virtual or settings.get_external_count():
+            raise self.refusal(dataset.name)
+        if self.missing_filters(settings):
+            import_extra("hdf5plugin", "hdf5")  # which adds filters
+        if missing := self.missing_filters(settings):
+            raise UnsupportedFormat(f"{self.file.where} needs the HDF5 filters {missing}. Repack it with h5repack.")
+
+    def missing_filters(self, settings: Any) -> list[int]:
+        filters = map(settings.get_filter, range(settings.get_nfilters()))
+        return [number for number, *_ in filters if not self.h5py.h5z.filter_avail(number)]
+
+    def array(self, dataset: Any, shape: tuple[int, ...], size: int) -> Any:
+        dtype = np.dtype(bool) if self.is_bool(dataset.id.get_type()) else dataset.dtype
         if size < _LAZY_FROM or dtype.hasobject or dtype.subdtype:
-            return self.plain(dataset[...] if dtype == dataset.dtype else dataset[...].astype(dtype))
+            array = dataset[...]
+            return self.plain(array if dtype == dataset.dtype else array.astype(dtype))
+        name = dataset.name
 
         def read() -> Any:
             with self.open() as root:
@@ -189,8 +236,30 @@ class _Reader:
             for index, item in np.ndenumerate(value):
                 result[index] = self.plain(item)
             return result if result.shape else result[()]
-        return value.view(value.dtype.str) if isinstance(value, np.ndarray) and value.dtype.metadata else value
+        if isinstance(value, np.ndarray) and value.dtype.metadata:
+            return value.view(value.dtype.str)
+        return value
+
+
+def _finished_group(kind: str, container: Any, entries: dict[Any, Any]) -> Any:
+    if kind in ("list", "tuple"):
+        container.extend(entries[f"i{index}"] for index in range(len(entries)))
+        return tuple(container) if kind == "tuple" else container
+    if kind == "SimpleNamespace":
+        vars(container).update(entries)
+        return container
+    if kind == "sparse":
+        return Placeholder({**entries, TYPE: f"scipy.sparse.{_text(entries.get('format'))}_matrix"})
+    if kind == "nonetype":
+        return None
+    return entries
+
+
+def _without_bookkeeping(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in attributes.items() if not _BOOKKEEPING.fullmatch(name)}
 
 
 def _text(value: Any) -> str:
-    return value.decode("latin1") if isinstance(value, bytes) else value if isinstance(value, str) else ""
+    if isinstance(value, bytes):
+        return value.decode("latin1")
+    return value if isinstance(value, str) else ""

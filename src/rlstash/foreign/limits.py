@@ -15,10 +15,24 @@ from rlstash.errors import CheckpointNotFound, CorruptCheckpoint, Error, Storage
 
 MAX_DEPTH = 200
 MAX_LAYERS = 8  # of archives and compression, one inside another
+_MAX_CAUSE_LENGTH = 300
+_GIB = 1 << 30
 
+# What parsers raise at malformed input.
 _MALFORMED = (
-    *(ValueError, TypeError, LookupError, ArithmeticError, AttributeError, NotImplementedError, SyntaxError),
-    *(struct.error, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError, msgspec.DecodeError),
+    ArithmeticError,
+    AttributeError,
+    LookupError,
+    NotImplementedError,
+    SyntaxError,
+    TypeError,
+    ValueError,
+    lzma.LZMAError,
+    msgspec.DecodeError,
+    struct.error,
+    tarfile.TarError,
+    zipfile.BadZipFile,
+    zlib.error,
 )
 
 
@@ -33,19 +47,25 @@ class Budget:
         self.max_nodes = 3_000_000 + 10 * stored
         self.max_text = 10 * self.max_nodes  # bytes of JSON and the like, which grow several times once parsed
         # Deflate shrinks the zeros of an unfilled replay buffer 1,030 times.
-        self.max_bytes = max(min((1 << 30) + 4000 * stored, 64 << 30), 4 * stored)
-        self.nodes = self.bytes = self.depth = 0
+        when_compressed = min(_GIB + 4000 * stored, 64 * _GIB)
+        self.max_bytes = max(when_compressed, 4 * stored)
+        self.nodes = 0
+        self.bytes = 0
+        self.depth = 0
 
     def count(self, nodes: int) -> None:
+        """Charge for values, or for work that takes as long as making that many."""
         self.nodes += nodes
         if self.nodes > self.max_nodes:
             raise OverLimit(f"it expands to more than {self.max_nodes:,} values, the limit for a file of its size")
 
     def check(self, size: int) -> None:
+        """Raise unless `size` more bytes are within the limit."""
         if self.bytes + size > self.max_bytes:
             raise OverLimit(f"it expands to more than {self.max_bytes:,} bytes, the limit for a file of its size")
 
     def spend(self, size: int) -> None:
+        """Charge for bytes."""
         self.check(size)
         self.bytes += size
 
@@ -57,7 +77,7 @@ def check_depth(depth: int) -> None:
 
 @contextmanager
 def reading(where: str) -> Iterator[None]:
-    """Turn whatever a parser trips over into an error that names the file and the cause."""
+    """Turn whatever a parser raises into an error that names the file and the cause."""
     remedy = "If it is still being written, wait; else copy or download it again."
     try:
         yield
@@ -75,4 +95,4 @@ def reading(where: str) -> Iterator[None]:
         if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # parsers give no number
             raise StorageError(f"Cannot read {where}: {error}. Check its file system, then try again.") from error
         cause = str(error) if type(error) in (ValueError, OSError) else f"{type(error).__name__}: {error}"
-        raise CorruptCheckpoint(f"{where} is damaged: {cause[:300]}. {remedy}") from error
+        raise CorruptCheckpoint(f"{where} is damaged: {cause[:_MAX_CAUSE_LENGTH]}. {remedy}") from error

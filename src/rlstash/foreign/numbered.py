@@ -2,8 +2,9 @@
 
 import re
 from collections import defaultdict
+from typing import NamedTuple
 
-from rlstash.foreign.folders import Folder
+from rlstash.foreign.folders import InputFolder
 
 _LOGS = re.compile(
     r"^events\.out\.|^log_[0-9]+$|\.(jsonl?|txt|log|out|err|csv|tsv|ya?ml|toml|gin|cfg|ini|md|py|sh|ipynb|html|pdf|png"
@@ -15,58 +16,104 @@ _NOT_CHECKPOINTS = re.compile(
     rf"|\.(pb|pbtxt|meta|tune_metadata|part|partial)$|{_LOGS.pattern}",
     re.IGNORECASE,
 )
-COMPANION = re.compile(r"vec_?normalize|replay_buffer|(obs|ret)_rms|\.npy\.gz$|^evaluations\.npz$", re.IGNORECASE)
+# Files that are saved beside a model.
+_COMPANION = re.compile(r"vec_?normalize|replay_buffer|(obs|ret)_rms|\.npy\.gz$|^evaluations\.npz$", re.IGNORECASE)
+SHARD = re.compile(r"\.data-\d+-of-\d+$")
 BUNDLE_PART = re.compile(r"\.(data-\d+-of-\d+|meta)$")
 # The last number, unless it is a version (CartPole-v1) or lies in the extension (h5, bz2).
 _NUMBER = re.compile(r"(.*?)(?<![0-9])(?<!-v)([0-9]{1,18})((?:[-_][A-Za-z_-]*)?(?:\.[A-Za-z]\w*)*/?)")
+# What stands before a number that is a step, and before one that is not.
 _STEP = re.compile(r"^$|(?<![a-z])(ckpt|checkpoint|model|steps?|epoch|iter|iteration|episode|ep|update)[-_.=]?$", re.I)
 _NO_STEP = re.compile(r"(?<![a-z])(seed|s|player|p|env|run|trial|rank|fold|worker|shard|part|v)[-_.=]?$", re.I)
 SENTINEL = re.compile(r"sentinel_.+_complete\.([0-9]{1,18})")
 DOPAMINE_FILE = re.compile(r"(?:tf_ckpt-|ckpt\.|.+_ckpt\.(?=\d+\.gz))([0-9]{1,18})(?:\.index|\.meta|\.data-.*|\.gz)?")
 TRAX_FILE = re.compile(r"model-([0-9]{6,18})\.pkl")
+_TRAX_SERIES = ("model-", ".pkl")
 
 
-def candidates(folder: Folder) -> list[str]:
+class _NumberedName(NamedTuple):
+    prefix: str
+    number: int
+    suffix: str
+
+    def is_step(self) -> bool:
+        return bool(_STEP.search(self.prefix)) or self.suffix.startswith("_step")
+
+
+def candidates(folder: InputFolder) -> list[str]:
     """Return the names in a folder that may be checkpoints."""
     return [name for name in folder.names if not _NOT_CHECKPOINTS.search(name)]
 
 
-def is_bare(folder: Folder, depth: int = 3) -> bool:
+def without_companions(names: list[str]) -> list[str]:
+    """Leave out replay buffers, normalisers and the like, unless there is nothing else."""
+    return [name for name in names if not _COMPANION.search(name)] or names
+
+
+def is_bare(folder: InputFolder, depth: int = 3) -> bool:
     """Say whether a folder surely holds no checkpoint, nor a part of one. A follower may have made "control/"."""
-    return all(
-        depth > 0 and is_bare(folder.folder(name), depth - 1) if name.endswith("/") else _LOGS.search(name)
-        for name in folder.names
-        if name != "control/"
-    )
+    for name in folder.names:
+        if name == "control/":
+            continue
+        if name.endswith("/"):
+            if depth == 0 or not is_bare(folder.folder(name), depth - 1):
+                return False
+        elif not _LOGS.search(name):
+            return False
+    return True
 
 
 def step_in(name: str) -> int | None:
     """Return the number in a name such as `model-000300.pkl` or `rl_model_5000_steps.zip`, if it is surely a step."""
     parts = _split(name)
-    return parts[1] if parts and (_STEP.search(parts[0]) or parts[2].startswith("_step")) else None
+    return parts.number if parts and parts.is_step() else None
 
 
-def is_dopamine(folder: Folder) -> bool:
+def is_dopamine(folder: InputFolder) -> bool:
     return any(DOPAMINE_FILE.fullmatch(name) or SENTINEL.fullmatch(name) for name in folder.names)
 
 
-def sentinels(folder: Folder) -> list[int]:
+def sentinels(folder: InputFolder) -> list[int]:
+    """Return the iterations that Dopamine has marked complete, ascending."""
     return sorted({int(found[1]) for name in folder.names if (found := SENTINEL.fullmatch(name))})
 
 
-def series(folder: Folder) -> dict[int, str]:
+def series(folder: InputFolder) -> dict[int, str]:
     """Return the folder's checkpoints by ascending step, if it holds just one series of them."""
+    groups = _by_pattern(folder)
+    if _TRAX_SERIES in groups:
+        return groups[_TRAX_SERIES]
+    found = [group for group in groups.values() if _is_named_by_step(group)]
+    if not found:
+        found = [group for group in groups.values() if _is_several_files(group)]
+    return found[0] if len(found) == 1 else {}
+
+
+def _by_pattern(folder: InputFolder) -> dict[tuple[str, str], dict[int, str]]:
+    """Group the names that differ only in their number, by prefix and suffix. Each group ascends."""
     groups: dict[tuple[str, str], dict[int, str]] = defaultdict(dict)
     for name in candidates(folder):
-        if (parts := _split(name)) and not COMPANION.search(name) and not _NO_STEP.search(parts[0]):
-            groups[parts[0], parts[2]][parts[1]] = name
-    found = [group for group in groups.values() if step_in(next(iter(group.values()))) is not None]
-    found = found or [group for group in groups.values() if len(group) > 1 and "/" not in min(group.values())]
-    return dict(sorted(groups.get(("model-", ".pkl"), found[0] if len(found) == 1 else {}).items()))
+        parts = _split(name)
+        if parts and not _COMPANION.search(name) and not _NO_STEP.search(parts.prefix):
+            groups[parts.prefix, parts.suffix][parts.number] = name
+    return {pattern: dict(sorted(group.items())) for pattern, group in groups.items()}
 
 
-def _split(name: str) -> tuple[str, int, str] | None:
+def _is_named_by_step(group: dict[int, str]) -> bool:
+    any_name = next(iter(group.values()))
+    return step_in(any_name) is not None
+
+
+def _is_several_files(group: dict[int, str]) -> bool:
+    any_name = next(iter(group.values()))
+    return len(group) > 1 and not any_name.endswith("/")
+
+
+def _split(name: str) -> _NumberedName | None:
     found = _NUMBER.fullmatch(name)
-    if not found or (not found[3] and re.search(r"\.[A-Za-z]+$", found[1])):
+    if not found:
         return None
-    return found[1], int(found[2]), found[3]
+    prefix, digits, suffix = found.groups()
+    if not suffix and re.search(r"\.[A-Za-z]+$", prefix):  # the digits end an extension
+        return None
+    return _NumberedName(prefix, int(digits), suffix)

@@ -4,13 +4,14 @@ Nothing is looked up, called or hashed here. The standard library's table of opc
 """
 
 import codecs
+import pickle
 import pickletools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from rlstash.errors import UnsupportedFormat
-from rlstash.foreign.files import File, Stream
+from rlstash.foreign.files import InputFile, Stream
 from rlstash.foreign.limits import MAX_DEPTH, OverLimit, check_depth
 
 
@@ -28,7 +29,7 @@ class Call:
     maker: Any
     args: tuple[Any, ...] = ()
     kwargs: Any = None
-    bare: bool = False  # made without running __init__
+    skips_init: bool = False  # made by __new__ alone
     state: Any = None
     items: list[Any] = field(default_factory=list)
     pairs: list[Any] = field(default_factory=list)  # key, value, key, value...
@@ -41,29 +42,43 @@ class Pairs(list[Any]):
 
 
 PERSISTENT = Name("persistent id")  # the space keeps it apart from what a file can name
-_SET, _FROZENSET = Name("builtins.set"), Name("builtins.frozenset")
+_SET = Name("builtins.set")
+_FROZENSET = Name("builtins.frozenset")
 _RENAMED = {"__builtin__": "builtins", "copy_reg": "copyreg", "dill.dill": "dill._dill"}
-_CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
-_TUPLES = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
-_MAX_WAITING = 2_000_000  # picklers empty the stack every 1,000 items, except in a tuple
+_MAX_PROTOCOL = 5
+_MAX_NAME_LENGTH = 1000
+_MAX_STACK = 2_000_000  # picklers empty the stack every 1,000 items, except in a tuple
+_MEMO_MASK = 0xFFFFFFFF  # longer keys could be chosen to share a hash
+_SHORT_READ = 255  # bytes; up to this, what an opcode is charged covers its argument
+_OPCODES_PER_CHECK = 1024
+_OPCODES_PER_VALUE = 2  # roughly
+
+
+def parse(file: InputFile, stream: Stream, on_state: Callable[[Call], None]) -> Any:
+    """Read one pickle. `on_state` is called as each object gets its state, since joblib's arrays follow in line."""
+    return _Parser(file, stream, on_state).run()
 
 
 class _Input:
     """What the argument readers read from: it gives all that they ask for, or raises."""
 
-    def __init__(self, file: File, stream: Stream) -> None:
-        self.file, self.stream = file, stream
+    def __init__(self, file: InputFile, stream: Stream) -> None:
+        self.file = file
+        self.stream = stream
 
     def read(self, size: int) -> bytes:
-        if size > 255:
+        if size > _SHORT_READ:
             data = self.file.take(self.stream, size)
             self.file.budget.spend(size)
-        elif len(data := self.stream.read(size)) < size:
+            return data
+        data = self.stream.read(size)
+        if len(data) < size:
             raise EOFError("its pickle ends in the middle of a value")
         return data
 
     def readline(self) -> bytes:
-        line = self.stream.readline(limit := self.file.budget.max_text)
+        limit = self.file.budget.max_text
+        line = self.stream.readline(limit)
         if len(line) == limit:
             raise OverLimit(f"a line of its pickle is longer than {limit:,} bytes, the limit for a file of its size")
         self.file.budget.spend(len(line))
@@ -72,147 +87,274 @@ class _Input:
         return line
 
 
-def _quoted(source: _Input) -> str:
+def _read_quoted(source: _Input) -> str:
     """Read a Python 2 `str`. It may hold an array's bytes, which latin1 keeps."""
     line = source.readline().rstrip(b"\r\n")
     if len(line) < 2 or line[0] != line[-1] or line[0] not in b"'\"":
         raise ValueError("a string in its pickle lacks quotes")
-    return bytes(codecs.escape_decode(line[1:-1])[0]).decode("latin1")
+    data, _ = codecs.escape_decode(line[1:-1])
+    return data.decode("latin1")
 
 
-def _named(source: _Input) -> Name:
-    return _name(source.readline().decode().strip(), source.readline().decode().strip())
+def _read_name(source: _Input) -> Name:
+    module = source.readline().decode().strip()
+    name = source.readline().decode().strip()
+    return _full_name(module, name)
 
 
-def _name(module: str, name: str) -> Name:
-    if type(module) is not str or type(name) is not str or len(module) + len(name) > 1000:
+def _full_name(module: str, name: str) -> Name:
+    if type(module) is not str or type(name) is not str or len(module) + len(name) > _MAX_NAME_LENGTH:
         raise ValueError("its pickle has a malformed name")
-    return Name(f"{_RENAMED.get(module, module).replace('numpy._core', 'numpy.core')}.{name}")
+    module = _RENAMED.get(module, module).replace("numpy._core", "numpy.core")
+    return Name(f"{module}.{name}")
 
 
-def _opcode(op: pickletools.OpcodeInfo) -> tuple[str, Callable[[Any], Any] | None]:
-    reader: Any = {"STRING": _quoted, "GLOBAL": _named, "INST": _named}.get(op.name, op.arg and op.arg.reader)
-    for kind in ("GET", "PUT", "EXT"):
-        if kind in op.name:
-            return kind, reader
-    is_value = op.arg is not None and not op.stack_before and len(op.stack_after) == 1 and op.name != "PERSID"
-    return "VALUE" if is_value else op.name, reader
+class _Parser:
+    """Pickle's stack machine. Each `op_` method is the opcode of that name, and takes that opcode's argument."""
 
+    def __init__(self, file: InputFile, stream: Stream, on_state: Callable[[Call], None]) -> None:
+        self.file = file
+        self.stream = stream
+        self.on_state = on_state
+        self.stack: list[Any] = []  # since the last mark
+        self.below_marks: list[list[Any]] = []
+        self.memo: dict[int, Any] = {}
 
-_OPCODES = {op.code.encode("latin1"): _opcode(op) for op in pickletools.opcodes}
+    def run(self) -> Any:
+        source = _Input(self.file, self.stream)
+        read = self.stream.read
+        while True:
+            for count in range(1, _OPCODES_PER_CHECK + 1):
+                code = read(1)
+                try:
+                    read_argument, action = _OPCODES[code]
+                except KeyError:
+                    return self.stop(code, count)
+                argument = read_argument(source) if read_argument else None
+                if action:
+                    action(self, argument)
+                else:
+                    self.stack.append(argument)
+            self.check_limits()
 
-
-def parse(file: File, stream: Stream, built: Callable[[Call], None]) -> Any:
-    """Read one pickle. `built` hears of each object that gets its state, since joblib's arrays follow in line."""
-    source, budget = _Input(file, stream), file.budget
-    stack: list[Any] = []
-    outer: list[list[Any]] = []  # the stacks below each mark
-    memo: dict[int, Any] = {}
-    count = 0
-    while True:
-        if not (code := stream.read(1)):
+    def stop(self, code: bytes, uncharged_opcodes: int) -> Any:
+        if not code:
             raise EOFError("its pickle has no end")
-        if code not in _OPCODES:
+        if code != pickle.STOP:
             raise ValueError(f"its pickle has the unknown opcode {code!r}")
-        kind, reader = _OPCODES[code]
-        arg: Any = reader(source) if reader else None
-        if (count := count + 1) == 1024:
-            count = 0
-            budget.count(512)  # a value takes about two opcodes
-            if len(stack) > _MAX_WAITING + (file.size or 0) * file.seeks_fast:
-                raise OverLimit(f"a tuple in it is longer than the limit of {_MAX_WAITING:,}")
-        if kind == "VALUE":
-            stack.append(arg)
-        elif kind == "MEMOIZE":
-            memo[len(memo)] = stack[-1]
-        elif kind == "PUT":
-            memo[arg & 0xFFFFFFFF] = stack[-1]
-        elif kind == "GET":
-            stack.append(memo[arg])
-        elif kind == "MARK":
-            outer.append(stack)
-            stack = []
-            check_depth(len(outer) - MAX_DEPTH)  # a level can take two marks
-        elif kind in _CONSTANTS:
-            stack.append(_CONSTANTS[kind])
-        elif kind in _TUPLES:
-            stack.append(tuple([stack.pop() for _ in range(_TUPLES[kind])][::-1]))
-        elif kind in _MARKED or (kind == "POP" and not stack):
-            items, stack = stack, outer.pop()
-            _close_mark(kind, arg, items, stack)
-        elif kind == "BUILD":
-            state, target = stack.pop(), stack[-1]
-            if type(target) is not Call:
-                raise ValueError("its pickle sets the state of something that is not an object")
-            target.state = state
-            built(target)
-        elif kind == "STOP":
-            budget.count(count // 2)
-            return stack.pop()
-        elif kind == "NEXT_BUFFER":
-            raise UnsupportedFormat(f"{file.where} was pickled with out-of-band buffers, which are not in the file.")
+        self.file.budget.count(uncharged_opcodes // _OPCODES_PER_VALUE)
+        return self.stack.pop()
+
+    def check_limits(self) -> None:
+        self.file.budget.count(_OPCODES_PER_CHECK // _OPCODES_PER_VALUE)
+        limit = _MAX_STACK
+        if self.file.seeks_fast:  # it is not compressed, so a long tuple takes a long file
+            limit += self.file.size or 0
+        if len(self.stack) > limit:
+            raise OverLimit(f"a tuple in it is longer than the limit of {_MAX_STACK:,}")
+
+    def pop_to_mark(self) -> list[Any]:
+        items = self.stack
+        self.stack = self.below_marks.pop()
+        return items
+
+    def pop_arguments(self) -> tuple[Any, ...]:
+        args = self.stack.pop()
+        if type(args) is not tuple:
+            raise ValueError("its pickle has arguments that are not a tuple")
+        return args
+
+    def add_items(self, items: list[Any]) -> None:
+        target = self.stack[-1]
+        if type(target) is Call:
+            target = target.items
+        if type(target) is not list:
+            raise ValueError("its pickle adds to something that is not a container")
+        target.extend(items)
+
+    def add_pairs(self, pairs: list[Any]) -> None:
+        target = self.stack[-1]
+        if type(target) is Call:
+            target.pairs.extend(pairs)
+        elif type(target) is Pairs:
+            target.extend(pairs)
         else:
-            _apply(kind, arg, stack)
+            raise ValueError("its pickle adds to something that is not a container")
+
+    # The stack and the memo
+
+    def op_mark(self, _: None) -> None:
+        self.below_marks.append(self.stack)
+        self.stack = []
+        check_depth(len(self.below_marks) - MAX_DEPTH)  # a level can take two marks
+
+    def op_pop_mark(self, _: None) -> None:
+        self.pop_to_mark()
+
+    def op_pop(self, _: None) -> None:
+        if self.stack:
+            self.stack.pop()
+        else:
+            self.pop_to_mark()
+
+    def op_dup(self, _: None) -> None:
+        self.stack.append(self.stack[-1])
+
+    def op_memoize(self, _: None) -> None:
+        self.memo[len(self.memo)] = self.stack[-1]
+
+    def op_put(self, key: int) -> None:
+        self.memo[key & _MEMO_MASK] = self.stack[-1]
+
+    def op_get(self, key: int) -> None:
+        self.stack.append(self.memo[key])
+
+    op_binput = op_long_binput = op_put
+    op_binget = op_long_binget = op_get
+
+    # Constants and containers
+
+    def op_none(self, _: None) -> None:
+        self.stack.append(None)
+
+    def op_newtrue(self, _: None) -> None:
+        self.stack.append(True)
+
+    def op_newfalse(self, _: None) -> None:
+        self.stack.append(False)
+
+    def op_empty_tuple(self, _: None) -> None:
+        self.stack.append(())
+
+    def op_empty_list(self, _: None) -> None:
+        self.stack.append([])
+
+    def op_empty_dict(self, _: None) -> None:
+        self.stack.append(Pairs())
+
+    def op_empty_set(self, _: None) -> None:
+        self.stack.append(Call(_SET))
+
+    def op_tuple1(self, _: None) -> None:
+        self.stack[-1] = (self.stack[-1],)
+
+    def op_tuple2(self, _: None) -> None:
+        self.stack[-2:] = [(self.stack[-2], self.stack[-1])]
+
+    def op_tuple3(self, _: None) -> None:
+        self.stack[-3:] = [(self.stack[-3], self.stack[-2], self.stack[-1])]
+
+    def op_tuple(self, _: None) -> None:
+        items = self.pop_to_mark()
+        self.stack.append(tuple(items))
+
+    def op_list(self, _: None) -> None:
+        items = self.pop_to_mark()
+        self.stack.append(items)
+
+    def op_dict(self, _: None) -> None:
+        pairs = self.pop_to_mark()
+        self.stack.append(Pairs(pairs))
+
+    def op_frozenset(self, _: None) -> None:
+        items = self.pop_to_mark()
+        self.stack.append(Call(_FROZENSET, items=items))
+
+    def op_append(self, _: None) -> None:
+        self.add_items([self.stack.pop()])
+
+    def op_appends(self, _: None) -> None:
+        self.add_items(self.pop_to_mark())
+
+    op_additems = op_appends
+
+    def op_setitem(self, _: None) -> None:
+        value = self.stack.pop()
+        key = self.stack.pop()
+        self.add_pairs([key, value])
+
+    def op_setitems(self, _: None) -> None:
+        self.add_pairs(self.pop_to_mark())
+
+    # Names and objects
+
+    def op_stack_global(self, _: None) -> None:
+        name = self.stack.pop()
+        module = self.stack.pop()
+        self.stack.append(_full_name(module, name))
+
+    def op_ext1(self, number: int) -> None:
+        self.stack.append(Name(f"copyreg.extension_{number}"))
+
+    op_ext2 = op_ext4 = op_ext1
+
+    def op_persid(self, key: str) -> None:
+        self.stack.append(Call(PERSISTENT, (key,)))
+
+    def op_binpersid(self, _: None) -> None:
+        key = self.stack.pop()
+        self.stack.append(Call(PERSISTENT, (key,)))
+
+    def op_reduce(self, _: None) -> None:
+        args = self.pop_arguments()
+        self.stack[-1] = Call(self.stack[-1], args)
+
+    def op_newobj(self, _: None) -> None:
+        args = self.pop_arguments()
+        self.stack[-1] = Call(self.stack[-1], args, skips_init=True)
+
+    def op_newobj_ex(self, _: None) -> None:
+        kwargs = self.stack.pop()
+        args = self.pop_arguments()
+        self.stack[-1] = Call(self.stack[-1], args, kwargs, skips_init=True)
+
+    def op_inst(self, cls: Name) -> None:
+        args = self.pop_to_mark()
+        self.stack.append(Call(cls, tuple(args), skips_init=not args))
+
+    def op_obj(self, _: None) -> None:
+        cls, *args = self.pop_to_mark()
+        self.stack.append(Call(cls, tuple(args), skips_init=not args))
+
+    def op_build(self, _: None) -> None:
+        state = self.stack.pop()
+        target = self.stack[-1]
+        if type(target) is not Call:
+            raise ValueError("its pickle sets the state of something that is not an object")
+        target.state = state
+        self.on_state(target)
+
+    # The stream
+
+    def op_proto(self, protocol: int) -> None:
+        if protocol > _MAX_PROTOCOL:
+            raise ValueError(f"its pickle has the unknown protocol {protocol}")
+
+    def op_frame(self, length: int) -> None:
+        """Frames only help a reader to buffer."""
+
+    def op_next_buffer(self, _: None) -> None:
+        raise UnsupportedFormat(f"{self.file.where} was pickled with out-of-band buffers, which are not in the file.")
+
+    def op_readonly_buffer(self, _: None) -> None:
+        """Every array that is returned is a copy."""
 
 
-_MARKED = {"TUPLE", "LIST", "DICT", "FROZENSET", "APPENDS", "SETITEMS", "ADDITEMS", "INST", "OBJ", "POP_MARK"}
+_ArgumentReader = Callable[[Any], Any]
+_Action = Callable[[_Parser, Any], None]
+_OWN_READERS: dict[str, _ArgumentReader] = {"STRING": _read_quoted, "GLOBAL": _read_name, "INST": _read_name}
 
 
-def _close_mark(kind: str, arg: Any, items: list[Any], stack: list[Any]) -> None:
-    match kind:
-        case "TUPLE":
-            stack.append(tuple(items))
-        case "LIST":
-            stack.append(items)
-        case "DICT":
-            stack.append(Pairs(items))
-        case "FROZENSET":
-            stack.append(Call(_FROZENSET, items=items))
-        case "APPENDS" | "ADDITEMS":
-            _add(stack[-1], items, list)
-        case "SETITEMS":
-            _add(stack[-1], items, Pairs)
-        case "INST":
-            stack.append(Call(arg, tuple(items), bare=not items))
-        case "OBJ":
-            stack.append(Call(items[0], tuple(items[1:]), bare=len(items) == 1))
+def _opcode_table() -> dict[bytes, tuple[_ArgumentReader | None, _Action | None]]:
+    """An opcode with no method only pushes its argument. Any other such opcode, STOP above all, is left out."""
+    table = {}
+    for op in pickletools.opcodes:
+        read_argument = _OWN_READERS.get(op.name, op.arg.reader) if op.arg else None
+        action = getattr(_Parser, f"op_{op.name.lower()}", None)
+        only_pushes = op.arg is not None and not op.stack_before and len(op.stack_after) == 1
+        if action or only_pushes:
+            table[op.code.encode("latin1")] = (read_argument, action)
+    return table
 
 
-def _apply(kind: str, arg: Any, stack: list[Any]) -> None:
-    match kind:
-        case "EMPTY_LIST":
-            stack.append([])
-        case "EMPTY_DICT":
-            stack.append(Pairs())
-        case "EMPTY_SET":
-            stack.append(Call(_SET))
-        case "APPEND":
-            _add(stack[-2], [stack.pop()], list)
-        case "SETITEM":
-            _add(stack[-3], [stack.pop(-2), stack.pop()], Pairs)
-        case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
-            kwargs = stack.pop() if kind == "NEWOBJ_EX" else None
-            if type(args := stack.pop()) is not tuple:
-                raise ValueError("its pickle has arguments that are not a tuple")
-            stack[-1] = Call(stack[-1], args, kwargs, bare=kind != "REDUCE")
-        case "STACK_GLOBAL":
-            stack.append(_name(stack.pop(-2), stack.pop()))
-        case "EXT":
-            stack.append(Name(f"copyreg.extension_{arg}"))
-        case "PERSID" | "BINPERSID":
-            stack.append(Call(PERSISTENT, (stack.pop() if arg is None else arg,)))
-        case "POP":
-            stack.pop()
-        case "DUP":
-            stack.append(stack[-1])
-        case "PROTO" if arg > 5:
-            raise ValueError(f"its pickle has the unknown protocol {arg}")
-
-
-def _add(target: Any, items: list[Any], kind: type) -> None:
-    if type(target) is Call:
-        (target.pairs if kind is Pairs else target.items).extend(items)
-    elif type(target) is kind:
-        target.extend(items)  # type: ignore[attr-defined]
-    else:
-        raise ValueError("its pickle adds to something that is not a container")
+_OPCODES = _opcode_table()

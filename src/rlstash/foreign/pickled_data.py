@@ -18,40 +18,53 @@ _VALUES = {
     f"{kind.__module__}.{kind.__name__}": kind
     for kind in (complex, range, slice, decimal.Decimal, datetime.timedelta, datetime.timezone)
 } | {"builtins.xrange": range}
+_MAPPINGS: dict[str, type] = {"collections.OrderedDict": OrderedDict, "collections.Counter": Counter}
+_PATHS = ("Path", "PosixPath", "WindowsPath", "PurePosixPath", "PureWindowsPath")
+_PATH_BYTES_PER_CHARACTER = 100  # each may become a part of its own
 
 
-@rule("collections.OrderedDict", "collections.Counter", "collections.defaultdict", "builtins.dict")
-@rule("flax.core.frozen_dict.FrozenDict")
+@rule("collections.OrderedDict", "collections.Counter", "builtins.dict", "flax.core.frozen_dict.FrozenDict")
 def _mapping(reader: Unpickler, call: Call) -> Any:
-    name, first = name_of(call.maker), call.args[0] if call.args else Pairs()
-    result: Any = {"collections.OrderedDict": OrderedDict, "collections.Counter": Counter}.get(name, dict)()
-    if name == "collections.defaultdict":
-        if name_of(first) in _FACTORIES:
-            result = defaultdict(_FACTORIES[name_of(first)])
-        elif call.args and first is not None:
-            reader.unknown.add(name_of(first) or "a defaultdict's factory")
-    elif type(first) is Pairs:
-        reader.fill(reader.keep(call, result), first)
-    elif type(first) is list:  # Python 2 lists an OrderedDict's pairs
-        reader.fill(reader.keep(call, result), [node for key, value in first for node in (key, value)])
+    name = name_of(call.maker)
+    result = _MAPPINGS.get(name, dict)()
+    reader.keep(call, result)
+    initial = call.args[0] if call.args else Pairs()
+    if type(initial) is Pairs:
+        reader.fill(result, initial)
+    elif type(initial) is list:  # Python 2 lists an OrderedDict's pairs
+        reader.fill(result, [node for key, value in initial for node in (key, value)])
     else:
-        result.update(dict.items(reader.build(first)))
+        result.update(dict.items(reader.build(initial)))  # which refuses anything but a dict
     if name.endswith("FrozenDict") and call.state:
-        result.update(dict.items(state_parts(reader.build(call.state))[-1]["_dict"]))
+        fields, slots = state_parts(reader.build(call.state))
+        result.update(dict.items((slots or fields)["_dict"]))
+    return reader.fill(result, call.pairs)
+
+
+@rule("collections.defaultdict")
+def _defaultdict(reader: Unpickler, call: Call) -> Any:
+    """It becomes a plain dict unless its factory is a built-in type."""
+    factory = call.args[0] if call.args else None
+    name = name_of(factory)
+    result: dict[Any, Any] = {}
+    if name in _FACTORIES:
+        result = defaultdict(_FACTORIES[name])
+    elif factory is not None:
+        reader.unknown.add(name or "a defaultdict's factory")
     return reader.fill(reader.keep(call, result), call.pairs)
 
 
 @rule("builtins.set", "builtins.frozenset", "builtins.list", "builtins.tuple", "collections.deque", "torch.Size")
 def _collection(reader: Unpickler, call: Call) -> Any:
     name = name_of(call.maker)
-    first, *maxlen = reader.args(call) or [()]
-    if not isinstance(first, list | tuple | set | frozenset):
-        raise ValueError(f"a {name} is made of {type(first).__name__}")
+    initial, *maxlen = reader.args(call) or [()]
+    if not isinstance(initial, list | tuple | set | frozenset):
+        raise ValueError(f"a {name} is made of {type(initial).__name__}")
     if name == "collections.deque":
-        result = reader.keep(call, deque(first, *maxlen))
+        result = reader.keep(call, deque(initial, *maxlen))
         result.extend(map(reader.build, call.items))
         return result
-    items = [*first, *map(reader.build, call.items)]
+    items = [*initial, *map(reader.build, call.items)]
     if name.endswith("set") and all(map(_hashable, items)):
         check_hashes(items)
         return set(items) if name == "builtins.set" else frozenset(items)
@@ -59,7 +72,7 @@ def _collection(reader: Unpickler, call: Call) -> Any:
 
 
 def _hashable(value: Any) -> bool:
-    """A set of what is now placeholders or arrays has to be a list."""
+    """A set whose items have become placeholders or arrays has to be a list."""
     return all(map(_hashable, value)) if type(value) is tuple else is_key(value)
 
 
@@ -69,7 +82,8 @@ def _bytes(reader: Unpickler, call: Call) -> Any:
     if encoding not in ([], ["latin1"], ["latin-1"]):
         raise ValueError("its pickle spells bytes in an encoding other than latin1")
     reader.budget.spend(len(text))
-    return bytearray(as_bytes(text)) if name_of(call.maker) == "builtins.bytearray" else as_bytes(text)
+    data = as_bytes(text)
+    return bytearray(data) if name_of(call.maker) == "builtins.bytearray" else data
 
 
 @rule(*_VALUES)
@@ -91,18 +105,21 @@ def _moment(reader: Unpickler, call: Call) -> Any:
 
 @rule("argparse.Namespace", "types.SimpleNamespace")
 def _namespace(reader: Unpickler, call: Call) -> Any:
-    result = reader.keep(call, Namespace() if name_of(call.maker) == "argparse.Namespace" else SimpleNamespace())
-    vars(result).update({str(key): value for key, value in (reader.build(call.state) or {}).items()})
+    cls = Namespace if name_of(call.maker) == "argparse.Namespace" else SimpleNamespace
+    result = reader.keep(call, cls())
+    state = reader.build(call.state) or {}
+    vars(result).update({str(key): value for key, value in state.items()})
     return result
-
-
-_PATHS = ("Path", "PosixPath", "WindowsPath", "PurePosixPath", "PureWindowsPath")
 
 
 @rule(*(f"{module}.{name}" for module in ("pathlib", "pathlib._local") for name in _PATHS))
 def _path(reader: Unpickler, call: Call) -> Any:
-    name, parts = name_of(call.maker), reader.args(call)
-    reader.budget.spend(100 * sum(map(len, parts)))
-    if "Pure" not in name and ("Windows" in name) == (os.name == "nt"):
+    """A path of another operating system becomes a pure one."""
+    name = name_of(call.maker)
+    parts = reader.args(call)
+    reader.budget.spend(_PATH_BYTES_PER_CHARACTER * sum(map(len, parts)))
+    is_windows = "Windows" in name
+    is_native = is_windows == (os.name == "nt")
+    if is_native and "Pure" not in name:
         return pathlib.Path(*parts)
-    return pathlib.PureWindowsPath(*parts) if "Windows" in name else pathlib.PurePosixPath(*parts)
+    return pathlib.PureWindowsPath(*parts) if is_windows else pathlib.PurePosixPath(*parts)

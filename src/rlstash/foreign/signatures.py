@@ -1,0 +1,81 @@
+"""What kind of file this is, told by its first bytes, and what to say of one that is no checkpoint."""
+
+import re
+
+from rlstash.errors import CorruptCheckpoint, UnsupportedFormat
+from rlstash.foreign import arrays, pytorch, tf_table
+from rlstash.foreign.files import InputFile
+
+_SIGNATURES = {  # tried in order, on a file's first bytes
+    "safetensors": rb'.{4}\0{4}\{\s*["}]',  # first, since the length before it can look like anything
+    "zip": rb"PK(\x03\x04|\x05\x06)",
+    "gzip": rb"\x1f\x8b",
+    "hdf5": rb"(.{512})?\x89HDF\r\n\x1a\n",
+    "npy": re.escape(arrays.NPY_MAGIC),
+    "torch": pytorch.SIGNATURE,
+    "tar": rb".{257}ustar",
+    "zlib": rb"x[\x01\x5e\x9c\xda]",
+    "bz2": rb"BZh[1-9]1AY&SY",
+    "xz": rb"\xfd7zXZ\0|\x5d\0\0..\xff{8}",
+    "lfs": rb"version https://(git-lfs|hawser)",
+    "html": rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml|!--|error)",
+    # Protocols 0 and 1 have no mark, so these are the ways that one can start.
+    "pickle": rb"\x80[\x02-\x05]|\(*([ci][\w.]+\n[\w.]+\n|[}\]]q|[ILF]-?\d\S*\n[^\n]|S['\"]|V[^\n]*\np\d|N\.|\)\.)"
+    rb"|\(+([dl][p.(SVI]|[KMJGUTX\x88\x89N)].*t)",
+    # Inside any lists, and maps keyed by small numbers: a map with a text key, or one of flax's arrays.
+    "msgpack": rb"([\x91-\x9f]|[\x81-\x8f][\0-\x7f])*"
+    rb"(([\x81-\x8f]|\xde..|\xdf....)[\xa1-\xbf\xd9]|(\xd8|\xc7.|\xc8..|\xc9....)\x01\x93)",
+    "json": rb'(\xef\xbb\xbf)?\s*\{\s*"',
+    "pointer": rb"model_checkpoint_path:",
+    "index": rb"\0\0[\x02-\x20]\x08",  # a TensorFlow index has its mark at the end, but this is its first entry
+}
+# A file that ends within one of these is cut off.
+_STARTS = (b"PK\3\4", b"\x1f\x8b", b"\x89HDF\r\n\x1a\n", arrays.NPY_MAGIC, b"\x80\2", b"(dp", b"(lp", b"\0\0\6\x08")
+_START_OF_TEXT_PICKLE = rb"\(+[dlci]?|c[a-z_]*[._][\w.]*\n?\w*"
+_SHORTEST = 10  # bytes; anything shorter that is no text is taken to be cut off
+_TEXT = rb"[ -~\s]{3,}"
+_LZ4_MAGIC = b"\x04\x22\x4d\x18"
+
+
+def sniff(file: InputFile) -> str | None:
+    """Return the file's kind: a key of `_SIGNATURES`."""
+    head = file.head()
+    for kind, pattern in _SIGNATURES.items():
+        if re.match(pattern, head, re.DOTALL):
+            return kind
+    if file.seeks_fast and file.tail(len(tf_table.MAGIC)) == tf_table.MAGIC:
+        return "index"
+    return None
+
+
+def why_unreadable(file: InputFile, kind: str | None) -> Exception:
+    """Return the error for a file that has no reader. Raise it inside `limits.reading`, which names the file."""
+    head = file.head()
+    where = file.where
+    if not head:
+        return CorruptCheckpoint(f"{where} is empty (0 bytes). If it is still being written, wait; else copy it again.")
+    if kind == "lfs":
+        return UnsupportedFormat(f"{where} is a Git LFS pointer, not the file itself. Fetch that with `git lfs pull`.")
+    if kind == "html":
+        return UnsupportedFormat(
+            f"{where} is an HTML or XML page, not a checkpoint: probably a server's error or sign-in page. "
+            "Download it again, from the link to the raw file."
+        )
+    if _is_cut_off(head, kind):
+        return EOFError(f"it holds only {len(head)} bytes")
+    if not head.strip(b"\0"):
+        return ValueError("it starts with nothing but zeros, as a crash or an unfinished download leaves a file")
+    if head.startswith(_LZ4_MAGIC):
+        return UnsupportedFormat(f"{where} is compressed with LZ4. Unpack it first, with `lz4 -d`.")
+    what = "JSON, but no strategy spec" if kind == "json" else "of an unknown format"
+    return UnsupportedFormat(
+        f"{where} is {what}: it starts with {head[:16]!r}. See docs/foreign.md for the formats that rlstash reads."
+    )
+
+
+def _is_cut_off(head: bytes, kind: str | None) -> bool:
+    if kind is None and len(head) < _SHORTEST and not re.fullmatch(_TEXT, head):
+        return True
+    if any(start.startswith(head) for start in _STARTS):
+        return True
+    return re.fullmatch(_START_OF_TEXT_PICKLE, head) is not None
