@@ -63,7 +63,7 @@ def kill_at(pattern, script, *args, settled=False):
     """
     code = f"""
         import builtins, re, runpy
-        from rlstash.pool import ledger
+        from rlstash.pool import outbox
         from rlstash.store import writer
 
         def say_and_die(*words, say=print, **options):
@@ -71,7 +71,7 @@ def kill_at(pattern, script, *args, settled=False):
             if words and re.match({pattern!r}, str(words[0])):
                 if {settled}:
                     writer.join_all()
-                    ledger._flush_all()
+                    outbox._flush_all()
                 os.kill(os.getpid(), signal.SIGKILL)
 
         builtins.print = say_and_die

@@ -23,6 +23,10 @@ class Executor(concurrent.futures.Executor):
     `options` are those of a Ray task, such as `num_cpus`, `num_gpus`, `resources`, `runtime_env` and `max_retries`.
     A task whose worker or node dies runs again elsewhere, by default up to 3 times; one that raises does not.
     Ray does not tell when a task starts, so a future can be cancelled until it is done, which interrupts its task.
+
+    Example:
+        with rlstash.ray.Executor(num_cpus=1) as executor:
+            pool.fill(play, games=100, executor=executor)
     """
 
     def __init__(self, **options: Any) -> None:
@@ -31,7 +35,7 @@ class Executor(concurrent.futures.Executor):
         self._ray = import_extra("ray", "ray")
         self._task = self._ray.remote(_call).options(**options)
         self._lock = threading.Lock()
-        self._unsettled: set[Future[Any]] = set()
+        self._pending: set[Future[Any]] = set()
         self._closed = False
 
     def submit(self, function: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
@@ -42,7 +46,7 @@ class Executor(concurrent.futures.Executor):
             if self._closed:
                 raise RuntimeError("cannot schedule new futures after shutdown")
             reference = self._task.remote(call)
-            self._unsettled.add(future)
+            self._pending.add(future)
         references = [reference]  # emptied once done, so that a kept future does not pin a result in Ray's store
 
         def release(future: Future[_T]) -> None:
@@ -50,23 +54,26 @@ class Executor(concurrent.futures.Executor):
                 self._ray.cancel(references[0])
             references.clear()
 
+        def finish_in_background(reply: Future[bytes]) -> None:
+            # Ray calls back on its own network thread, where a user's callback must not run.
+            spawn(lambda: self._finish(future, reply))
+
         future.add_done_callback(release)
-        # Ray calls back on its own network thread, where a user's callback must not run.
-        reference.future().add_done_callback(lambda reply: spawn(lambda: self._settle(future, reply)))
+        reference.future().add_done_callback(finish_in_background)
         return future
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no more calls. The cluster, and the connection to it, stay as they are."""
         with self._lock:
             self._closed = True
-            futures = list(self._unsettled)
+            futures = list(self._pending)
         if cancel_futures:
             for future in futures:
                 future.cancel()
         if wait:
             concurrent.futures.wait(futures)
 
-    def _settle(self, future: Future[Any], reply: Future[bytes]) -> None:
+    def _finish(self, future: Future[Any], reply: Future[bytes]) -> None:
         if future.set_running_or_notify_cancel():
             try:
                 result = pickle.loads(reply.result())
@@ -75,7 +82,7 @@ class Executor(concurrent.futures.Executor):
             else:
                 future.set_result(result)
         with self._lock:
-            self._unsettled.discard(future)
+            self._pending.discard(future)
 
     def _original(self, error: BaseException) -> BaseException:
         """Return what the task raised, with the worker's traceback as its cause."""

@@ -75,7 +75,7 @@ def test_a_pool(visit, league):
     with rlstash.Pool(league(names=NAMES)) as pool:
         pool.record(["learner", NAMES[0]], [-0.001, 0.001])
     every = visit("league")
-    assert every("h2") == ["Payoffs", "Ratings over time", "Ratings", "Lineage"]
+    assert every("h2") == ["Payoffs", "Ratings over time", "Ratings", "Family tree"]
     assert every(".heat th[title]", "e.title") == every(".heat th div") == [*NAMES, *NAMES, "learner"]
     cells = every(".heat td", "[e.textContent, e.style.backgroundColor, e.title]")
     assert cells[1] == ["-1.00", "rgb(220, 38, 38)", f"{NAMES[0]} against {NAMES[1]}: -1 over 10 games"]

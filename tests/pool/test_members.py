@@ -1,3 +1,4 @@
+import copy
 import pickle
 import shutil
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 import rlstash
 from rlstash import Pool
 from rlstash.members import roster
+from rlstash.pool.digest import digest
 
 
 def policy(value):
@@ -18,7 +20,7 @@ def names(members):
     return [member.name for member in members]
 
 
-def test_members_keep_their_order_lineage_and_metadata(pool, folder):
+def test_members_keep_their_order_parents_and_metadata(pool, folder):
     meta = {"step": np.int64(7), "shape": (1, 2), 3: Path("x"), "returns": np.arange(3.0)}
     first = pool.add(policy(1), name="z", meta=meta)
     pool.add(policy(2), name="a", player=1, parent=first)
@@ -43,6 +45,35 @@ def test_a_member_is_frozen_and_is_a_source(pool):
     assert checkpoint.config.hidden == 64
     assert rlstash.load_weights(live, member).target["w"].tolist() == [1] * 4
     assert pickle.loads(pickle.dumps(checkpoint)).load("w").tolist() == [1] * 4
+
+
+def test_a_copy_of_a_pool_is_that_pool(pool):
+    assert pickle.loads(pickle.dumps(pool)) is copy.deepcopy(pool) is pool
+
+
+def test_a_member_that_is_named_in_a_source_pickles(pool, folder):
+    pool.add(policy(1), name="a")
+    assert pickle.loads(pickle.dumps(rlstash.open(f"{folder}@a"))).load("w").tolist() == [1] * 4
+
+
+def test_a_bool_counts_as_an_integer(folder):
+    with Pool(folder, cache_bytes=False) as pool:
+        black = pool.add(policy(0), player=False)
+        white = pool.add(policy(1), player=True)
+        assert type(white.player) is int
+        assert pool.members(True) == [white]
+        pool.fill(lambda members, games: (1, -1), games=True)
+        pool.record((black, white), (1, -1), games=True)
+        assert pool.payoffs().games.tolist() == [[2]]
+        assert pool.sample("pfsp", player=True, against=black, window=True) == white
+        with pytest.raises(TypeError, match=r"player must be an integer, not 1\.0"):
+            pool.sample(player=1.0)
+
+
+def test_the_stored_digest_does_not_change():
+    data = {"w": np.arange(3, dtype="<f4"), ("s", 1): [{0, 1}, None, True, 0.5, "é", 1 << 70, b"x"]}
+    data["again"] = [data]
+    assert digest(data).hex() == "fde93ced3a8e64e5a68f57c05c788eda"
 
 
 def test_unnamed_members_get_free_names(pool):
@@ -164,7 +195,7 @@ def test_the_pool_goes_on_without_a_lost_entry(pool, folder):
     for name in "abc":
         pool.add(policy(1), name=name)
     (folder / "members" / "00000001").unlink()
-    with pytest.warns(UserWarning, match="members/00000001"):
+    with pytest.warns(rlstash.DamageWarning, match="members/00000001"):
         Pool(folder).add(policy(2), name="d")
     assert names(pool.members()) == list("abcd")
 
@@ -178,7 +209,7 @@ def test_the_catalogue_spares_reads_and_is_only_a_copy(pool, folder, flip, monke
 
     flip(folder / "members" / "00000001")  # never read
     flip(folder / "catalogue" / "000001")
-    with pytest.warns(UserWarning, match="catalogue/000001"):
+    with pytest.warns(rlstash.DamageWarning, match="catalogue/000001"):
         assert Pool(folder).members() == added
 
 

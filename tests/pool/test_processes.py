@@ -133,10 +133,10 @@ def test_a_kill_during_add(pool, run, folder, last, landed):
     run(program, last, landed, status=KILLED)
     whole = last == "entry" and landed
     assert len(pool.members()) == whole
-    litter = upkeep.clear_orphans(pool, dry_run=True)
-    assert bool(litter) != whole
-    assert all((folder / name).stat().st_size == size for name, size in litter)
-    assert upkeep.clear_orphans(pool) == litter
+    orphans = upkeep.clear_orphans(pool, dry_run=True)
+    assert bool(orphans) != whole
+    assert all((folder / name).stat().st_size == size for name, size in orphans)
+    assert upkeep.clear_orphans(pool) == orphans
     assert len(list(folder.glob("packs/*"))) == 2 * whole
     assert rlstash.open(pool.add({"w": np.ones(9)}, name="a")).load("w").sum() == 9
 
@@ -144,9 +144,9 @@ def test_a_kill_during_add(pool, run, folder, last, landed):
 def test_exit_flushes_and_a_forked_child_writes_only_its_own(run, folder):
     run("""
         import multiprocessing
-        from rlstash.pool import ledger
+        from rlstash.pool import outbox
 
-        ledger.FLUSH_SECONDS = 1000
+        outbox.FLUSH_SECONDS = 1000
         pool = rlstash.Pool(LOCATION)
         pool.add({}, name="x")
         pool.record(("parent", "x"), (1, -1))
@@ -242,11 +242,30 @@ def test_a_workers_tasks_share_one_cache(pool, run):
     assert np.array_equal(table.mean[0][:3], np.subtract.outer(range(3), range(3)))
 
 
+def test_a_workers_tasks_share_the_cache_of_an_opened_member(pool, run):
+    pool.add({"w": np.full(100_000, 7)}, name="a")
+    run("""
+        import gc, multiprocessing, shutil
+        from concurrent.futures import ProcessPoolExecutor
+
+        def first_weight(checkpoint):
+            gc.collect()
+            return checkpoint.load("w")[0]
+
+        if __name__ == "__main__":
+            checkpoint = rlstash.open(rlstash.Pool(LOCATION)["a"])
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
+                assert executor.submit(first_weight, checkpoint).result() == 7
+                shutil.rmtree(f"{LOCATION}/packs")
+                assert executor.submit(first_weight, checkpoint).result() == 7
+    """)
+
+
 def test_a_result_between_a_flush_and_the_exit_is_kept(run, folder):
     run("""
-        from rlstash.pool import ledger
+        from rlstash.pool import outbox
 
-        ledger.FLUSH_SECONDS = 1000
+        outbox.FLUSH_SECONDS = 1000
         pool = rlstash.Pool(LOCATION)
         pool.record(("a", "b"), (1, -1))
         pool.flush()

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 import rlstash
 from processes import eventually
-from rlstash import Pool
-from rlstash.pool import ledger
+from rlstash import DamageWarning, Pool
+from rlstash.pool import outbox
 
 
 def cells(pool):
@@ -103,7 +103,7 @@ def test_results_spread_without_a_flush(pool, folder):
 
 
 def test_files_merge_and_keep_their_match_ids(pool, folder, monkeypatch):
-    monkeypatch.setattr(ledger, "_SEALED", 100)
+    monkeypatch.setattr(outbox, "_SEALED", 100)
     reader = Pool(folder)
     for count in range(1, 131):
         pool.record(("a", "b"), (1, -1), match_id=count)
@@ -180,7 +180,7 @@ def test_damaged_results_raise_until_they_are_moved_away(pool, folder, flip):
     with pytest.raises(rlstash.CorruptCheckpoint, match=damaged.name):
         Pool(folder).payoffs()
     damaged.unlink()
-    with pytest.warns(UserWarning, match="1 results are missing"):
+    with pytest.warns(DamageWarning, match="1 results are missing"):
         assert Pool(folder).payoffs().games.sum() == 2
 
 
@@ -229,8 +229,5 @@ def test_three_writers_agree_with_a_model(tmp_path_factory, steps):
     for pool in pools:  # to the bit
         assert cells(pool) == cells(fresh)
         assert pool.ratings() == fresh.ratings()
-        assert (
-            pool._core.pfsp("a", 0, 5).tolist()
-            == fresh._core.pfsp("a", 0, 5).tolist()
-            == pytest.approx(np.cumsum(weights))
-        )
+        sums = pool._core.pfsp("a", 0, 5).tolist()
+        assert sums == fresh._core.pfsp("a", 0, 5).tolist() == pytest.approx(np.cumsum(weights))

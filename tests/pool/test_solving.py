@@ -11,7 +11,7 @@ from scipy.optimize import minimize
 
 from rlstash import Pool, store
 from rlstash.members import roster
-from rlstash.pool.ledger import File
+from rlstash.pool.result_files import ResultFile
 from rlstash.pool.results import Batch, Result
 
 # Rock beats scissors by 2, so the equilibrium is (1/4, 1/2, 1/4).
@@ -195,7 +195,7 @@ def test_a_league_of_ten_thousand(pool, folder):
         for back, lead in leads.items()
         for i in range(back, size)
     ]
-    storage.create(File(1, 0, len(results)).name, [store.encode(Batch.of(1, 0, results))])
+    storage.create(ResultFile(1, 0, len(results)).name, [store.encode(Batch.of(1, 0, results))])
 
     league = Pool(folder)
     assert np.diff(list(league.ratings().values())) == pytest.approx(5, abs=0.02)

@@ -7,7 +7,7 @@ import pytest
 import rlstash
 from rlstash import Pool
 from rlstash.members import roster
-from rlstash.pool import upkeep
+from rlstash.pool import overview, upkeep
 
 
 def test_verify_names_each_damaged_or_missing_file(pool, folder, flip, monkeypatch):
@@ -30,7 +30,7 @@ def test_verify_names_each_damaged_or_missing_file(pool, folder, flip, monkeypat
 
 
 @pytest.mark.parametrize("moment", [".pack", ".policy", "members/00000000"])
-def test_litter_is_cleared_under_an_add_in_flight(pool, folder, monkeypatch, moment):
+def test_orphans_are_cleared_under_an_add_in_flight(pool, folder, monkeypatch, moment):
     link, cleared = os.link, []
 
     def interrupted(source, target):
@@ -46,7 +46,7 @@ def test_litter_is_cleared_under_an_add_in_flight(pool, folder, monkeypatch, mom
     assert rlstash.open(member).load("w").sum() == 9
 
 
-def test_only_litter_is_cleared(pool, folder, flip, monkeypatch):
+def test_only_orphans_are_cleared(pool, folder, flip, monkeypatch):
     pool.add({"w": np.ones(9)})
     with monkeypatch.context() as patch:
         patch.setattr(pool._core.storage, "delete", lambda name: None)
@@ -73,13 +73,14 @@ def test_only_litter_is_cleared(pool, folder, flip, monkeypatch):
 
 
 def test_ratings_over_time(pool):
-    assert upkeep.ratings_over_time(pool) == []
+    assert overview.ratings_over_time(pool) == []
     before = time.time()
     pool.add({}, name="c")
     pool.record(("a", "b"), (1, -1))
     pool.record(("a", "b"), (-1, 1), games=9)
     pool.record(("c", "b"), (1, -1))
-    times, (first, second, last) = zip(*upkeep.ratings_over_time(pool), strict=True)
+    times, games, (first, second, last) = zip(*overview.ratings_over_time(pool), strict=True)
     assert [before, *times] == sorted([before, *times])
     assert (list(first), first["a"] > first["b"], second["a"] < second["b"]) == (["a", "b"], True, True)
+    assert games == (1, 10, 11)
     assert last == pool.ratings()

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from unittest import mock
 
-from rlstash.pool import ledger
+from rlstash.pool import outbox
 from rlstash.storage import Folder, atomic, folder
 from rlstash.store import pins, writer
 
@@ -127,8 +127,8 @@ def mounted(disk):
             (pins, "time", _Clock()),
             (writer, "spawn", _inline),
             (writer, "_unreported", set()),
-            (ledger.Outbox, "schedule", lambda self: None),
-            (ledger, "_unflushed", set()),
+            (outbox.Outbox, "schedule", lambda self: None),
+            (outbox, "_unflushed", set()),
         ]:
             stack.enter_context(mock.patch.object(owner, name, value, create=True))
         yield disk

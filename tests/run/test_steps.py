@@ -229,9 +229,9 @@ def test_saving_a_step_again_keeps_its_metrics(tmp_path):
 
 def test_two_loops_side_by_side_both_save_and_pool_results_are_flushed(tmp_path):
     program = """
-        from rlstash.pool import ledger
+        from rlstash.pool import outbox
 
-        ledger.FLUSH_SECONDS = 1000
+        outbox.FLUSH_SECONDS = 1000
         pool = rlstash.Pool(sys.argv[1] + "/pool")
         for step, _ in zip(*(rlstash.Run(f"{sys.argv[1]}/{name}").steps({}, 10) for name in "ab")):
             pool.record(("a", "b"), (1, -1))

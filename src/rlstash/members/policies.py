@@ -27,7 +27,7 @@ def write_policy(storage: Storage, key: str, snapshot: Snapshot, config: Inline)
     contents = store.write_blobs(storage, key, snapshot.blobs)
     policy = Policy(key, msgspec.msgpack.encode(snapshot.structure), contents, config)
     storage.create(policy_file(key), [store.encode(policy)])
-    return [policy_file(key), *(each.name for each in contents.packs)]
+    return [policy_file(key), *(pack.name for pack in contents.packs)]
 
 
 def read_policy(storage: Storage, key: str, where: str) -> Policy:

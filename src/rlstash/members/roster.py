@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -19,9 +20,13 @@ T = TypeVar("T")
 Inline = tuple[Any, list[bytes]]  # a small tree: its structure and its blobs
 
 PAGE = 128  # entries per catalogue file
+_SINGLE_READS = 8  # new entries that a refresh asks for one by one, before it lists the rest
+_SUGGESTED_FROM = 1000  # the newest names, among which a misspelt one is looked for
 
 
 class Added(msgspec.Struct, tag="added", frozen=True):
+    """A member."""
+
     name: bytes
     player: int
     parent: bytes | None
@@ -32,7 +37,7 @@ class Added(msgspec.Struct, tag="added", frozen=True):
 
 
 class Cleared(msgspec.Struct, tag="cleared", frozen=True):
-    """The files of these keys are being deleted as litter, so no later entry may use them."""
+    """The files of these keys are being deleted as orphans, so no later entry may use them."""
 
     keys: list[str]
 
@@ -74,8 +79,10 @@ def read_entry(storage: Storage, index: int) -> Entry | None:
         raise CorruptCheckpoint(f"{error} Moving the file out of the pool lets it go on without it.") from error
 
 
-def read_page(storage: Storage, page: int) -> list[Entry | None] | None:
-    return _read(storage, page_file(page), list[Entry | None])
+def read_page(storage: Storage, page: int) -> dict[int, Entry | None]:
+    """Return a catalogue page's entries by their indices in the log."""
+    entries = _read(storage, page_file(page), list[Entry | None]) or []
+    return dict(enumerate(entries, page * PAGE))
 
 
 def _read(storage: Storage, name: str, kind: type[T]) -> T | None:
@@ -89,24 +96,22 @@ class Roster:
     """What has been read of the log. It only grows, so it may be read without the lock."""
 
     def __init__(self, storage: Storage) -> None:
-        self.storage, self.lock = storage, threading.RLock()
+        self.storage = storage
+        self.lock = threading.RLock()
         self.entries: list[Entry | None] = []  # None where a file has been lost
         self.added: dict[str, Added] = {}
-        self.names: list[str] = []
+        self.names: list[str] = []  # in order of arrival
         self.by_player: dict[int, list[str]] = {}
         self.cleared: set[str] = set()
-        self.refreshed, self._listed = -math.inf, False
+        self.refreshed = -math.inf  # by `time.monotonic`
 
     def refresh(self) -> None:
         with self.lock:
             started = time.monotonic()
-            for _ in range(8 if self._listed else 0):  # asking for the next entry is one request, however long the log
-                if (entry := read_entry(self.storage, len(self.entries))) is None:
-                    break
-                self._take(entry)
-            else:
+            is_first_read = self.refreshed == -math.inf
+            if is_first_read or not self._read_next():
                 self._read_listed()
-            self.refreshed, self._listed = started, True
+            self.refreshed = started
 
     def has(self, name: object) -> bool:
         if name not in self.added:
@@ -116,7 +121,7 @@ class Roster:
     def find(self, name: str) -> Added:
         if self.has(name):
             return self.added[name]
-        near = difflib.get_close_matches(name, self.names[-1000:], 1)
+        near = difflib.get_close_matches(name, self.names[-_SUGGESTED_FROM:], n=1)
         advice = f"Did you mean {near[0]!r}?" if near else "pool.members() and `rlstash pool members` list them."
         raise UnknownMember(f"The pool {self.storage.url!r} has no member named {name!r}. {advice}")
 
@@ -125,37 +130,53 @@ class Roster:
         with self.lock:
             self.refresh()
             while (entry := propose()) is not None:
-                index, data = len(self.entries), store.encode(entry)
-                try:
-                    self.storage.create(entry_file(index), [data])
-                except FileExistsError:
-                    self.refresh()
-                    if len(self.entries) == index:  # NFS remembers that a file was not found
-                        self._read_listed()
-                    if len(self.entries) == index:
-                        where = f"{self.storage.url}/{entry_file(index)}"
-                        raise StorageError(f"{where} can be neither made nor read. Try again.") from None
-                    if store.encode(self.entries[index]) != data:  # else it lost to its own retried request
-                        continue
-                else:
-                    self._take(entry)
-                if (index + 1) % PAGE == 0:
-                    with suppress(FileExistsError, StorageError):  # without the page, opening is only slower
-                        page = store.encode(self.entries[index + 1 - PAGE : index + 1])
-                        self.storage.create(page_file(index // PAGE), [page])
-                break
+                index = len(self.entries)
+                if self._create(index, entry):
+                    self._write_page_if_full(index)
+                    break
             return entry
 
+    def _create(self, index: int, entry: Entry) -> bool:
+        """Return False if another entry got the place. Either way, the roster then holds the one that did."""
+        data = store.encode(entry)
+        try:
+            self.storage.create(entry_file(index), [data])
+        except FileExistsError:
+            self.refresh()
+            if len(self.entries) == index:  # NFS remembers that a file was not found
+                self._read_listed()
+            if len(self.entries) == index:
+                where = f"{self.storage.url}/{entry_file(index)}"
+                raise StorageError(f"{where} can be neither made nor read. Try again.") from None
+            return store.encode(self.entries[index]) == data  # it may have lost to its own retried request
+        self._take(entry)
+        return True
+
+    def _write_page_if_full(self, index: int) -> None:
+        stop = index + 1
+        if stop % PAGE == 0:
+            with suppress(FileExistsError, StorageError):  # without the page, opening is only slower
+                self.storage.create(page_file(index // PAGE), [store.encode(self.entries[stop - PAGE : stop])])
+
+    def _read_next(self) -> bool:
+        """Return whether a few more entries reached the end. Asking for one is one request, however long the log."""
+        for _ in range(_SINGLE_READS):
+            entry = read_entry(self.storage, len(self.entries))
+            if entry is None:
+                return True
+            self._take(entry)
+        return False
+
     def _read_listed(self) -> None:
-        storage, start = self.storage, len(self.entries)
-        pages = sorted(page for page in numbered(storage, "catalogue") if (page + 1) * PAGE > start)
-        found: dict[int, Entry | None] = {}
-        for page, entries in zip(pages, threads.parallel(self._sound_page, pages, storage.streams), strict=True):
-            found.update(enumerate(entries, page * PAGE))
+        storage = self.storage
+        start = len(self.entries)
+        found = self._read_pages(start)
         stop = max(found.keys() | numbered(storage, "members"), default=-1) + 1
         rest = [index for index in range(start, stop) if index not in found]  # a listing may miss what was just made
-        found.update(zip(rest, threads.parallel(lambda i: read_entry(storage, i), rest, storage.streams), strict=True))
-        if lost := [entry_file(index) for index in rest if found[index] is None]:
+        entries = threads.parallel(partial(read_entry, storage), rest, storage.streams)
+        found.update(zip(rest, entries, strict=True))
+        lost = [entry_file(index) for index in rest if found[index] is None]
+        if lost:
             warn(
                 f"{len(lost)} members are missing from the pool {storage.url!r}, starting with the file {lost[0]}. "
                 "Going on without them.",
@@ -164,12 +185,20 @@ class Roster:
         for index in range(start, stop):
             self._take(found[index])
 
-    def _sound_page(self, page: int) -> list[Entry | None]:
+    def _read_pages(self, start: int) -> dict[int, Entry | None]:
+        """Return, by index, the entries of the catalogue pages that reach past `start`."""
+        numbers = sorted(number for number in numbered(self.storage, "catalogue") if (number + 1) * PAGE > start)
+        found: dict[int, Entry | None] = {}
+        for entries in threads.parallel(self._page_if_undamaged, numbers, self.storage.streams):
+            found.update(entries)
+        return found
+
+    def _page_if_undamaged(self, page: int) -> dict[int, Entry | None]:
         try:
-            return read_page(self.storage, page) or []
+            return read_page(self.storage, page)
         except CorruptCheckpoint as error:
             warn(f"{error} It is only a copy, so the members' own files are read instead.", DamageWarning)
-            return []
+            return {}
 
     def _take(self, entry: Entry | None) -> None:
         self.entries.append(entry)

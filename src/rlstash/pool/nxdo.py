@@ -1,6 +1,5 @@
 """Bringing in a payoff table that NXDO wrote, with its policies. `rlstash pool import` calls `import_table`."""
 
-import itertools
 import json
 import re
 from collections.abc import Callable
@@ -10,9 +9,14 @@ import numpy as np
 
 from rlstash.errors import CheckpointNotFound, UnsupportedFormat, warn
 from rlstash.pool import arguments
+from rlstash.pool.core import PoolCore
 from rlstash.pool.pool import Pool, core_of
 from rlstash.pool.results import Floats, Ints
 from rlstash.storage import Location, Storage, locate, locate_file
+
+_DEEPEST_FOLDER = 6  # in the search for policies, since links can form a cycle
+
+_Path = list[str]  # as its parts
 
 
 class Imported(NamedTuple):
@@ -22,11 +26,16 @@ class Imported(NamedTuple):
     games: int
 
 
-class _Table(NamedTuple):
+class Table(NamedTuple):
     axes: list[list[str]]  # each player's strategy ids
-    metadata: dict[str, dict[str, Any]]
-    payoffs: Floats
+    metadata: dict[str, dict[str, Any]]  # by strategy id
+    payoffs: Floats  # one matrix per player
     games: Ints  # per player too, since NXDO updates one player's matrix at a time
+
+
+class _Strategy(NamedTuple):
+    id: str
+    player: int
 
 
 def import_table(
@@ -45,51 +54,81 @@ def import_table(
         policies: The folder in or under which the policy files now lie; by default the table's own.
         progress: Hears of the members done, and in all.
     """
-    storage, name = locate_file(table)
-    axes, metadata, payoffs, games = _read(storage, name)
-    files = _find_policies(storage if policies is None else locate(policies), metadata)
-    core_of(pool).refresh()
-    players = core_of(pool).ledger.players()
-    if players not in (0, len(axes)):
-        raise ValueError(
-            f"The table has {len(axes)} players, but the games in {pool!r} have {players}."
-        )
+    core = core_of(pool)
+    found = read_table(table)
+    table_folder, _ = locate_file(table)
+    files = _find_policies(table_folder if policies is None else locate(policies), found.metadata)
+    core.refresh()
+    players = core.ledger.players()
+    if players not in (0, len(found.axes)):
+        raise ValueError(f"The table has {len(found.axes)} players, but the games in {pool!r} have {players}.")
 
-    # A pool's member belongs to one player, except that a single population serves all seats.
-    members: dict[str, tuple[str, int]] = {}
-    seats: list[list[str]] = []
-    for player, axis in enumerate(axes[:1] if all(axis == axes[0] for axis in axes) else axes):
-        seats.append([f"{strategy}:{player}" if strategy in members else strategy for strategy in axis])
-        members.update((name, (strategy, player)) for name, strategy in zip(seats[-1], axis, strict=True))
-    seats *= len(axes) // len(seats)
-
-    before = len(core_of(pool).roster.names)
-    for done, (name, (strategy, player)) in enumerate(members.items(), 1):
-        pool.add(files.get(strategy, {}), name=name, player=player, meta=metadata[strategy])
-        progress(done, len(members))
-    if uneven := np.count_nonzero(games.min(axis=0) != games.max(axis=0)):
-        warn(f"In {uneven} cells the players' counts of games differ; the least is taken.")
-    counts, new = games.min(axis=0), 0
-    for cell in map(tuple, np.argwhere(counts).tolist()):
-        names = tuple(seat[position] for seat, position in zip(seats, cell, strict=True))
-        new += _top_up(pool, names, np.moveaxis(payoffs, 0, -1)[cell], int(counts[cell]))
+    strategies, axes = _name_members(found.axes)
+    members_before = len(core.roster.names)
+    for done, (name, strategy) in enumerate(strategies.items(), 1):
+        pool.add(files.get(strategy.id, {}), name=name, player=strategy.player, meta=found.metadata[strategy.id])
+        progress(done, len(strategies))
+    new_games = _record_cells(core, found, axes)
     pool.flush()
-    return Imported(len(core_of(pool).roster.names) - before, new)
+    return Imported(len(core.roster.names) - members_before, new_games)
 
 
-def _top_up(pool: Pool, names: tuple[str, ...], means: Floats, games: int) -> int:
+def _name_members(axes: list[list[str]]) -> tuple[dict[str, _Strategy], list[list[str]]]:
+    """Return the strategies by their names in the pool, and the axes in those names.
+
+    A pool's member belongs to one player, except that a single population serves all seats.
+    """
+    if all(axis == axes[0] for axis in axes):
+        return {strategy: _Strategy(strategy, 0) for strategy in axes[0]}, axes
+    strategies: dict[str, _Strategy] = {}
+    named_axes = []
+    for player, axis in enumerate(axes):
+        names = [f"{strategy}:{player}" if strategy in strategies else strategy for strategy in axis]
+        for name, strategy in zip(names, axis, strict=True):
+            strategies[name] = _Strategy(strategy, player)
+        named_axes.append(names)
+    return strategies, named_axes
+
+
+def _record_cells(core: PoolCore, table: Table, axes: list[list[str]]) -> int:
+    """Return the number of games that were new."""
+    games = table.games.min(axis=0)
+    uneven = np.count_nonzero(games != table.games.max(axis=0))
+    if uneven:
+        warn(f"In {uneven} cells the players' counts of games differ; the least is taken.")
+    means = np.moveaxis(table.payoffs, 0, -1)
+    new_games = 0
+    for cell in map(tuple, np.argwhere(games).tolist()):
+        names = tuple(axis[position] for axis, position in zip(axes, cell, strict=True))
+        new_games += _top_up(core, names, means[cell], int(games[cell]))
+    return new_games
+
+
+def _top_up(core: PoolCore, names: tuple[str, ...], means: Floats, games: int) -> int:
     """Record what a cell has gained since it was last imported. Each import's id holds the count that it began at."""
-    results, have, totals = core_of(pool).ledger.results, 0, np.zeros(len(names))
-    while (row := results.matches.get(match_id := f"nxdo:{names!a}:{have}".encode())) is not None:
-        have += results.games[row]
-        totals += np.array(results.payoffs[row * len(names) : (row + 1) * len(names)]) * results.games[row]
-    if games > have:
-        new = (means * games - totals) / (games - have) if have else means
-        core_of(pool).record(*arguments.result(names, new), games - have, False, match_id)
-    return max(0, games - have)
+    results = core.ledger.results
+    old_games = 0
+    old_totals = np.zeros(len(names))
+    while True:
+        match_id = f"nxdo:{names!a}:{old_games}".encode()
+        row = results.matches.get(match_id)
+        if row is None:
+            break
+        old_means = np.array(results.payoffs[row * len(names) : (row + 1) * len(names)])
+        old_totals += old_means * results.games[row]
+        old_games += results.games[row]
+    new_games = games - old_games
+    if new_games <= 0:
+        return 0
+    if old_games:
+        means = (means * games - old_totals) / new_games
+    names, payoffs = arguments.result(names, means)
+    core.record(names, payoffs, new_games, symmetric=False, match_id=match_id)
+    return new_games
 
 
-def _read(storage: Storage, name: str) -> _Table:
+def read_table(location: Location) -> Table:
+    storage, name = locate_file(location)
     where = f"{storage.url}/{name}"
     try:
         storage.stat(name)
@@ -97,57 +136,89 @@ def _read(storage: Storage, name: str) -> _Table:
     except FileNotFoundError:
         raise CheckpointNotFound(f"There is no file {where!r}. Give a payoff_table_checkpoint_*.json file.") from None
     try:
-        found = json.loads(data)
-        matrices, counts = found["payoff_matrices_per_player"], found["games_played_matrices_per_player"]
-        if not 2 <= found["n_players"] == len(matrices) == len(counts):
-            raise ValueError("it needs two or more players, and matrices for each")
-        ids = found["player_and_strat_index_to_strat_id"]
-        axes: list[list[str]] = []
-        for player in range(len(matrices)):
-            keys = itertools.takewhile(ids.__contains__, map(f"({player}, {{}})".format, itertools.count()))
-            axes.append([arguments.name(ids[key]) for key in keys])
-        if sum(len(set(axis)) for axis in axes) != len(ids):
-            raise ValueError("a player's strategies are repeated, or not numbered from 0")
-        metadata = {strategy: dict(found["strat_ids_to_specs"][strategy]["metadata"]) for strategy in ids.values()}
-        shape = (len(axes), *map(len, axes))
-        payoffs, games = (np.array(a, np.float64) if all(shape) else np.zeros(shape) for a in (matrices, counts))
-        if not payoffs.shape == games.shape == shape:
-            raise ValueError(f"its matrices have the shapes {payoffs.shape} and {games.shape}, not {shape}")
-        if not (np.isfinite(payoffs).all() and ((games >= 0) & (games < 1 << 40) & (games == games.round())).all()):
-            raise ValueError("a payoff is not finite, or a count of games is not a whole number")
+        return _parse(json.loads(data))
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
         why = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise UnsupportedFormat(f"{where!r} is not a payoff table of NXDO's: {why}.") from None
-    return _Table(axes, metadata, payoffs, games.astype(np.int64))
+
+
+def _parse(found: Any) -> Table:
+    payoff_matrices = found["payoff_matrices_per_player"]
+    game_matrices = found["games_played_matrices_per_player"]
+    if not 2 <= found["n_players"] == len(payoff_matrices) == len(game_matrices):
+        raise ValueError("it needs two or more players, and matrices for each")
+    ids = found["player_and_strat_index_to_strat_id"]
+    axes = [_strategies_of(player, ids) for player in range(len(payoff_matrices))]
+    if sum(len(set(axis)) for axis in axes) != len(ids):
+        raise ValueError("a player's strategies are repeated, or not numbered from 0")
+    metadata = {strategy: dict(found["strat_ids_to_specs"][strategy]["metadata"]) for strategy in ids.values()}
+    payoffs, games = _matrices(payoff_matrices, game_matrices, shape=(len(axes), *map(len, axes)))
+    return Table(axes, metadata, payoffs, games)
+
+
+def _strategies_of(player: int, ids: dict[str, Any]) -> list[str]:
+    """The keys of `ids` are the text of pairs: "(player, index)"."""
+    strategies: list[str] = []
+    while (key := f"({player}, {len(strategies)})") in ids:
+        strategies.append(arguments.name(ids[key]))
+    return strategies
+
+
+def _matrices(payoff_matrices: Any, game_matrices: Any, shape: tuple[int, ...]) -> tuple[Floats, Ints]:
+    if not all(shape):  # a player has no strategy yet
+        return np.zeros(shape), np.zeros(shape, np.int64)
+    payoffs = np.array(payoff_matrices, np.float64)
+    games = np.array(game_matrices, np.float64)
+    if not payoffs.shape == games.shape == shape:
+        raise ValueError(f"its matrices have the shapes {payoffs.shape} and {games.shape}, not {shape}")
+    is_count = (games >= 0) & (games < arguments.MOST_GAMES) & (games == games.round())
+    if not np.isfinite(payoffs).all() or not is_count.all():
+        raise ValueError("a payoff is not finite, or a count of games is not a whole number")
+    return payoffs, games.astype(np.int64)
 
 
 def _find_policies(folder: Storage, metadata: dict[str, dict[str, Any]]) -> dict[str, str]:
-    """Match each stale path to the file under `folder` whose own path ends most like it."""
-    by_name: dict[str, list[list[str]]] = {}
-    pending: list[list[str]] = [[]]
-    for parts in pending:
-        for name in folder.list("/".join(parts)):
-            if not name.endswith("/"):
-                by_name.setdefault(name, []).append([*parts, name])
-            elif len(parts) < 6:  # links can form a cycle
-                pending.append([*parts, name[:-1]])
-
+    """Match each strategy's old path to the file under `folder` whose own path ends most like it."""
+    paths_by_name = _files_under(folder)
     files = {}
     for strategy, notes in metadata.items():
-        if not isinstance(path := notes.get("checkpoint_path"), str):
+        stored_path = notes.get("checkpoint_path")
+        if not isinstance(stored_path, str):
             warn(f"The strategy {strategy!r} names no policy file, so its member is empty.")
             continue
-        stale = re.split(r"[/\\]", path)
-        if not (best := by_name.get(stale[-1])):
+        old_path = re.split(r"[/\\]", stored_path)
+        name = old_path[-1]
+        if name not in paths_by_name:
             raise CheckpointNotFound(
-                f"The policy of {strategy!r}, {stale[-1]!r}, is nowhere under {folder.url!r}. "
+                f"The policy of {strategy!r}, {name!r}, is nowhere under {folder.url!r}. "
                 "Give the folder that the policy files now lie in."
             )
-        for depth in range(2, len(stale) + 1):
-            best = [parts for parts in best if parts[-depth:] == stale[-depth:]] or best
-        best = [parts for parts in best if len(parts) == min(map(len, best))]
+        best = _most_alike(paths_by_name[name], old_path)
         if len(best) > 1:
-            shown = " or ".join(sorted(repr("/".join(parts)) for parts in best))
+            shown = " or ".join(sorted(repr("/".join(path)) for path in best))
             raise ValueError(f"The policy of {strategy!r} could be {shown}. Give the folder that holds the right one.")
         files[strategy] = "/".join([folder.url, *best[0]])
     return files
+
+
+def _files_under(folder: Storage) -> dict[str, list[_Path]]:
+    paths_by_name: dict[str, list[_Path]] = {}
+    pending: list[_Path] = [[]]
+    while pending:
+        parent = pending.pop()
+        for name in folder.list("/".join(parent)):
+            if not name.endswith("/"):
+                paths_by_name.setdefault(name, []).append([*parent, name])
+            elif len(parent) < _DEEPEST_FOLDER:
+                pending.append([*parent, name.removesuffix("/")])
+    return paths_by_name
+
+
+def _most_alike(paths: list[_Path], old_path: _Path) -> list[_Path]:
+    """Of the paths that share the longest ending with `old_path`, return the shortest."""
+    for length in range(2, len(old_path) + 1):
+        alike = [path for path in paths if path[-length:] == old_path[-length:]]
+        if alike:
+            paths = alike
+    shortest = min(map(len, paths))
+    return [path for path in paths if len(path) == shortest]

@@ -52,8 +52,8 @@ def played(results: Results, axes: list[list[str]]) -> Cells:
     cells = results.cells(mirrored=True)
     positions = [results.positions(axis)[numbers] for axis, numbers in zip(axes, cells.seats.T, strict=True)]
     seats = np.stack(positions, axis=1)
-    inside = (seats >= 0).all(axis=1)
-    return Cells(seats[inside], cells.totals[inside], cells.games[inside])
+    on_the_axes = np.asarray((seats >= 0).all(axis=1))
+    return Cells(seats, cells.totals, cells.games).select(on_the_axes)
 
 
 def with_non_members(results: Results, axes: list[list[str]]) -> list[list[str]]:

@@ -14,6 +14,9 @@ from rlstash.members.roster import to_bytes, to_text
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 
+_STORED_TYPES = {"seats": "<u4", "payoffs": "<f8", "games": "<i8", "times": "<i8", "symmetric": "u1"}
+_FEW_ROWS = 16  # fewer are not worth a call into NumPy
+
 
 class Result(NamedTuple):
     names: tuple[str, ...]
@@ -43,17 +46,49 @@ class Batch(msgspec.Struct):
         names, payoffs, games, symmetric, match_ids, times = zip(*results, strict=True)
         numbers: dict[str, int] = {}
         seats = [numbers.setdefault(name, len(numbers)) for name in itertools.chain.from_iterable(names)]
-        columns = [(seats, "<u4"), (payoffs, "<f8"), (games, "<i8"), (times, "<i8"), (symmetric, "u1")]
-        a, b, c, d, e = (np.array(column, dtype).tobytes() for column, dtype in columns)
-        return cls(writer, first, len(names[0]), list(map(to_bytes, numbers)), a, b, c, d, e, list(match_ids))
+        return cls(
+            writer=writer,
+            first=first,
+            players=len(names[0]),
+            names=list(map(to_bytes, numbers)),
+            seats=_stored("seats", seats),
+            payoffs=_stored("payoffs", payoffs),
+            games=_stored("games", games),
+            times=_stored("times", times),
+            symmetric=_stored("symmetric", symmetric),
+            match_ids=list(match_ids),
+        )
+
+    @property
+    def stop(self) -> int:
+        """The sequence number after the last."""
+        return self.first + len(self.match_ids)
+
+    def column(self, name: str) -> NDArray[Any]:
+        return np.frombuffer(getattr(self, name), _STORED_TYPES[name])
+
+    def has_whole_columns(self) -> bool:
+        """Tell whether each column is as long as the numbers of rows and of players say."""
+        for name, dtype in _STORED_TYPES.items():
+            per_row = self.players if name in ("seats", "payoffs") else 1
+            if len(getattr(self, name)) != len(self.match_ids) * per_row * np.dtype(dtype).itemsize:
+                return False
+        return True
+
+
+def _stored(column: str, values: Sequence[Any]) -> bytes:
+    return np.array(values, _STORED_TYPES[column]).tobytes()
 
 
 class Cells(NamedTuple):
-    """Results summed per match-up."""
+    """Results summed per match-up, or on their way to that."""
 
     seats: Ints  # (match-ups, players): the numbers of names
     totals: Floats  # (match-ups, players)
     games: Ints
+
+    def select(self, rows: NDArray[np.bool_]) -> "Cells":
+        return Cells(self.seats[rows], self.totals[rows], self.games[rows])
 
 
 class Results:
@@ -61,10 +96,14 @@ class Results:
 
     def __init__(self) -> None:
         self.players = 0  # until the first result
-        self.names: list[str] = []
+        self.names: list[str] = []  # a name's number is its position here
         self.numbers: dict[str, int] = {}
-        self.seats, self.payoffs = array("q"), array("d")  # `players` items per row
-        self.games, self.times, self.writers, self.symmetric = array("q"), array("q"), array("q"), array("b")
+        self.seats = array("q")  # `players` numbers of names per row
+        self.payoffs = array("d")  # `players` per row too
+        self.games = array("q")
+        self.times = array("q")
+        self.writers = array("q")
+        self.symmetric = array("b")
         self.matches: dict[bytes, int] = {}  # the row that counts for each match id; the others have 0 games
         self.revoked = 0  # rows that counted until an earlier result with their id came in
 
@@ -107,48 +146,60 @@ class Results:
         self.games.append(result.games)
 
     def extend(self, batch: Batch, wanted: NDArray[np.bool_]) -> None:
-        start, self.players = len(self), batch.players
+        """Append the `wanted` rows of a batch."""
+        start = len(self)
+        self.players = batch.players
         numbers = np.array([self.number(to_text(name)) for name in batch.names])
-        for column, values in (
-            (self.seats, numbers[np.frombuffer(batch.seats, "<u4")]),
-            (self.payoffs, np.frombuffer(batch.payoffs, "<f8")),
-            (self.times, np.frombuffer(batch.times, "<i8")),
-            (self.writers, np.full(len(wanted), batch.writer)),
-            (self.symmetric, np.frombuffer(batch.symmetric, "u1")),
-            (self.games, np.frombuffer(batch.games, "<i8")),
-        ):
-            column.frombytes(values.reshape(len(wanted), -1)[wanted].astype(column.typecode).tobytes())
+
+        def extend_column(column: "array[Any]", values: NDArray[Any]) -> None:
+            rows = values.reshape(len(wanted), -1)[wanted]
+            column.frombytes(rows.astype(column.typecode).tobytes())
+
+        extend_column(self.seats, numbers[batch.column("seats")])
+        extend_column(self.payoffs, batch.column("payoffs"))
+        extend_column(self.times, batch.column("times"))
+        extend_column(self.writers, np.full(len(wanted), batch.writer))
+        extend_column(self.symmetric, batch.column("symmetric"))
+        extend_column(self.games, batch.column("games"))
+
         for row, match_id in enumerate(itertools.compress(batch.match_ids, wanted.tolist()), start):
-            if match_id is not None and (rival := self.matches.setdefault(match_id, row)) != row:
-                self.matches[match_id], loser = sorted((rival, row), key=self.moment)
-                self.games[loser] = 0
-                self.revoked += loser < start
+            if match_id is None:
+                continue
+            rival = self.matches.setdefault(match_id, row)
+            if rival != row:
+                earlier, later = sorted((rival, row), key=self.moment)
+                self.matches[match_id] = earlier
+                self.games[later] = 0
+                if later < start:
+                    self.revoked += 1
 
     def rows_with(self, number: int, start: int) -> Sequence[int]:
-        """Return the rows from `start` on in which a name sat."""
-        players = self.players
-        if len(self) - start < 16:  # not worth a call into NumPy
-            return [row for row in range(start, len(self)) if number in self.seats[row * players : (row + 1) * players]]
-        seats = np.array(self.seats[start * players :]).reshape(-1, players)
+        """Return the rows from `start` on in which a name sat. Where they are many, they come in order of time."""
+        if len(self) - start < _FEW_ROWS:
+            return [row for row in range(start, len(self)) if number in self.seats_in(row)]
+        seats = np.array(self.seats[start * self.players :]).reshape(-1, self.players)
         rows = np.flatnonzero((seats == number).any(axis=1))
-        return list((rows[np.argsort(np.array(self.times[start:])[rows], kind="stable")] + start).tolist())
+        times = np.array(self.times[start:])[rows]
+        in_order = rows[np.argsort(times, kind="stable")] + start
+        return list(in_order.tolist())
 
     def cells(self, *, mirrored: bool, until: int | None = None) -> Cells:
         """Sum the results up to a time. `mirrored` counts a symmetric one in each of its seatings."""
-        players, times, games = self.players or 2, np.array(self.times), np.array(self.games)
+        players = self.players or 2
+        times = np.array(self.times)
+        games = np.array(self.games)
         rows = np.lexsort((np.array(self.writers), times))  # one order of summing gives all processes the same bits
-        rows = rows[(games[rows] > 0) & (until is None or times[rows] <= until)]
-        seats, games = np.array(self.seats).reshape(-1, players)[rows], games[rows]
-        totals = np.array(self.payoffs).reshape(-1, players)[rows] * games[:, None]
+        rows = rows[games[rows] > 0]
+        if until is not None:
+            rows = rows[times[rows] <= until]
+        seats = np.array(self.seats).reshape(-1, players)[rows]
+        means = np.array(self.payoffs).reshape(-1, players)[rows]
+        counted = Cells(seats, means * games[rows, None], games[rows])
         symmetric = np.array(self.symmetric, bool)[rows]
         if mirrored and symmetric.any():
-            parts = [(seats, totals, games), *_mirrors(seats[symmetric], totals[symmetric], games[symmetric])]
-            seats, totals, games = map(np.concatenate, zip(*parts, strict=True))
-        cell = np.zeros(len(seats), np.int64)
-        for seat in seats.T:  # renumbered at each seat, so that no number of players overflows
-            _, first, cell = np.unique(cell * len(self.names) + seat, return_index=True, return_inverse=True)
-        summed = np.stack([np.bincount(cell, column) for column in totals.T], axis=1).astype(np.float64)
-        return Cells(seats[first], summed, np.bincount(cell, games).astype(np.int64))
+            parts = [counted, *_other_seatings(counted.select(symmetric))]
+            counted = Cells(*map(np.concatenate, zip(*parts, strict=True)))
+        return _sum_by_seating(counted, len(self.names))
 
     def positions(self, names: Sequence[str]) -> Ints:
         """Return each name number's position in `names`, or -1."""
@@ -156,11 +207,23 @@ class Results:
         return np.array([index.get(name, -1) for name in self.names], np.int64)
 
 
-def _mirrors(seats: Any, totals: Any, games: Any) -> Iterator[tuple[Ints, Floats, Ints]]:
+def _other_seatings(cells: Cells) -> Iterator[Cells]:
     """Yield every other seating. Seats of one name keep their order, so that each seating comes once."""
-    for order in itertools.islice(itertools.permutations(range(seats.shape[1])), 1, None):
-        new = np.ones(len(seats), bool)
+    orders = itertools.permutations(range(cells.seats.shape[1]))
+    next(orders)  # the seating as it is
+    for order in orders:
+        is_new = np.ones(len(cells.games), bool)
         for one, other in itertools.combinations(order, 2):
             if one > other:
-                new &= seats[:, one] != seats[:, other]
-        yield seats[new][:, order], totals[new][:, order], games[new]
+                is_new &= cells.seats[:, one] != cells.seats[:, other]
+        new = cells.select(is_new)
+        yield Cells(new.seats[:, order], new.totals[:, order], new.games)
+
+
+def _sum_by_seating(rows: Cells, names: int) -> Cells:
+    cell_of_row = np.zeros(len(rows.games), np.int64)
+    for numbers in rows.seats.T:  # renumbered at each seat, so that no number of players overflows
+        _, first_rows, cell_of_row = np.unique(cell_of_row * names + numbers, return_index=True, return_inverse=True)
+    totals = np.stack([np.bincount(cell_of_row, column) for column in rows.totals.T], axis=1)
+    games = np.bincount(cell_of_row, rows.games)
+    return Cells(rows.seats[first_rows], totals.astype(np.float64), games.astype(np.int64))

@@ -14,6 +14,10 @@ from rlstash.storage import Storage
 from rlstash.store.reading import Request
 from rlstash.threads import lazy
 
+# What Python's own objects add to a cached member's size.
+_BYTES_PER_BLOB = 500
+_BYTES_PER_MEMBER = 2000
+
 
 class MemberReader(TreeReader):
     """It takes what it can from the pool's cache. Unless `keep` is false, what it reads goes in there too."""
@@ -41,7 +45,7 @@ class MemberReader(TreeReader):
             structure = msgspec.msgpack.decode(policy.structure)
         read = store.reader(self._pool.storage, policy.contents, self.where)
         sizes = [blob.size for blob in policy.contents.blobs]
-        overhead = len(policy.structure) + 500 * len(sizes) + 2000  # Python's own objects
+        overhead = len(policy.structure) + _BYTES_PER_BLOB * len(sizes) + _BYTES_PER_MEMBER
         worth_keeping = self._keep and overhead + sum(sizes) <= self._pool.cache.limit
         if not blobs and not worth_keeping:
             return structure, read
