@@ -24,8 +24,10 @@ import torch
 import common
 import rlstash
 from common import Row, milliseconds, number
+from rlstash.run.run import manager_of
 
-SECONDS, ROUNDS = 10, 8
+SECONDS = 10
+ROUNDS = 8
 CYCLE = 4  # the DQN trains on every fourth step, so steps are compared in fours
 NEVER = "never saving"
 
@@ -35,15 +37,19 @@ class Done(Exception):
 
 
 def committing(run):
-    return (pending := run._writer._pending) is not None and not pending.done()
+    pending = manager_of(run).writer._pending
+    return pending is not None and not pending.done()
 
 
 class Windows:
     """Call `tick` after each step. It saves when a window opens, and raises `Done` after the last."""
 
     def __init__(self, run, ours, peer, theirs):
-        self.peer, self.per_step, self.stalls = peer, defaultdict(list), defaultdict(list)
-        self.commits, self.lost = [], []
+        self.peer = peer
+        self.per_step = defaultdict(list)  # by contestant, in ms
+        self.stalls = defaultdict(list)
+        self.commits = []  # ms from each of our saves to the end of its commit
+        self.lost = []  # the share of a window that each of them cost, in %
         self.tick = self._ticks(run, {NEVER: lambda: None, "rlstash": ours, peer: theirs}).__next__
 
     def _ticks(self, run, saves):
@@ -56,10 +62,13 @@ class Windows:
             for name, save in random.Random(turn).sample(list(saves.items()), len(saves)):
                 run.flush()
                 os.sync()  # the peer's write-back is charged to nobody
-                start, ends, busy = time.perf_counter(), [0.0], 0
+                ends = [0.0]  # of each step, in seconds into the window
+                busy = 0  # how many steps began before our commit had ended
+                start = time.perf_counter()
                 self.stalls[name].append(milliseconds(save))
                 while ends[-1] < SECONDS:
-                    busy += name == "rlstash" and (len(ends) == 1 or committing(run))
+                    if name == "rlstash" and (len(ends) == 1 or committing(run)):
+                        busy += 1
                     yield
                     ends.append(time.perf_counter() - start)
                 self.per_step[name].append(ends[-1] / (len(ends) - 1) * 1e3)
@@ -69,7 +78,7 @@ class Windows:
 
     def _note_loss(self, ends, busy):
         self.commits.append(ends[busy] * 1e3)
-        busy += -busy % CYCLE
+        busy += -busy % CYCLE  # up to a whole cycle
         after = (bisect(ends, ends[busy] + 1) - busy) // CYCLE * CYCLE
         usual = (ends[busy + after] - ends[busy]) / after
         self.lost.append((ends[busy] - busy * usual) / SECONDS * 100)
@@ -93,7 +102,8 @@ def atari(folder):
 
     def steps(run, state, stop, every):
         replay = state.replay
-        replay.frame[:], replay.added = common.atari_frames()[: len(replay.frame)], len(replay.frame)
+        replay.frame[:] = common.atari_frames()[: len(replay.frame)]
+        replay.added = len(replay.frame)
         arrays = {name: torch.as_tensor(array) for name, array in vars(replay).items()}
 
         def theirs():
@@ -114,15 +124,25 @@ def atari(folder):
 def sac(folder):
     from stable_baselines3 import SAC
 
-    model, run = SAC("MlpPolicy", "HalfCheetah-v5", seed=0), rlstash.Run(folder / "run", keep=rlstash.Keep(last=3))
-    buffer, rng = model.replay_buffer, np.random.default_rng(0)
+    from rlstash.sb3.learn import LearnCall
+
+    model = SAC("MlpPolicy", "HalfCheetah-v5", seed=0)
+    run = rlstash.Run(folder / "run", keep=rlstash.Keep(last=3))
+    buffer = model.replay_buffer
+    rng = np.random.default_rng(0)
     for array in (buffer.observations, buffer.next_observations, buffer.actions, buffer.rewards):
         array[:] = rng.uniform(-1, 1, array.shape)
     buffer.full = True
 
-    class Windowed(rlstash.sb3.Resume):
-        def _between_rollouts(self):
-            more = super()._between_rollouts()
+    calls = []
+
+    class Windowed(LearnCall):
+        def attach(self):
+            calls.append(self)
+            super().attach()
+
+        def between_rollouts(self):
+            more = super().between_rollouts()
             windows.tick()
             return more
 
@@ -130,8 +150,7 @@ def sac(folder):
         model.save(folder / "model")
         model.save_replay_buffer(folder / "buffer")
 
-    callback = Windowed(run)
-    windows = Windows(run, lambda: callback._save(last=False), "SB3's own", theirs)
-    with suppress(Done):
-        model.learn(10**7, callback=callback)
+    windows = Windows(run, lambda: calls[0].save(), "SB3's own", theirs)
+    with mock.patch("rlstash.sb3.resume.LearnCall", Windowed), suppress(Done):
+        model.learn(10**7, callback=rlstash.sb3.Resume(run))
     yield from windows.rows("SB3 SAC, 1,000,000 transitions")

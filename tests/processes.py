@@ -64,13 +64,13 @@ def kill_at(pattern, script, *args, settled=False):
     code = f"""
         import builtins, re, runpy
         from rlstash.pool import outbox
-        from rlstash.store import writer
+        from rlstash.store import in_flight
 
         def say_and_die(*words, say=print, **options):
             say(*words, **options)
             if words and re.match({pattern!r}, str(words[0])):
                 if {settled}:
-                    writer.join_all()
+                    in_flight.join_all()
                     outbox._flush_all()
                 os.kill(os.getpid(), signal.SIGKILL)
 

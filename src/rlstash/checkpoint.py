@@ -10,6 +10,7 @@ from rlstash.arguments import real_numbers
 from rlstash.errors import UnsupportedFormat
 from rlstash.readers import Reader
 from rlstash.store.stored import StoredCheckpoint
+from rlstash.text import quoted
 from rlstash.threads import lazy
 
 
@@ -18,7 +19,7 @@ class Config(dict[str, Any]):
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:
-            raise AttributeError(f"The config has no {name!r}. It has: {', '.join(map(repr, self)) or 'nothing'}.")
+            raise AttributeError(f"The config has no {name!r}. Its keys: {quoted(self, limit=len(self))}.")
         return self[name]
 
 

@@ -13,8 +13,18 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
+_BoxedTask = list[Callable[[], Any]]  # a list of one, so that its thread can take the only reference out
 
-CORES = min(8, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+_MAX_CORES = 8
+
+
+def _available_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):  # a job scheduler may have given this process only some
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+CORES = min(_MAX_CORES, _available_cores())
 
 
 class lazy(cached_property[T]):
@@ -27,44 +37,55 @@ class _Workers:
     """Daemon threads, one more whenever none is idle, so that a task never waits behind another."""
 
     def __init__(self) -> None:
-        self.tasks: queue.SimpleQueue[tuple[Future[Any], list[Callable[[], Any]]]] = queue.SimpleQueue()
-        self.idle: list[None] = []  # one entry per idle thread: append and pop are atomic
+        self._tasks: queue.SimpleQueue[tuple[Future[Any], _BoxedTask]] = queue.SimpleQueue()
+        self._idle: list[None] = []  # one entry per idle thread: append and pop are atomic
 
-    def work(self) -> None:
+    def submit(self, future: Future[Any], task: _BoxedTask) -> None:
+        try:
+            self._idle.pop()
+        except IndexError:
+            try:
+                threading.Thread(target=self._work, name="rlstash", daemon=True).start()
+            except RuntimeError:  # Python 3.12 starts no threads during shutdown
+                self._run(future, task)
+                self._idle.pop()  # the calling thread does not stay for more
+                return
+        self._tasks.put((future, task))
+
+    def _work(self) -> None:
         while True:
-            self.run(*self.tasks.get())
+            self._run(*self._tasks.get())
 
-    def run(self, future: Future[Any], task: list[Callable[[], Any]]) -> None:
+    def _run(self, future: Future[Any], task: _BoxedTask) -> None:
         future.set_running_or_notify_cancel()
         try:
             # Let go of the task before it counts as done: a thread that frees a tensor as Python exits aborts it.
             result = task.pop()()
         except BaseException as error:
-            self.idle.append(None)
+            self._idle.append(None)
             future.set_exception(error)
         else:
-            self.idle.append(None)
+            self._idle.append(None)
             future.set_result(result)
 
 
 _workers = _Workers()
+
+
+def _forget_workers() -> None:
+    """A forked child inherits no threads."""
+    global _workers
+    _workers = _Workers()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _Workers.__init__(_workers))
+    os.register_at_fork(after_in_child=_forget_workers)
 
 
 def spawn(task: Callable[[], R]) -> Future[R]:
     """Start `task` in the background."""
     future: Future[R] = Future()
-    try:
-        _workers.idle.pop()
-    except IndexError:
-        try:
-            threading.Thread(target=_workers.work, name="rlstash", daemon=True).start()
-        except RuntimeError:  # Python 3.12 starts no threads during shutdown
-            _workers.run(future, [task])
-            _workers.idle.pop()
-            return future
-    _workers.tasks.put((future, [task]))
+    _workers.submit(future, [task])
     return future
 
 
@@ -83,15 +104,20 @@ def parallel(function: Callable[[T], R], items: Sequence[T], threads: int = CORE
             list(todo)  # leaves nothing for the others
             raise
 
-    helpers = [spawn(drain) for _ in range(min(threads, len(items)) - 1)]
+    helper_count = min(threads, len(items)) - 1
+    helpers = [spawn(drain) for _ in range(helper_count)]
     try:
         drain()
     finally:
         errors = [helper.exception() for helper in helpers]
+    _raise_first(errors)
+    return results
+
+
+def _raise_first(errors: list[BaseException | None]) -> None:
     for error in errors:
         if error is not None:
             raise error
-    return results
 
 
 flushers: set[Callable[[], None]] = set()  # run before a signal that was held back may end the process
@@ -100,9 +126,10 @@ _registered: set[tuple[int, Callable[[], None]]] = set()
 
 def at_exit(function: Callable[[], None]) -> None:
     """Call `function`, perhaps twice, when this process ends normally. Asking again changes nothing."""
-    if (os.getpid(), function) in _registered:
+    key = os.getpid(), function
+    if key in _registered:
         return
-    _registered.add((os.getpid(), function))
+    _registered.add(key)
     atexit.register(function)
     if "multiprocessing.util" in sys.modules:  # its children leave through os._exit, past atexit
         sys.modules["multiprocessing.util"].Finalize(None, function, exitpriority=100)

@@ -11,7 +11,7 @@ from unittest import mock
 
 from rlstash.pool import outbox
 from rlstash.storage import Folder, atomic, folder
-from rlstash.store import pins, writer
+from rlstash.store import in_flight, pins, writer
 
 SOAK = bool(os.environ.get("RLSTASH_SOAK"))
 WRITES = {"mkdir", "create", "write", "fsync", "link", "rename", "unlink"}
@@ -126,7 +126,7 @@ def mounted(disk):
             (pins, "os", disk),
             (pins, "time", _Clock()),
             (writer, "spawn", _inline),
-            (writer, "_unreported", set()),
+            (in_flight, "_unreported", set()),
             (outbox.Outbox, "schedule", lambda self: None),
             (outbox, "_unflushed", set()),
         ]:

@@ -73,7 +73,7 @@ class Machine(RuleBasedStateMachine):
             except rlstash.StorageError:
                 # A successor clears half-written packs, and a cache may hide its claim from their writer.
                 actor, run = self.actors[name], self.runs.get(name)
-                if not actor.killed and not (actor.caching and run and run._writer.epoch < self.history.epoch):
+                if not actor.killed and not (actor.caching and run and run._manager.writer.epoch < self.history.epoch):
                     raise
 
     def look(self):
@@ -144,7 +144,7 @@ class Machine(RuleBasedStateMachine):
 
     def rewind(self, name, back=1):
         # To a writer that has not yet noticed a takeover, a step that its successor saved again means its own.
-        if own := [each for each in self.history.current if each.id[0] <= self.runs[name]._writer.epoch]:
+        if own := [each for each in self.history.current if each.id[0] <= self.runs[name]._manager.writer.epoch]:
             target = own[max(0, len(own) - 1 - back)]
             with self.changing(name, self.ids[target.id]):
                 self.runs[name].rewind(target.number)
@@ -244,7 +244,7 @@ class Machine(RuleBasedStateMachine):
     def possible_newest(self):
         """Play the writers' calls in the order of their epochs. Each resume must have seen what was possible then."""
         possible = {None}
-        for change in sorted(self.changes, key=lambda each: getattr(each.run._writer, "epoch", 1 << 30)):
+        for change in sorted(self.changes, key=lambda each: getattr(each.run._manager.writer, "epoch", 1 << 30)):
             if change.only_reads and change.answered:
                 assert change.serial in possible, f"a resume gave {change.serial}, not one of {possible}"
             if change.answered:

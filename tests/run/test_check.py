@@ -1,6 +1,7 @@
 import random
 import tempfile
 import time
+from collections import namedtuple
 from types import SimpleNamespace
 
 import gymnasium as gym
@@ -152,6 +153,17 @@ def test_a_generator_that_a_state_dict_omits():
     assert "'agent.rng'" in failure(train, "forgotten generator")
 
 
+def test_a_generator_is_named_by_the_python_that_gets_it():
+    Tools = namedtuple("Tools", "noise")
+
+    def train(run):
+        setup = SimpleNamespace(by_name={"a": [Tools(random.Random(0))]})
+        for _ in run.steps(state := {"x": 0.0}, 3, every=1):
+            state["x"] += setup.by_name["a"][0].noise.random()
+
+    assert "setup.by_name['a'][0].noise" in failure(train, "forgotten generator")
+
+
 def test_a_jax_key_left_out():
     jax = pytest.importorskip("jax")
 
@@ -219,7 +231,7 @@ def test_a_variable_that_only_reaches_the_metrics_is_a_warning():
             total += 2
             run.record({"total": total, "seconds": time.perf_counter()})
 
-    with pytest.warns(UserWarning, match=r"metrics \['total'\]"):
+    with pytest.warns(rlstash.InexactWarning, match=r"metrics \['total'\]"):
         rlstash.check_resume(train)
 
 

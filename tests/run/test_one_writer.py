@@ -1,3 +1,5 @@
+import copy
+import gc
 import pickle
 import shutil
 import signal
@@ -109,9 +111,25 @@ def test_a_forked_child_inherits_no_lock_handler_or_save(tmp_path):
     assert steps_of(tmp_path) == [0, 1]
 
 
-def test_a_pickled_run_is_only_a_location(tmp_path):
-    write(tmp_path, [1])
-    copy = pickle.loads(pickle.dumps(rlstash.Run(tmp_path)))
-    assert steps_of(copy) == [1]
-    with pytest.raises(rlstash.WriterConflict):
-        copy.save(2, {})
+@pytest.mark.parametrize("duplicate", [lambda run: pickle.loads(pickle.dumps(run)), copy.copy, copy.deepcopy])
+def test_a_pickled_or_copied_run_is_only_a_location(tmp_path, duplicate):
+    with rlstash.Run(tmp_path) as run:
+        run.save(1, {})
+        run.flush()
+        other = duplicate(run)
+        assert steps_of(other) == [1]
+        with pytest.raises(rlstash.WriterConflict):
+            other.save(2, {})
+        assert not other.stop_requested
+        other.close()
+        run.save(2, {})
+
+
+def test_a_run_that_is_dropped_frees_its_folder_at_once(tmp_path):
+    gc.disable()  # so that a reference cycle would keep the writer alive
+    try:
+        list(rlstash.Run(tmp_path).steps({}, 2))
+        processes.run("rlstash.Run(sys.argv[1]).save(2, {})", tmp_path)
+    finally:
+        gc.enable()
+    assert steps_of(tmp_path) == [1, 2]

@@ -187,7 +187,7 @@ def test_config_is_stored_and_a_change_warns(tmp_path, config):
     assert pickle.loads(pickle.dumps(stored)) == stored
     with warnings.catch_warnings(action="error"):
         rlstash.Run(tmp_path, config=config).resume(blank())
-    with pytest.warns(UserWarning, match=r"'lr' was 0.1, is 0.2\. Stored state beats new arguments"):
+    with pytest.warns(rlstash.StashWarning, match=r"'lr' was 0.1, is 0.2\. Restored values override the new config"):
         rlstash.Run(tmp_path, config=Args(lr=0.2)).resume(blank())
 
 
@@ -206,7 +206,8 @@ def test_another_thread_count_or_version_warns(tmp_path, monkeypatch):
     write(tmp_path, [1])
     monkeypatch.setattr(np, "__version__", "9.9")
     monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
-    with pytest.warns(UserWarning, match=r"bit for bit.*numpy was .*, is '9.9'.*torch threads was '\d+', is '64'"):
+    changes = r"bit for bit.*numpy was .*, is '9.9'.*torch threads was '\d+', is '64'"
+    with pytest.warns(rlstash.InexactWarning, match=changes):
         rlstash.Run(tmp_path).resume(blank())
 
 

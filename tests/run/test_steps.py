@@ -43,7 +43,7 @@ def test_it_saves_on_schedule_and_at_the_end_and_a_larger_stop_reopens(tmp_path)
 
 def test_every_seconds(tmp_path, monkeypatch):
     clock = [0]
-    monkeypatch.setattr("rlstash.run.loop.time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr("rlstash.run.autosave.time", SimpleNamespace(monotonic=lambda: clock[0]))
     for _ in rlstash.Run(tmp_path).steps({}, 8, every_seconds=30):
         clock[0] += 10
     assert steps_of(tmp_path) == [2, 5, 7]
@@ -83,6 +83,40 @@ def test_a_warm_start_function_may_return_a_new_root(tmp_path):
     assert count(tmp_path, 3, warm_start=lambda state: SimpleNamespace(total=100)) == ([0, 1, 2], 103)
 
 
+def test_a_resume_keeps_to_the_multiples_of_every(tmp_path):
+    for stop in (3, 4, 11):
+        count(tmp_path, stop, every=3)
+    assert steps_of(tmp_path) == [0, 2, 3, 6, 9, 10]
+
+
+def test_it_calls_what_a_subclass_overrides(tmp_path):
+    class Logged(rlstash.Run):
+        def resume(self, state, *, warm_start=None):
+            calls.append("resume")
+            return super().resume(state, warm_start=warm_start)
+
+        def save(self, step, state, *, metrics=None):
+            calls.append("save")  # only by the user: the schedule's saves do not come through here
+            super().save(step, state, metrics=metrics)
+
+        def flush(self):
+            calls.append("flush")
+            super().flush()
+
+        def finish(self):
+            calls.append("finish")
+            super().finish()
+
+    calls = []
+    before = signal.signal(signal.SIGUSR1, lambda *_: calls.append("handler"))
+    try:
+        for _ in Logged(tmp_path).steps({}, 2):
+            signal.raise_signal(signal.SIGUSR1)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert calls == ["resume", "flush", "handler", "finish", "handler", "finish"]
+
+
 def test_it_works_off_the_main_thread(tmp_path):
     thread = threading.Thread(target=count, args=(tmp_path, 3))
     thread.start()
@@ -97,6 +131,7 @@ def test_a_forgotten_entry_warns(tmp_path):
         for _ in rlstash.Run(tmp_path).steps(state, 20, every=2):
             obs = obs + 1
     assert len(seen) == 1
+    assert seen[0].category is rlstash.InexactWarning
     assert "'obs' never changes" in str(seen[0].message)
 
 
@@ -128,7 +163,7 @@ SIGNALLED = """
 
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1", "SIGINT"])
-def test_a_signal_saves_the_step_and_then_takes_its_course(tmp_path, name):
+def test_a_signal_saves_the_step_and_is_then_delivered(tmp_path, name):
     processes.run(SIGNALLED, tmp_path, name, "once", exit=-getattr(signal, name))
     assert [each.load() for each in rlstash.checkpoints(tmp_path)] == [{"done": 7}]
     assert not finished(tmp_path)
@@ -195,7 +230,7 @@ def test_an_entry_that_the_loop_adds_warns_before_a_resume_refuses_it(tmp_path):
         for step in rlstash.Run(tmp_path).steps(state, 3, every=1):
             state.loss = step
 
-    with pytest.warns(UserWarning, match="added 'loss'") as caught:
+    with pytest.warns(rlstash.InexactWarning, match="added 'loss'") as caught:
         loop(SimpleNamespace())
     assert len(caught) == 1
     with pytest.raises(rlstash.StateMismatch, match="loss"):

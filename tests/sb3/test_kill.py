@@ -45,7 +45,7 @@ def test_a_run_killed_twice_ends_where_an_unbroken_one_does(train, setup, tmp_pa
         assert monitor_rows(tmp_path) == monitor_rows(tmp_path / "unbroken")
 
 
-def test_signals_to_the_whole_group_save_at_the_next_boundary_and_then_take_their_course(train, tmp_path):
+def test_signals_to_the_whole_group_save_at_the_next_boundary_and_are_then_delivered(train, tmp_path):
     assert train("sac", tmp_path, share=0.05, signal="SIGTERM", group=True) == {"code": -signal.SIGTERM}
     assert [each.step for each in rlstash.checkpoints(tmp_path / "run")] == [8]  # before `learning_starts`
     assert train("sac", tmp_path, share=0.35, signal="SIGUSR1", group=True) == {"code": -signal.SIGUSR1}

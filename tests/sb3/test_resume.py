@@ -1,7 +1,10 @@
 import copy
+import linecache
 import pickle
+import re
 import signal
 import time
+import warnings
 import zipfile
 
 import gymnasium as gym
@@ -14,6 +17,7 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.torch_layers import FlattenExtractor
 
 import rlstash
+from rlstash.checkpoint import reader_of
 from rlstash.sb3 import Resume
 from sb3_runs import Anneal, digest, envs, off_policy, small_ppo
 
@@ -121,9 +125,9 @@ def test_the_users_own_handler_runs_after_the_save_and_may_let_training_go_on(ru
 def test_a_script_of_several_learn_calls(tmp_path, failing_step, monkeypatch):
     commit = rlstash.store.writer.Writer._commit
 
-    def slowly(writer, manifest, *args):  # still in flight when the script starts again, as in a notebook
-        time.sleep(0.5 * (manifest.number == 64))
-        return commit(writer, manifest, *args)
+    def slowly(writer, staged):  # still in flight when the script starts again, as in a notebook
+        time.sleep(0.5 * (staged.manifest.number == 64))
+        return commit(writer, staged)
 
     monkeypatch.setattr(rlstash.store.writer.Writer, "_commit", slowly)
 
@@ -149,8 +153,25 @@ def test_settings_come_from_the_script_and_what_training_changed_from_the_checkp
     model.learn(32, [Resume(run), second, Anneal()])
     assert (model.gamma, model.lr_schedule(1), model.ent_coef) == (0.5, 0.125, first.ent_coef)
     assert (second.log_path, second.evaluations_timesteps) == (str(tmp_path / "new" / "evaluations"), [20])
-    with pytest.warns(UserWarning, match="callbacks differ.*Anneal, ConvertCallback, EvalCallback"):
+    with pytest.warns(rlstash.InexactWarning, match="callbacks differ.*Anneal, ConvertCallback, EvalCallback"):
         ppo().learn(48, [Resume(run), at(2, crash)])
+
+
+def test_a_warning_from_inside_learn_points_at_the_users_call(tmp_path):
+    with rlstash.Run(tmp_path, config={"lr": 1}) as run:
+        ppo().learn(16, [Resume(run), Anneal()])
+    model = ppo()
+    with rlstash.Run(tmp_path, config={"lr": 2}) as run, warnings.catch_warnings(record=True, action="always") as seen:
+        model.learn(32, Resume(run))
+    places = [(each.category, each.filename, linecache.getline(each.filename, each.lineno).strip()) for each in seen]
+    call = __file__, "model.learn(32, Resume(run))"
+    assert places == [(rlstash.StashWarning, *call), (rlstash.InexactWarning, *call)]
+
+
+def test_the_callbacks_are_stored_under_the_class_name_that_earlier_runs_have(run):
+    ppo().learn(16, Resume(run))
+    structure, _ = reader_of(rlstash.open(run)).encoded()
+    assert re.findall(r"rlstash\.[\w.]+:\w+", repr(structure)) == ["rlstash.sb3.resume:Callbacks"]
 
 
 def test_a_callback_may_hold_the_model_and_the_locals_and_be_dropped_later(run):
@@ -166,7 +187,7 @@ def test_a_callback_may_hold_the_model_and_the_locals_and_be_dropped_later(run):
     watcher = Watcher()
     assert digest(ppo().learn(64, [watcher, Resume(run)])) == digest(ppo().learn(64))
     assert len(watcher.rewards) == 32
-    with pytest.warns(UserWarning, match="callbacks differ.*Watcher"):
+    with pytest.warns(rlstash.InexactWarning, match="callbacks differ.*Watcher"):
         resumed = digest(ppo(seed=9).learn(96, Resume(run)))
     assert resumed == digest(ppo().learn(96))
 

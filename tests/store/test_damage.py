@@ -66,7 +66,7 @@ def test_resume_falls_back_and_keeps_the_damaged_files(tmp_path, which, harm):
     harm(path)
     assert [each.file for each in verify(History(Folder(tmp_path)))] == [str(path.relative_to(tmp_path))]
     with rlstash.Run(tmp_path, keep=rlstash.Keep(last=1)) as run:
-        with pytest.warns(UserWarning, match="Resuming from step 1.*damaged"):
+        with pytest.warns(rlstash.DamageWarning, match="Resuming from step 1.*damaged"):
             state, start = run.resume(blank())
         assert_is(state, 1)
         run.save(start, state_at(2))
@@ -90,12 +90,12 @@ def test_a_flipped_bit_names_the_array_and_spares_the_others(tmp_path):
     np.testing.assert_array_equal(checkpoint.load("buffer"), state_at(1)["buffer"])
 
 
-def test_with_nothing_sound_resume_raises_and_deletes_nothing(tmp_path):
+def test_with_everything_damaged_resume_raises_and_deletes_nothing(tmp_path):
     write(tmp_path, [1, 2])
     flip(*place_of(tmp_path, 2, "buffer"))  # both use it
     before = files(tmp_path)
     for _ in range(2):
-        with pytest.raises(rlstash.CorruptCheckpoint, match="no sound checkpoint"):
+        with pytest.raises(rlstash.CorruptCheckpoint, match=r"Every checkpoint .* is damaged"):
             rlstash.Run(tmp_path).resume(blank(), warm_start=lambda state: state)
     assert before.items() <= files(tmp_path).items()
 
@@ -108,7 +108,7 @@ def test_the_next_save_rewrites_shared_bytes_that_went_bad(tmp_path, harm):
     run.flush()
     harm(*place_of(tmp_path, 3, "buffer"))
     run.save(4, state_at(4))
-    with pytest.warns(UserWarning, match="written anew"):
+    with pytest.warns(rlstash.DamageWarning, match="written anew"):
         run.flush()
     assert_is(rlstash.open(run).load(), 4)
 
@@ -125,7 +125,7 @@ def test_rereading_works_its_way_through_a_large_buffer(tmp_path):
             run.save(step, state)
         run.close()
 
-    with pytest.warns(UserWarning, match="written anew"):
+    with pytest.warns(rlstash.DamageWarning, match="written anew"):
         save_a_round()
     np.testing.assert_array_equal(rlstash.open(tmp_path).load("buffer"), state["buffer"])
 
@@ -140,7 +140,7 @@ def test_rereading_covers_each_stored_copy_of_a_chunk(tmp_path, monkeypatch):
     assert place_of(tmp_path, 0, "model") != place_of(tmp_path, 0, "target")
     flip(*place_of(tmp_path, 0, "model"))
     run.save(1, state)
-    with pytest.warns(UserWarning, match="written anew"):
+    with pytest.warns(rlstash.DamageWarning, match="written anew"):
         run.flush()
     np.testing.assert_equal(rlstash.open(run).load(), state)
 
@@ -152,7 +152,7 @@ def test_the_last_save_does_not_build_on_a_lost_pack(tmp_path):
     next(steps), next(steps)
     run.flush()
     place_of(tmp_path, 0, "buffer")[0].unlink()
-    with pytest.warns(UserWarning, match="written anew"):
+    with pytest.warns(rlstash.DamageWarning, match="written anew"):
         next(steps, None)
     np.testing.assert_equal(rlstash.open(run).load(), state)
 

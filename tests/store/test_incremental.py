@@ -131,10 +131,10 @@ def test_saves_that_scan_everything(tmp_path, monkeypatch, occasion):
         state["replay"] = Replay(hint=True)
         state["replay"].add(100_000)
     elif occasion == "signalled":
-        run._signals.pending.append(0)
+        run._manager.signals.pending.append(0)
     state["replay"].obs[70_000] = -1
     next(steps, None) if occasion == "last" else run.save(1, state)
-    run._signals.pending.clear()
+    run._manager.signals.pending.clear()
     assert_saved(run, state["replay"])
 
 

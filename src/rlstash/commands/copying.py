@@ -8,7 +8,7 @@ import xxhash
 from rlstash import sources, tree
 from rlstash.arguments import whole_number
 from rlstash.readers import Reader
-from rlstash.run.context import capture_config
+from rlstash.run.config import capture_config
 from rlstash.storage import Folder, Location, Storage, locate
 from rlstash.store import kind_at
 from rlstash.store.copying import ORIGIN, Destination, Progress, copy_checkpoint, copy_run

@@ -79,7 +79,7 @@ def _verify_run(history: History, only: ControlFile | None, progress: Progress) 
 
 
 def _counting_bytes(history: History, manifests: Iterable[ControlFile], progress: Progress) -> Callable[[int], None]:
-    heads = map(history.sound_head, manifests)
+    heads = map(history.head_or_none, manifests)
     return counting(progress, total=sum(head.total_bytes for head in heads if head))
 
 

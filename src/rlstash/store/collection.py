@@ -171,7 +171,7 @@ class _Collection:
             for id, manifest in history.manifests.items():
                 if id in deleted:
                     continue
-                head = history.sound_head(manifest)
+                head = history.head_or_none(manifest)
                 if head is None:
                     unreadable.append(id)
                 else:

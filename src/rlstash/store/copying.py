@@ -155,7 +155,7 @@ def _copied_before(history: History, destination: Destination) -> list[ControlFi
 def _copy_each(
     history: History, manifests: list[ControlFile], destination: Destination, progress: Progress
 ) -> list[CorruptCheckpoint]:
-    heads = [history.sound_head(each) for each in manifests]
+    heads = [history.head_or_none(each) for each in manifests]
     sizes = [head.total_bytes if head else 0 for head in heads]
     total = sum(sizes)
     finished_bytes = 0
@@ -226,7 +226,7 @@ def _origin(history: History, id: Id) -> str:
 def _reached(history: History, copy: StoredCheckpoint) -> Id | None:
     """Return the original of `copy`, deleted or not, if it is in the lineage that `history` shows."""
     for manifest in reversed(history.lineage):
-        head = history.sound_head(manifest) if manifest.number == copy.step else None
+        head = history.head_or_none(manifest) if manifest.number == copy.step else None
         if head is not None and head.time == copy.head.time:
             return manifest.id
     return _deleted_original(history, copy)

@@ -137,7 +137,7 @@ class Position:
             return False
         for each in self._history.lineage:
             if self.taken < each.id <= manifest.id and each.number > self._after + 1:
-                head = self._history.sound_head(each)
+                head = self._history.head_or_none(each)
                 previous = head.previous if head else None
                 if previous and previous > self.taken and previous not in self._history.manifests:
                     return True

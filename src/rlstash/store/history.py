@@ -130,7 +130,7 @@ class History:
             return self.read(control_file((epoch, 0), "base"), Base)
         except (CorruptCheckpoint, FileNotFoundError) as error:
             for manifest in own:
-                if head := self.sound_head(manifest):
+                if head := self.head_or_none(manifest):
                     return head.base
             warn(f"The record of restart {epoch} is damaged, so a rewind may be undone: {error}", DamageWarning)
         if not own:
@@ -180,7 +180,7 @@ class History:
             raise CorruptCheckpoint(f"{self.storage.url}/{manifest.name} holds another checkpoint than its name says.")
         return head
 
-    def sound_head(self, manifest: ControlFile) -> Head | None:
+    def head_or_none(self, manifest: ControlFile) -> Head | None:
         """None if the manifest is damaged or gone."""
         try:
             return self.head(manifest)

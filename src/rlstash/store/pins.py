@@ -102,7 +102,7 @@ def _tags_named(history: History, name: str) -> list[ControlFile]:
 
 
 def _lacks_packs(history: History, manifest: ControlFile) -> bool:
-    head = history.sound_head(manifest)
+    head = history.head_or_none(manifest)
     return head is not None and not all(map(history.storage.exists, head.packs))
 
 

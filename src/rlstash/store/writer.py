@@ -1,4 +1,4 @@
-"""A run's one writer: it claims an epoch, commits saves in the background, and collects after them."""
+"""A run's one writer: it claims an epoch, commits saves in the background, and deletes old files after them."""
 
 import logging
 import os
@@ -7,14 +7,16 @@ import weakref
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import dataclass
+from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
 from rlstash.errors import CorruptCheckpoint, DamageWarning, Error, StorageError, WriterConflict, warn
 from rlstash.storage import Folder, Storage
-from rlstash.store import metric_history
+from rlstash.store import in_flight, metric_history
 from rlstash.store.changes import Blob
 from rlstash.store.collection import PACK, collect
-from rlstash.store.format import Base, Body, Head, Tree, encode, encode_manifest, read_body
+from rlstash.store.format import Base, Body, Contents, Head, Tree, encode, encode_manifest, read_body
 from rlstash.store.history import ControlFile, History, control_file, stem
 from rlstash.store.keep import Keep
 from rlstash.store.packing import Packer, Save
@@ -22,19 +24,6 @@ from rlstash.store.pins import deleted, protect, token
 from rlstash.threads import at_exit, spawn
 
 log = logging.getLogger("rlstash")
-Placed = dict[str, tuple[object, int]]  # each tree's structure, and its first blob
-
-_unreported: set[Future[None]] = set()  # saves in flight, and failures that nobody has been told of
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_unreported.clear)
-
-
-def join_all() -> None:
-    """Wait for every save of this process, and log the failures: it is about to end."""
-    for future in list(_unreported):
-        if (error := future.exception()) is not None:
-            log.error("A checkpoint was not saved.", exc_info=error)
-        _unreported.discard(future)
 
 
 class Snapshot(Protocol):
@@ -53,94 +42,120 @@ class Notes(NamedTuple):
     time: float | None = None  # now, unless it is a copy
 
 
+class State(Enum):
+    """Where a `Writer` stands with its epoch. It begins as CLAIMED.
+
+    State      Meaning
+    ---------  ----------------------------------------------------------------------------------------------
+    CLAIMED    The epoch has its claim, but no base that says which earlier checkpoints count.
+    WRITING    The base is written, so saves may follow.
+    FINISHED   The epoch's `done` file may exist.
+    UNCERTAIN  A write may have landed, or may land yet. The next epoch's base will decide whether it counts.
+    REPLACED   Another writer has claimed a later epoch. No state follows this one.
+
+    From       To         When                                                              Thread
+    ---------  ---------  ----------------------------------------------------------------  ----------
+    CLAIMED    UNCERTAIN  `start` is about to write the base                                caller
+    UNCERTAIN  WRITING    `start` has written it                                            caller
+    WRITING    FINISHED   `finish` is about to write `done`                                 caller
+    FINISHED   WRITING    `start` has deleted `done`                                        caller
+    WRITING    UNCERTAIN  writing a manifest, or checking for a takeover after it, fails    background
+    any        UNCERTAIN  `_renew` is about to claim the next epoch, to recover or go back  caller
+    UNCERTAIN  CLAIMED    `_renew` has claimed it                                           caller
+    any        REPLACED   the next epoch turns out to be another writer's                   either
+
+    The two threads never overlap: the caller waits for the save in flight before it reads or changes the state.
+    """
+
+    CLAIMED = auto()
+    WRITING = auto()
+    FINISHED = auto()
+    UNCERTAIN = auto()
+    REPLACED = auto()
+
+
+@dataclass
+class _Epoch:
+    """What starts anew with each claim."""
+
+    number: int
+    packer: Packer  # shares nothing with other epochs, so no old writer can delete what it relies on
+    next_claim_path: str | None  # in a folder: the file that a takeover would create
+    base: Base | None = None
+    saves: int = 0
+    hints_apply: bool = False  # the last save was committed and nothing was restored since, as ring hints assume
+    may_have_orphans: bool = False  # a save or a cleanup has not ended well, so the next save cleans up
+
+
+class _Staged(NamedTuple):
+    """A save that has been copied, on its way to the background."""
+
+    manifest: ControlFile
+    save: Save
+    trees: dict[str, tuple[object, int]]  # each tree's structure, and the index of its first blob
+    notes: Notes
+    clean_up: bool
+
+
 class Writer:
-    """Claim, then list, then `start`. At most one save is in flight."""
+    """Claims an epoch when it is made. Then `reload` lists the run, and `start` says which checkpoints count.
+
+    At most one save is in flight. `State` has the table of what may follow what.
+
+    Attributes:
+        history: the latest listing.
+        newest: the manifest that the next save follows.
+        metric_history: the metrics of earlier steps, which each manifest carries on.
+        unlock: lets another process of this host write. It also runs when the writer is freed.
+    """
 
     def __init__(self, storage: Storage, keep: Keep | None) -> None:
-        self.storage, self._keep = storage, keep
+        self.storage = storage
+        self.newest: ControlFile | None = None
+        self.metric_history: metric_history.MetricHistory = {}
         self.unlock = weakref.finalize(self, storage.lock())
         self.unlock.atexit = False  # a save may still be in flight then
-        at_exit(join_all)
+        self._keep = keep
+        self._token = token()
+        self._state = State.CLAIMED
         self._pending: Future[None] | None = None
-        self._notices: list[str] = []
-        self.metric_history: metric_history.MetricHistory = {}
-        self._lost, self._token = False, token()
+        self._damage_reports: list[str] = []  # found in the background, for the caller's thread to warn of
+        at_exit(in_flight.join_all)
         try:
             self.history = History(storage)
-            # A claim comes before any pack, so packs without one are not litter: the history is lost.
-            orphans = not self.history.last_claim and any(map(PACK.fullmatch, storage.list("packs")))
-            if orphans and not self.history.again().last_claim:
-                raise CorruptCheckpoint(
-                    f"The run {storage.url!r} has data but has lost its control folder, so it is not started afresh. "
-                    "Restore it from a copy, or use a new location."
-                )
-            epoch = self.history.last_claim + 1
-            while not self._claim(epoch):
-                epoch += 1
+            self._check_control_folder()
+            self._epoch = self._claim_first_free()
         except BaseException:
             self.unlock()
             raise
 
-    def _claim(self, epoch: int) -> bool:
-        try:
-            self.storage.create(control_file((epoch, 0), "claim").name, [encode(self._token)])
-        except FileExistsError:
-            if not self._owns(epoch):
-                return False
-        self.history = self.history.again()
-        self.newest: ControlFile | None = self.history.lineage[-1] if self.history.lineage else None
-        self.epoch, self._sequence = epoch, 0
-        local = isinstance(self.storage, Folder)
-        self._successor = f"{self.storage.url}/{control_file((epoch + 1, 0), 'claim').name}" if local else None
-        self._base: Base | None = None
-        self._packer = Packer(self.storage)  # shares nothing with other epochs, so no old writer can delete from it
-        self._trust_hints = self._untidy = self._finished = self._spent = False
-        return True
-
-    def _owns(self, epoch: int) -> bool:
-        """Say whether the claim is this writer's own, from a try that seemed to fail."""
-        try:
-            return self.storage.read(control_file((epoch, 0), "claim").name) == encode(self._token)
-        except FileNotFoundError:
-            return False
-
-    def _renew(self) -> None:
-        """Move on to the next epoch, unless another writer has."""
-        self._spent = True
-        self._lost = self._lost or not self._claim(self.epoch + 1)
-        self._check_epoch()
+    @property
+    def epoch(self) -> int:
+        return self._epoch.number
 
     def reload(self) -> History:
         """Wait for the save in flight, and return the run as it now is."""
         self.wait()
-        if self._spent:
+        if self._state in (State.UNCERTAIN, State.REPLACED):
             self._renew()
-        if self._base is not None:
+        if self._state is not State.CLAIMED:  # a claim has just listed the run
             self.history = self.history.again()
         self._check_epoch()
-        self._trust_hints = False  # the caller is about to restore
+        self._epoch.hints_apply = False  # the caller is about to restore
         return self.history
 
     def start(self, last: ControlFile | None = None) -> None:
         """Be ready to save. What `reload` showed after `last` is set aside."""
-        if self._lost or self._spent or (self._base is not None and last and last != self.history.lineage[-1]):
+        if self._needs_new_epoch(last):
             self._renew()
-        if self._base is None:
-            lineage = [each for each in self.history.lineage if last is None or each.id <= last.id]
-            base = Base(list(dict(each.id for each in lineage).items()), self._keep)
-            written = control_file((self.epoch, 0), "base")
-            self._check_epoch()
-            self._spent = True  # if this fails, the base may have landed or not
-            self.storage.create(written.name, [encode(base)])
-            self._base, self._spent, self.newest = base, False, lineage[-1] if lineage else None
-            self._check_epoch()
-            self._collect(written, retain=False)
-        if self._finished:
-            self.storage.delete(control_file((self.epoch, 0), "done").name, durable=True)
-            self._finished = False
+        if self._state is State.CLAIMED:
+            self._write_base(last)
+        elif self._state is State.FINISHED:
+            self.storage.delete(self._own_file("done").name, durable=True)
+            self._enter(State.WRITING)
 
     def rewind(self, last: ControlFile) -> None:
-        """`start` from `last`, unless a collector is about to take it. The claim serves as the pin."""
+        """`start` from `last`, unless a cleanup is about to delete it. The claim serves as the pin."""
         if last != self.history.lineage[-1]:
             in_time = protect(self.history, last, pin=self._renew)
             if not in_time or last not in self.history.lineage:
@@ -156,86 +171,196 @@ class Writer:
         for name, tree in trees.items():
             placed[name] = tree.structure, len(blobs)
             blobs += tree.blobs
-        self._sequence += 1
-        id = self.epoch, self._sequence
-        trust, self._trust_hints = self._trust_hints and not scan, False
-        untidy, self._untidy = self._untidy, True
-        save = self._packer.stage(stem(id), blobs, trust)
-        self._pending = spawn(lambda: self._commit(control_file(id, "manifest", step), save, placed, notes, untidy))
-        _unreported.add(self._pending)
-        self._pending.add_done_callback(lambda future: None if future.exception() else _unreported.discard(future))
+
+        epoch = self._epoch
+        epoch.saves += 1
+        manifest = control_file((epoch.number, epoch.saves), "manifest", step)
+        trust_hints = epoch.hints_apply and not scan
+        clean_up = epoch.may_have_orphans
+        # It counts as failed until its commit says otherwise.
+        epoch.hints_apply = False
+        epoch.may_have_orphans = True
+
+        save = epoch.packer.stage(stem(manifest.id), blobs, trust_hints)
+        staged = _Staged(manifest, save, placed, notes, clean_up)
+        self._pending = spawn(lambda: self._commit(staged))
+        in_flight.add(self._pending)
 
     def wait(self, block: bool = True) -> None:
-        """Raise the failure of the save in flight, once."""
+        """Wait for the save in flight, and raise its failure, once."""
         pending = self._pending
         if pending is not None and (block or pending.done()):
             error = pending.exception()
             self._pending = None
-            _unreported.discard(pending)
+            in_flight.forget(pending)
             if error is not None:
                 raise error
-        while self._notices:
-            warn(self._notices.pop(0), DamageWarning)
-
-    def check_takeover(self) -> None:
-        """Raise `WriterConflict` for a takeover that shows at no cost. The commit checks properly."""
-        if self._lost or (self._successor and os.access(self._successor, os.F_OK)):
-            self._check_epoch()
+        while self._damage_reports:
+            warn(self._damage_reports.pop(0), DamageWarning)
 
     def join(self) -> None:
         """Wait for the save in flight, and leave its failure to `wait`."""
-        if (pending := self._pending) is not None:
+        pending = self._pending
+        if pending is not None:
             pending.exception()
 
+    def check_takeover(self) -> None:
+        """Raise `WriterConflict` for a takeover that shows at no cost. The commit checks properly."""
+        path = self._epoch.next_claim_path
+        if self._state is State.REPLACED or (path is not None and os.access(path, os.F_OK)):
+            self._check_epoch()
+
     def finish(self) -> None:
+        """Tell followers that nothing more comes."""
         self.reload()
         self.start()
-        done, self._finished = control_file((self.epoch, 0), "done"), True
+        done = self._own_file("done")
+        self._enter(State.FINISHED)
         self.storage.create(done.name, [encode(None)])
-        self._collect(done, retain=self._sequence > 0 and not self._untidy)  # late scores may have freed some
+        # Late scores may have freed some checkpoints since the last save.
+        self._clean_up(done, retain=self._epoch.saves > 0 and not self._epoch.may_have_orphans)
 
-    def _commit(self, manifest: ControlFile, save: Save, placed: Placed, notes: Notes, untidy: bool) -> None:
-        assert self._base is not None
-        try:
-            trees = {name: Tree(tree() if callable(tree) else tree, first) for name, (tree, first) in placed.items()}
-            contents = save.write()
-            self._check_epoch()  # as late as can be: a successor takes these packs for litter
-            head = Head(
-                id=manifest.id,
-                step=manifest.number,
-                time=time.time() if notes.time is None else notes.time,
-                metrics=notes.metrics,
-                previous=self.newest.id if self.newest else None,
-                base=self._base,
-                packs=[pack.name for pack in contents.packs],
-                new_bytes=sum(pack.size for pack in save.written.values()),
-                total_bytes=sum(blob.size for blob in contents.blobs),
+    # Epochs
+
+    def _enter(self, state: State) -> None:
+        if self._state is not State.REPLACED:
+            self._state = state
+
+    def _own_file(self, kind: str) -> ControlFile:
+        return control_file((self._epoch.number, 0), kind)
+
+    def _check_control_folder(self) -> None:
+        """A claim comes before any pack, so packs without one mean that the history is lost."""
+        if self.history.last_claim:
+            return
+        has_packs = any(PACK.fullmatch(name) for name in self.storage.list("packs"))
+        if has_packs and not self.history.again().last_claim:
+            raise CorruptCheckpoint(
+                f"The run {self.storage.url!r} has data but has lost its control folder, so it will not restart from "
+                "step 0. Restore it from a copy, or use a new location."
             )
+
+    def _claim_first_free(self) -> _Epoch:
+        number = self.history.last_claim + 1
+        while (epoch := self._claim(number)) is None:
+            number += 1
+        return epoch
+
+    def _claim(self, number: int) -> _Epoch | None:
+        """Claim an epoch, and then list the run. Return None if another writer has that epoch."""
+        try:
+            self.storage.create(_claim_name(number), [encode(self._token)])
+        except FileExistsError:
+            if not self._owns(number):
+                return None
+        self.history = self.history.again()
+        self.newest = self.history.lineage[-1] if self.history.lineage else None
+        next_claim_path = None
+        if isinstance(self.storage, Folder):
+            next_claim_path = f"{self.storage.url}/{_claim_name(number + 1)}"
+        return _Epoch(number, Packer(self.storage), next_claim_path)
+
+    def _owns(self, number: int) -> bool:
+        """Say whether an epoch's claim is this writer's own, from a try that seemed to fail."""
+        try:
+            return self.storage.read(_claim_name(number)) == encode(self._token)
+        except FileNotFoundError:
+            return False
+
+    def _needs_new_epoch(self, last: ControlFile | None) -> bool:
+        if self._state in (State.UNCERTAIN, State.REPLACED):
+            return True
+        # Only a base can set checkpoints aside, and each epoch has just one.
+        return last is not None and self._state is not State.CLAIMED and last != self.history.lineage[-1]
+
+    def _renew(self) -> None:
+        """Move on to the next epoch, or raise `WriterConflict` if another writer has."""
+        if self._state is not State.REPLACED:
+            self._enter(State.UNCERTAIN)
+            epoch = self._claim(self._epoch.number + 1)
+            if epoch is None:
+                self._enter(State.REPLACED)
+            else:
+                self._epoch = epoch
+                self._enter(State.CLAIMED)
+        self._check_epoch()
+
+    def _write_base(self, last: ControlFile | None) -> None:
+        lineage = [each for each in self.history.lineage if last is None or each.id <= last.id]
+        last_save_by_epoch = dict(each.id for each in lineage)
+        base = Base(list(last_save_by_epoch.items()), self._keep)
+        file = self._own_file("base")
+        self._check_epoch()
+        self._enter(State.UNCERTAIN)  # if the write fails, the base may have landed or not
+        self.storage.create(file.name, [encode(base)])
+        self._epoch.base = base
+        self.newest = lineage[-1] if lineage else None
+        self._enter(State.WRITING)
+        self._check_epoch()
+        self._clean_up(file, retain=False)
+
+    def _check_epoch(self) -> None:
+        """Raise `WriterConflict` if another writer has taken over."""
+        if self._state is not State.REPLACED and self._has_successor():
+            self._enter(State.REPLACED)
+        if self._state is State.REPLACED:
+            raise WriterConflict(
+                f"Another writer has taken over {self.storage.url!r}, so this Run saves no more. Use the newer Run, "
+                "or make a new one to take the run back."
+            )
+
+    def _has_successor(self) -> bool:
+        following = self._epoch.number + 1
+        if self.history.last_claim < following and not self.storage.exists(_claim_name(following)):
+            return False
+        # A `_renew` that failed midway may have left that claim.
+        return not (self._state is State.UNCERTAIN and self._owns(following))
+
+    def _raise_if_taken_over(self, error: BaseException) -> None:
+        """A new writer deletes half-written files, which fails their writes. Report the takeover, not that failure."""
+        if isinstance(error, StorageError):
+            with suppress(StorageError):
+                self._check_epoch()
+
+    # In the background
+
+    def _commit(self, staged: _Staged) -> None:
+        manifest = staged.manifest
+        try:
+            trees = _built_trees(staged)
+            contents = staged.save.write()
+            self._check_epoch()  # as late as can be: a new writer deletes these packs as orphans
+            head = self._head(staged, contents)
             earlier = metric_history.before(self._inherited_metrics() | self.metric_history, head.step)
-            parts = encode_manifest(head, Body(trees, notes.versions, notes.parent, contents, earlier))
+            parts = encode_manifest(head, Body(trees, staged.notes.versions, staged.notes.parent, contents, earlier))
         except BaseException as error:
-            save.discard()
-            self._blame_takeover(error)
+            staged.save.discard()
+            self._raise_if_taken_over(error)
             error.add_note(f"Step {manifest.number} was not saved. Earlier checkpoints are unharmed.")
             raise
         try:
             self.storage.create(manifest.name, parts)
             self._check_epoch()
         except BaseException as error:
-            self._spent = True  # it may have landed, or land yet: the next epoch's base settles whether it counts
-            self._blame_takeover(error)
+            self._enter(State.UNCERTAIN)
+            self._raise_if_taken_over(error)
             raise
-        replacing = self.newest is not None and self.newest.number >= manifest.number
-        self.newest, self.metric_history = manifest, earlier | {head.step: head.metrics}
-        self._packer.remember(save, contents)
-        self._trust_hints, self._untidy = True, False
-        self._notices += [
-            f"{self.storage.url}/{name} is damaged, and so are the checkpoints that share it. What they shared is "
-            "being written anew from the live state. `rlstash verify` lists the sound checkpoints."
-            for name in save.damaged.values()
-        ]
-        if self._keep is not None or replacing or untidy:
-            self._collect(manifest, retain=True)
+        self.metric_history = earlier | {head.step: head.metrics}
+        self._after_commit(staged, contents)
+
+    def _head(self, staged: _Staged, contents: Contents) -> Head:
+        assert self._epoch.base is not None
+        return Head(
+            id=staged.manifest.id,
+            step=staged.manifest.number,
+            time=time.time() if staged.notes.time is None else staged.notes.time,
+            metrics=staged.notes.metrics,
+            previous=self.newest.id if self.newest else None,
+            base=self._epoch.base,
+            packs=[pack.name for pack in contents.packs],
+            new_bytes=sum(pack.size for pack in staged.save.written.values()),
+            total_bytes=sum(blob.size for blob in contents.blobs),
+        )
 
     def _inherited_metrics(self) -> metric_history.MetricHistory:
         """The newest checkpoint's metric history, for a writer that saves on top of it without having resumed it."""
@@ -244,33 +369,43 @@ class Writer:
                 own = {self.newest.number: self.history.head(self.newest).metrics}
                 return read_body(self.storage, self.newest.name).metric_history | own
             except (CorruptCheckpoint, StorageError, FileNotFoundError) as error:
-                log.warning("Reports will lack the metrics of the checkpoints collected so far. %s", error)
+                log.warning("Reports will lack the metrics of the checkpoints deleted so far. %s", error)
         return {}
 
-    def _collect(self, written: ControlFile, retain: bool) -> None:
+    def _after_commit(self, staged: _Staged, contents: Contents) -> None:
+        replaces_a_step = self.newest is not None and self.newest.number >= staged.manifest.number
+        self.newest = staged.manifest
+        self._epoch.packer.remember(staged.save, contents)
+        self._epoch.hints_apply = True
+        self._epoch.may_have_orphans = False
+        for name in staged.save.damaged.values():
+            self._damage_reports.append(
+                f"{self.storage.url}/{name} is damaged, and so are the checkpoints that share it. What they shared is "
+                "being written anew from the live state. `rlstash verify` lists the undamaged checkpoints."
+            )
+        if self._keep is not None or replaces_a_step or staged.clean_up:
+            self._clean_up(staged.manifest, retain=True)
+
+    def _clean_up(self, written: ControlFile, retain: bool) -> None:
+        """Delete the files that nothing needs, and with `retain` the checkpoints that the Keep rule does not want."""
         try:
             self.history = self.history.again()
-            done = collect(self.history, self.epoch, written, retain=retain)
+            done = collect(self.history, self._epoch.number, written, retain=retain)
             self.metric_history |= done.metrics
             failures: Sequence[Exception] = done.failures
         except (Error, FileNotFoundError) as error:
             failures = [error]
         if failures:
-            self._untidy = True
+            self._epoch.may_have_orphans = True
             log.warning("Could not clear old files; the next save tries again. %s", failures[0])
 
-    def _blame_takeover(self, error: BaseException) -> None:
-        """A write fails when a successor clears its half-written file, and then the takeover is the news."""
-        if isinstance(error, StorageError):
-            with suppress(StorageError):
-                self._check_epoch()
 
-    def _check_epoch(self) -> None:
-        successor = control_file((self.epoch + 1, 0), "claim")
-        if not self._lost and (self.history.last_claim > self.epoch or self.storage.exists(successor.name)):
-            self._lost = not (self._spent and self._owns(self.epoch + 1))
-        if self._lost:
-            raise WriterConflict(
-                f"Another writer has taken over {self.storage.url!r}, so this Run saves no more. Use the newer Run, "
-                "or make a new one to take the run back."
-            )
+def _claim_name(epoch: int) -> str:
+    return control_file((epoch, 0), "claim").name
+
+
+def _built_trees(staged: _Staged) -> dict[str, Tree]:
+    trees = {}
+    for name, (structure, first_blob) in staged.trees.items():
+        trees[name] = Tree(structure() if callable(structure) else structure, first_blob)
+    return trees

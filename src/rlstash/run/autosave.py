@@ -1,0 +1,113 @@
+"""Saving on a schedule, and on a signal. Every loop that rlstash drives or hooks into saves through this."""
+
+import time
+from collections.abc import Callable
+from numbers import Real
+from typing import Any
+
+from rlstash.arguments import whole_number
+from rlstash.run.checkpoint_manager import CheckpointManager
+
+
+class Schedule:
+    """The user's `every` and `every_seconds`, checked."""
+
+    def __init__(self, every: int | None, every_seconds: float | None) -> None:
+        self._every = None if every is None else whole_number("every", every, least=1)
+        if every_seconds is not None:
+            if isinstance(every_seconds, bool) or not isinstance(every_seconds, Real):
+                raise TypeError(f"every_seconds must be a number, not {every_seconds!r}.")
+            if not every_seconds > 0:
+                raise ValueError(f"every_seconds must be above 0, not {every_seconds!r}.")
+        self._every_seconds = every_seconds
+
+    def next_step(self, after: int) -> int | None:
+        """Return the first multiple of `every` above `after`."""
+        if self._every is None:
+            return None
+        return (after // self._every + 1) * self._every
+
+    def next_time(self) -> float | None:
+        """Return the time, on `time.monotonic`, at which `every_seconds` will have passed from now."""
+        if self._every_seconds is None:
+            return None
+        return time.monotonic() + self._every_seconds
+
+
+class Autosave:
+    """Says when a training loop should save, and holds SIGTERM, SIGUSR1 and Ctrl-C back until it has.
+
+        autosave = autosave_for(run, Schedule(every, every_seconds))
+        state, start = run.resume(state)
+        autosave.start(after=start - 1)
+        try:
+            for step in range(start, stop):
+                train(state)
+                if step == stop - 1 or autosave.is_due(step):
+                    autosave.save(step, state, last=step == stop - 1)
+            run.finish()
+        finally:
+            autosave.stop()
+
+    Steps may grow by more than one. A save is then due at the first step that reaches or passes a multiple of `every`.
+
+    Args:
+        manager: what saves.
+        schedule: when.
+        flush, finish: the `Run`'s own methods, which a subclass may have overridden.
+    """
+
+    def __init__(
+        self, manager: CheckpointManager, schedule: Schedule, *, flush: Callable[[], None], finish: Callable[[], None]
+    ) -> None:
+        self._manager = manager
+        self._signals = manager.signals
+        self._schedule = schedule
+        self._flush = flush
+        self._finish = finish
+        self._due_step: int | None = None
+        self._due_time: float | None = None
+
+    def start(self, after: int) -> None:
+        """Begin to hold signals back, and count the schedule from now and from the step `after`."""
+        self._plan_next(after)
+        self._signals.catch()
+
+    def is_due(self, step: int) -> bool:
+        """Say whether to save now. It runs at every step of training, so it does no more than compare."""
+        if self._signals.pending:
+            return True
+        if self._due_step is not None and step >= self._due_step:
+            return True
+        return self._due_time is not None and time.monotonic() >= self._due_time
+
+    def save(self, step: int, state: Any, *, last: bool = False) -> None:
+        """Save. If a signal has come, wait until the save is durable and deliver it, which normally ends the process.
+
+        A signal after the `last` step finishes the run first.
+        """
+        manager = self._manager
+        scans_rings = last or bool(self._signals.pending)
+        kept_metrics = manager.own_metrics if step == manager.own_step else None  # the loop saved this step itself
+        manager.save(step, state, kept_metrics, last=last)
+        self._plan_next(step)
+        if not self._signals.pending:
+            return
+
+        if not scans_rings:  # the signal came during a save that trusted ring hints
+            manager.save(step, state, manager.own_metrics)
+        if last:
+            self._finish()
+        else:
+            self._flush()
+        self._signals.deliver()
+        self._signals.catch()  # the user's own handler has let training go on
+
+    def stop(self) -> None:
+        """Stop holding signals back, and deliver any that came since the last save."""
+        if self._manager.in_own_process() and not self._manager.holds_signals_until_close:
+            self._signals.deliver()
+
+    def _plan_next(self, step: int) -> None:
+        self._due_step = self._schedule.next_step(step)
+        self._due_time = self._schedule.next_time()

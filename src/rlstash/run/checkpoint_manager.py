@@ -1,0 +1,278 @@
+"""The work behind a `Run`: it joins live objects (`tree`) to a run's writer (`store`)."""
+
+import os
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+from weakref import WeakValueDictionary
+
+from rlstash import sources, tree
+from rlstash.arguments import real_numbers, whole_number
+from rlstash.errors import (
+    CheckpointNotFound,
+    CorruptCheckpoint,
+    DamageWarning,
+    InexactWarning,
+    WriterConflict,
+    about,
+    warn,
+)
+from rlstash.readers import Reader, RunReader
+from rlstash.run import versions
+from rlstash.run.config import capture_config, warn_of_config_changes
+from rlstash.run.signals import Signals
+from rlstash.run.warm_start import State, WarmStart, call_warm_start, check_warm_start, is_function
+from rlstash.storage import Storage
+from rlstash.store.keep import Keep
+from rlstash.store.stored import StoredCheckpoint
+from rlstash.store.writer import Notes, Writer
+from rlstash.text import encodable, listed
+from rlstash.tree.nodes import no_gc
+
+_ERRORS_SHOWN = 3
+
+_latest_writers: WeakValueDictionary[tuple[int, str], Writer] = WeakValueDictionary()  # by process and location
+
+
+class CheckpointManager:
+    """Saves and resumes for one `Run`, which documents the methods that they share.
+
+    It is apart from `Run` so that rlstash's own loops and callbacks can use more than the public calls.
+
+    Attributes:
+        writer: None until the first call that writes, and after `close`.
+        signals: holds back SIGTERM, SIGUSR1 and Ctrl-C, for an `Autosave` or for `stop_requested`.
+        holds_signals_until_close: whether `stop_requested` has been read. If so, a loop's end delivers no signal.
+        own_step: the step that it saved or resumed last, which alone may be saved again.
+        own_metrics: the metrics that it saved with that step.
+        after_save: is called with the step and the state, once a save has copied them.
+    """
+
+    def __init__(
+        self,
+        storage: Storage,
+        *,
+        keep: Keep | None = None,
+        config: tree.Snapshot | None = None,
+        global_rng: bool = True,
+        writable: bool = True,
+    ) -> None:
+        self.storage = storage
+        self.url = storage.url
+        self.writer: Writer | None = None
+        self.signals = Signals()
+        self.holds_signals_until_close = False
+        self.own_step: int | None = None
+        self.own_metrics: dict[str, float] = {}
+        self.after_save: Callable[[int, Any], None] | None = None
+        self._keep = keep
+        self._config = config
+        self._global_rng = global_rng
+        self._pid = os.getpid() if writable else None
+        self._closed = False
+        self._lock = threading.RLock()
+        self._recorded: dict[str, tuple[float, int]] = {}  # each metric's sum and count since the last save
+        self._parent: str | None = None  # the checkpoint that the run was forked from
+
+    # Saving
+
+    def record(self, metrics: Mapping[str, Any]) -> None:
+        self._check_open()
+        for name, value in real_numbers(metrics).items():
+            total, count = self._recorded.get(name, (0.0, 0))
+            self._recorded[name] = total + value, count + 1
+        if self.writer is not None:
+            self.writer.wait(block=False)
+
+    def has_recorded(self, name: str) -> bool:
+        """Say whether the next checkpoint has a value for this metric yet."""
+        return name in self._recorded
+
+    def save(self, step: int, state: Any, metrics: Mapping[str, Any] | None = None, *, last: bool = False) -> None:
+        """A `last` save, like one that follows a signal, trusts no ring hint."""
+        self._check_open()
+        step = whole_number("step", step)
+        given = {} if metrics is None else real_numbers(metrics)
+        with no_gc():
+            self._write(step, self._capture(state), given, last)  # the capture may refuse, so it precedes any claim
+        if self.after_save is not None:
+            self.after_save(step, state)
+
+    def _capture(self, state: Any) -> dict[str, tree.Snapshot]:
+        trees = {"state": tree.capture(state)}
+        if self._global_rng:
+            trees["rng"] = tree.capture_global_rng()
+        if self._config is not None:
+            trees["config"] = self._config
+        return trees
+
+    def _write(self, step: int, trees: dict[str, tree.Snapshot], metrics: dict[str, float], last: bool) -> None:
+        with self._lock_if_open():
+            writer = self._become_writer()
+            writer.wait()
+            writer.check_takeover()
+            newest = writer.newest.number if writer.newest else -1
+            if step < newest or (step == newest and step != self.own_step):
+                raise ValueError(
+                    f"Cannot save step {step}: the run {self.url!r} is at step {newest}. Go on with "
+                    "run.resume(state), go back with run.rewind(step), or start anew in another location."
+                )
+            means = {name: total / count for name, (total, count) in self._recorded.items()}
+            notes = Notes(means | metrics, versions.current(), self._parent)
+            writer.save(step, trees, notes, scan=last or bool(self.signals.pending))
+            self.own_step = step
+            self.own_metrics = notes.metrics
+            self._recorded.clear()
+
+    def flush(self) -> None:
+        if self.writer is not None and self.in_own_process():
+            with self._lock:
+                self.writer.wait()
+
+    def join(self) -> None:
+        """Wait for the save in flight, and leave its failure to the next call."""
+        if self.writer is not None and self.in_own_process():
+            self.writer.join()
+
+    def finish(self) -> None:
+        with self._lock_if_open():
+            self._become_writer().finish()
+
+    # Resuming
+
+    def resume(self, state: State, warm_start: WarmStart) -> tuple[State, int]:
+        check_warm_start(warm_start)
+        with self._lock_if_open():
+            resumed = self._resume_newest_undamaged(state)
+        if resumed is not None:
+            return resumed
+        if sources.is_source(warm_start):
+            return self._fork(sources.reader(warm_start), state)
+        if is_function(warm_start):
+            return call_warm_start(warm_start, state), 0
+        return state, 0
+
+    def _resume_newest_undamaged(self, state: State) -> tuple[State, int] | None:
+        """Return None if the run has never had a checkpoint."""
+        writer = self._become_writer()
+        history = writer.reload()
+        self._recorded.clear()
+        damage: list[str] = []
+        for manifest in reversed(history.lineage):
+            checkpoint = StoredCheckpoint(self.storage, manifest, history)
+            reader = RunReader(checkpoint)
+            try:
+                writer.metric_history = checkpoint.metric_history()
+                state = self._restore(reader, state)
+            except CorruptCheckpoint as error:
+                damage.append(str(error))
+                continue
+            if damage:
+                warn(
+                    f"Resuming from step {checkpoint.step}: {len(damage)} later checkpoint(s) are damaged, and are "
+                    f"set aside. {listed(damage, _ERRORS_SHOWN, ' ')}",
+                    DamageWarning,
+                )
+            if self._config is not None:
+                warn_of_config_changes(reader, self._config)
+            elif "config" in checkpoint.body.trees:
+                self._config = capture_config(reader.config())
+            writer.start(manifest)
+            self.own_step = checkpoint.step
+            self.own_metrics = {}
+            self._parent = checkpoint.body.parent
+            return state, checkpoint.step + 1
+
+        if damage or history.base.epoch_ends:
+            reasons = listed(damage, _ERRORS_SHOWN, " ") if damage else "Its manifests are missing."
+            raise CorruptCheckpoint(
+                f"Every checkpoint of the run {self.url!r} is damaged, so it will not restart from step 0. Restore "
+                f"the run from a copy, or use a new location. {reasons}"
+            )
+        writer.start()
+        return None
+
+    def _fork(self, parent: Reader, state: State) -> tuple[State, int]:
+        state = self._restore(parent, state)
+        if self._config is not None and parent.stored and parent.config():
+            warn_of_config_changes(parent, self._config)
+        self._parent = encodable(parent.where)
+        start = 0 if parent.step is None else parent.step + 1
+        return state, start
+
+    def _restore(self, checkpoint: Reader, state: State) -> State:
+        stored = checkpoint.stored
+        if stored is not None:
+            checkpoint.config()  # damage to it should show before the state is touched
+        state = checkpoint.restore(state)
+        if stored is not None:
+            if self._global_rng:
+                _restore_global_rng(stored)  # last, since restoring an env may draw from them
+            versions.warn_of_changes(stored)
+        return state
+
+    def rewind(self, step: int) -> None:
+        with self._lock_if_open():
+            writer = self._become_writer()
+            history = writer.reload()
+            manifest = next((each for each in history.current if each.number == step), None)
+            if manifest is None:
+                raise CheckpointNotFound(
+                    f"The run {self.url!r} has no step {step} to rewind to. Its steps: {history.steps()}."
+                )
+            checkpoint = StoredCheckpoint(self.storage, manifest, history)
+            writer.metric_history = checkpoint.metric_history()
+            self._parent = checkpoint.body.parent
+            writer.rewind(manifest)
+            self.own_step = None
+            self._recorded.clear()
+
+    # Being the writer
+
+    def in_own_process(self) -> bool:
+        """Say whether this is the original, and not a forked or pickled copy."""
+        return self._pid == os.getpid()
+
+    def is_open(self) -> bool:
+        return not self._closed and self.in_own_process()
+
+    def close(self) -> None:
+        """Stop being the writer, and deliver the signals that were held back. The caller flushes first."""
+        if self.writer is not None:
+            self.writer.unlock()
+        self.writer = None
+        self._closed = True
+        self.holds_signals_until_close = False
+        self.signals.deliver()
+
+    def _check_open(self) -> None:
+        if self._pid != os.getpid():
+            raise WriterConflict(
+                f"This Run of {self.url!r} belongs to another process, and only that one may write. "
+                "A worker can read it with rlstash.open, or make a Run of its own."
+            )
+        if self._closed:
+            raise ValueError(f"This Run of {self.url!r} is closed. Make a new one to go on.")
+
+    def _lock_if_open(self) -> AbstractContextManager[bool]:
+        self._check_open()  # first, since a forked child may inherit the lock held
+        return self._lock
+
+    def _become_writer(self) -> Writer:
+        if self.writer is None:
+            key = os.getpid(), self.url
+            earlier = _latest_writers.get(key)
+            if earlier is not None:
+                earlier.join()  # a notebook cell that is run again gets its last save
+            self.writer = Writer(self.storage, self._keep)
+            _latest_writers[key] = self.writer
+        return self.writer
+
+
+def _restore_global_rng(checkpoint: StoredCheckpoint) -> None:
+    if "rng" not in checkpoint.body.trees:
+        warn(f"{checkpoint.where} has no global generators, so they are left as they are.", InexactWarning)
+        return
+    with about(checkpoint.where):
+        tree.restore(*checkpoint.tree("rng"), tree.global_rng())

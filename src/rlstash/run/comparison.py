@@ -1,0 +1,92 @@
+"""For `check_resume`: where the checkpoints of two runs first differ, apart from clocks and the like."""
+
+import fnmatch
+import itertools
+import re
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlstash.checkpoint import Checkpoint
+from rlstash.compare import differences
+from rlstash.text import quoted
+
+Saved = dict[int, Checkpoint]  # by step
+
+# What Gymnasium's episode statistics and SB3's monitors time.
+_STOPWATCH = re.compile(r"(^|/)(episode_start_times?|time_queue|(episode|ep_info_buffer/\d+)/t)(/|$)")
+# Vector envs seed their spaces from entropy, even those that nobody samples. A draw that matters shows elsewhere.
+_SPACE_GENERATOR = re.compile(r"space/(.*/)?_np_random/")
+_CLOCKS = (time.time, time.monotonic, time.perf_counter)
+_PATHS_SHOWN = 4
+
+
+class Difference(NamedTuple):
+    step: int
+    text: str
+
+
+class Comparison:
+    """Compares runs that begin after it is made. `ignore` has globs of the paths that may differ."""
+
+    def __init__(self, ignore: list[str]) -> None:
+        self._ignore = ignore
+        self._began = {clock: clock() for clock in _CLOCKS}
+
+    def first_difference(self, one: Saved, other: Saved, after: int = -1) -> Difference | None:
+        """Steps that only one run saved do not count, since `every_seconds` picks them by chance; but the last does."""
+        for step in sorted(one.keys() & other.keys()):
+            if step > after and (text := self._describe(one[step].load(), other[step].load())):
+                return Difference(step, text)
+        our_end = max(one)
+        their_end = max(other, default=-1)
+        if our_end == their_end:
+            return None
+        return Difference(min(our_end, their_end), f"where one ends: at step {our_end} or {their_end}")
+
+    def _describe(self, one: Any, other: Any) -> str:
+        """Return "" if the two states agree."""
+        found = list(itertools.islice(self._differences(one, other), _PATHS_SHOWN))
+        if not found:
+            return ""
+        path, ours, theirs = found[0]
+        text = f"in {path!r}: {_both_values(ours, theirs)}"
+        other_paths = [path for path, _, _ in found[1:]]
+        if other_paths:
+            text += f" (also in {quoted(other_paths)})"
+        return text
+
+    def _differences(self, one: Any, other: Any) -> Iterator[tuple[str, Any, Any]]:
+        for path, ours, theirs in differences(one, other):
+            if not self._may_differ(path) and not self._are_clock_readings(ours, theirs):
+                yield path, ours, theirs
+
+    def _may_differ(self, path: str) -> bool:
+        if _STOPWATCH.search(path) or _SPACE_GENERATOR.search(path):
+            return True
+        return any(fnmatch.fnmatchcase(f"{path}/", f"{glob}/*") for glob in self._ignore)
+
+    def _are_clock_readings(self, *values: Any) -> bool:
+        for clock, began in self._began.items():
+            now = clock()
+            if all(isinstance(value, float) and began <= value <= now for value in values):
+                return True
+        return False
+
+
+def differing_metrics(one: Saved, other: Saved) -> set[str]:
+    if one.keys() != other.keys():  # then the means are over different stretches
+        return {name for checkpoint in one.values() for name in checkpoint.metrics}
+    return {name for step in one for name, _, _ in differences(one[step].metrics, other[step].metrics)}
+
+
+def _both_values(ours: Any, theirs: Any) -> str:
+    if not (isinstance(ours, np.ndarray) and isinstance(theirs, np.ndarray)):
+        return f"{ours!r:.60} against {theirs!r:.60}"
+    if ours.dtype != theirs.dtype or ours.shape != theirs.shape:
+        return f"{ours.dtype} {ours.shape} against {theirs.dtype} {theirs.shape}"
+    first_unequal = np.argmax(ours != theirs)
+    index = tuple(map(int, np.unravel_index(first_unequal, ours.shape)))
+    return f"{ours[index]} against {theirs[index]} at {list(index)}"

@@ -1,0 +1,250 @@
+"""One call of `model.learn`: it resumes before the first rollout, and saves between later ones.
+
+The state is whole only just before `collect_rollouts`, and no callback method runs there or when `learn` raises. So
+for the length of the call, hooks go around a few of the model's methods.
+"""
+
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+import numpy as np
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.callbacks import BaseCallback, ProgressBarCallback
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.type_aliases import RolloutReturn
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
+
+from rlstash import sources
+from rlstash.checkpoint import Checkpoint, reader_of
+from rlstash.errors import CorruptCheckpoint, InexactWarning, StateMismatch, warn
+from rlstash.run.autosave import Schedule
+from rlstash.run.run import Run, autosave_for, manager_of
+from rlstash.run.warm_start import WarmStart, is_function
+from rlstash.sb3 import workers
+from rlstash.sb3.hooks import Hooks, around_of
+from rlstash.sb3.state import TrainingState, flatten
+from rlstash.store import in_flight
+from rlstash.tree.adapters.stable_baselines3 import RowCount
+
+
+class _Phase(Enum):
+    NOT_BEGUN = auto()  # the first rollout is still to come
+    TRAINING = auto()
+    STOPPED = auto()  # by another callback in mid-rollout, where the state is not whole
+    SKIPPED = auto()  # the script completed this call before it was restarted
+
+
+class _LastCall(NamedTuple):
+    """The last `learn` that a model really ran."""
+
+    url: str
+    total: int
+    earlier_calls: dict[int, int]
+
+
+_last_calls: weakref.WeakKeyDictionary[Any, _LastCall] = weakref.WeakKeyDictionary()  # by model
+
+
+class LearnCall:
+    """Resumes and saves for one call of `learn`, from `attach` until its hooks are removed.
+
+    Args:
+        resume: the `Resume` callback, which SB3 has just given the model and `learn`'s variables.
+        hooks: where its hooks go.
+        run, schedule, warm_start: as the user gave them to `Resume`.
+    """
+
+    def __init__(self, resume: BaseCallback, hooks: Hooks, run: Run, schedule: Schedule, warm_start: WarmStart) -> None:
+        self.hooks = hooks
+        self._run = run
+        self._manager = manager_of(run)
+        self._autosave = autosave_for(run, schedule)
+        self._warm_start = warm_start
+        self._model = resume.model
+        self._root = resume.locals["callback"]
+        self._total = resume.locals["total_timesteps"]
+        self._resets_count = resume.locals.get("reset_num_timesteps", True)
+        self._state = TrainingState(self._model, self._root, resume)
+        self._phase = _Phase.NOT_BEGUN
+        self._saved_step: int | None = None  # the run's newest
+        self._earlier_calls: dict[int, int] = {}  # for each `learn` that this one continues: its total, and its end
+
+    def attach(self) -> None:
+        model = self._model
+        # An earlier `learn` that failed before its first rollout has left its hooks behind.
+        earlier = getattr(around_of(model, "collect_rollouts"), "__self__", None)
+        if isinstance(earlier, LearnCall):
+            earlier.hooks.remove()
+        self.hooks.remove()
+
+        self.hooks.add(model, "collect_rollouts", self._around_rollout)
+        self.hooks.add(model, "train", self.hooks.remove_on_error)
+        self.hooks.add(model, "dump_logs", self.hooks.remove_on_error)
+        self.hooks.keep_out_of_saves(model)
+        self.hooks.add(self._root, "on_training_end", self._around_training_end)
+
+    # While it trains
+
+    def _around_rollout(self, collect: Callable[..., Any], env: Any, callback: Any, *args: Any, **kwargs: Any) -> Any:
+        if callback is not self._root:  # a later `learn`, without this callback
+            self.hooks.remove()
+            return collect(env, callback, *args, **kwargs)
+        if not self.hooks.remove_on_error(self.between_rollouts):
+            return self._end_of_training()
+        result = self.hooks.remove_on_error(collect, env, callback, *args, **kwargs)
+        goes_on = getattr(result, "continue_training", result)  # an on-policy algorithm returns a bool
+        self._phase = _Phase.TRAINING if goes_on else _Phase.STOPPED
+        return result
+
+    def _end_of_training(self) -> Any:
+        """Return what makes `learn` stop, as a result of `collect_rollouts`."""
+        if isinstance(self._model, OffPolicyAlgorithm):
+            return RolloutReturn(episode_timesteps=0, n_episodes=0, continue_training=False)
+        return False
+
+    def between_rollouts(self) -> bool:
+        """Resume, or save if that is due. Return whether there is more to train."""
+        if self._phase is _Phase.NOT_BEGUN:  # not at the start of training, since later callbacks may set things up
+            self._phase = self._begin()
+            return self._phase is _Phase.TRAINING and bool(self._model.num_timesteps < self._total)
+        if self._autosave.is_due(self._model.num_timesteps):
+            self.save()
+        return True
+
+    def _around_training_end(self, on_training_end: Callable[[], None]) -> None:
+        try:
+            if self._phase is _Phase.NOT_BEGUN:
+                self._phase = self._begin()
+            if self._phase is _Phase.TRAINING:
+                if self._saved_step != self._model.num_timesteps:
+                    self.save(last=True)
+                self._run.finish()
+            else:
+                self._run.flush()
+        finally:
+            self.hooks.remove()
+        on_training_end()
+
+    def save(self, *, last: bool = False) -> None:
+        returns = [episode["r"] for episode in self._model.ep_info_buffer if "r" in episode]
+        if returns and not self._manager.has_recorded("return"):
+            self._run.record({"return": float(np.mean(returns))})
+        step = self._model.num_timesteps
+        self._saved_step = step
+        self._autosave.save(step, self._state.build(self._earlier_calls), last=last)
+
+    # Before the first rollout
+
+    def _begin(self) -> _Phase:
+        """Bring the model to where the run is, and return the phase that follows."""
+        model = self._model
+        total = int(self._total)
+        first_step = int(model.num_timesteps)
+        self._state.note_script_values()
+        in_flight.join_all()  # an earlier Run in this process may still be committing what the resume will find
+        newest, notes = _newest_with_notes(sources.checkpoints(self._run))
+        self._saved_step = None if newest is None else newest.step
+
+        last_call = _last_calls.pop(model, None)
+        if last_call is not None and self._continues(last_call):
+            self._earlier_calls = last_call.earlier_calls | {last_call.total: first_step}
+        elif newest is None:
+            self._resume(self._notes_of_warm_start())
+        elif total in notes.get("earlier", ()):  # a later `learn` of this script holds the state
+            newest.restore(model.policy, "policy")
+            model.num_timesteps = notes["earlier"][total]
+            return _Phase.SKIPPED
+        else:
+            self._resume(notes)
+
+        smaller_calls = {each: end for each, end in self._earlier_calls.items() if each < total}
+        _last_calls[model] = _LastCall(self._manager.url, total, smaller_calls)
+        model._num_timesteps_at_start = model.num_timesteps
+        self._advance_progress_bars(min(total, model.num_timesteps) - first_step)
+        self._start_saving()
+        return _Phase.TRAINING
+
+    def _continues(self, last_call: _LastCall) -> bool:
+        """Say whether the live model goes on from its last `learn`, with nothing newer in the run to resume."""
+        if last_call.url != self._manager.url or self._resets_count:
+            return False
+        return bool((self._saved_step or 0) <= self._model.num_timesteps)
+
+    def _notes_of_warm_start(self) -> dict[str, Any]:
+        if not sources.is_source(self._warm_start):
+            return {}
+        parent = sources.open(self._warm_start)
+        _, notes = _newest_with_notes([parent])
+        if not notes:
+            raise StateMismatch(
+                f"{reader_of(parent).where} was not saved by Resume, so it cannot be restored whole. To start from "
+                'its weights, pass warm_start=lambda state: rlstash.load_weights(state["policy"], source).'
+            )
+        return notes
+
+    def _resume(self, notes: dict[str, Any]) -> None:
+        live_callbacks = set(self._state.other_callbacks())
+        stored_callbacks = set(notes.get("callbacks", live_callbacks))
+        changed = sorted(live_callbacks ^ stored_callbacks)
+        target = self._state.build({}, skip_callbacks=changed)
+        resumed, start = self._run.resume(target, warm_start=_returning_the_state(self._warm_start))
+        self._saved_step = self._manager.own_step
+        if start == 0:
+            return
+        if changed:
+            warn(
+                f"The callbacks differ from those at step {start - 1} of {self._run!r}, by {', '.join(changed)}. "
+                "New ones keep their initial state, and the stored state of missing ones is dropped.",
+                InexactWarning,
+            )
+        self._state.put_back(resumed)
+        self._earlier_calls = resumed["learn"]["earlier"]
+        self._model._total_timesteps = self._total
+
+    def _advance_progress_bars(self, steps: int) -> None:
+        for callback in flatten(self._root):
+            if isinstance(callback, ProgressBarCallback):
+                callback.pbar.update(steps)
+
+    def _start_saving(self) -> None:
+        buffer = getattr(self._model, "replay_buffer", None)
+        if isinstance(buffer, ReplayBuffer):
+            self.hooks.add(buffer, "add", RowCount())
+        # This is undone after the workers' shields, since a signal that it delivers may end the process.
+        self.hooks.on_removal(self._autosave.stop)
+        for env in self._subprocess_envs():
+            self.hooks.on_removal(workers.shield(env))
+        self._autosave.start(after=self._model.num_timesteps)
+
+    def _subprocess_envs(self) -> list[SubprocVecEnv]:
+        """Return the model's, and those that callbacks hold, such as `EvalCallback`'s. Each comes once."""
+        held = [self._model.env]
+        for callback in self._state.other_callbacks().values():
+            held += vars(callback).values()
+        innermost = dict.fromkeys(each.unwrapped for each in held if isinstance(each, VecEnv))
+        return [env for env in innermost if isinstance(env, SubprocVecEnv)]
+
+
+def _newest_with_notes(checkpoints: list[Checkpoint]) -> tuple[Checkpoint | None, dict[str, Any]]:
+    """Return the newest readable checkpoint and its part `learn`. The resume will report what is wrong with one."""
+    if not checkpoints:
+        return None, {}
+    for checkpoint in reversed(checkpoints):
+        with suppress(CorruptCheckpoint, StateMismatch):
+            return checkpoint, checkpoint.load("learn")
+    return checkpoints[-1], {}
+
+
+def _returning_the_state(warm_start: WarmStart) -> WarmStart:
+    """`Resume`'s function changes the state in place, whereas `Run.resume` wants one that returns it."""
+    if not is_function(warm_start):
+        return warm_start
+
+    def change_and_return(state: dict[str, Any]) -> dict[str, Any]:
+        warm_start(state)
+        return state
+
+    return change_and_return
