@@ -12,6 +12,7 @@ from stable_baselines3.common.envs import FakeImageEnv, IdentityEnvMultiBinary, 
 from stable_baselines3.common.torch_layers import FlattenExtractor
 
 import rlstash
+from rlstash.cli import main
 from rlstash.sb3 import Resume, load_policy
 from rlstash.tree import registry
 from sb3_runs import SETUPS, envs, off_policy, small_ppo
@@ -26,6 +27,14 @@ def both(model, folder, total=0):
         (folder / "Env-v0").mkdir()
         normalizer.save(folder / "Env-v0" / "vecnormalize.pkl")
     return folder / "run", folder / "Env-v0.zip"
+
+
+def moved(path, folder):
+    """A zip after `rlstash cp`, as a pool's member, and as a member that was added from the copy."""
+    assert main(["cp", str(path), str(folder / "copy")]) == 0
+    with rlstash.Pool(folder / "pool") as pool:
+        pool.add(path, name="zip")
+        return folder / "copy", f"{folder}/pool@zip", pool.add(folder / "copy", part="policy")
 
 
 def act(policy, observation):
@@ -75,6 +84,38 @@ def test_it_acts_as_the_model_does(name, tmp_path):
         for raw in (space.sample() for _ in range(10)):
             assert np.array_equal(act(policy, raw), act(model, normalizer.normalize_obs(raw) if normalizer else raw))
         assert policy.predict(raw)[0] in model.action_space
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_zip_acts_the_same_as_a_copy_and_as_a_member(name, tmp_path):
+    model = MODELS[name](tmp_path)
+    model.save(tmp_path / "model.zip")
+    model.observation_space.seed(0)
+    observations = [model.observation_space.sample() for _ in range(10)]
+    for source in moved(tmp_path / "model.zip", tmp_path):
+        policy = load_policy(source, normalizer=False)
+        assert all(np.array_equal(act(policy, each), act(model, each)) for each in observations)
+
+
+def test_a_normaliser_that_lay_beside_a_zip_is_asked_for_after_the_move(tmp_path):
+    env, raw = vec_env.VecNormalize(envs("Pendulum-v1")), np.float32([0.5, 0.5, 1])
+    model = small_ppo(env)
+    _, path = both(model, tmp_path, 32)
+    expected = act(model, env.normalize_obs(raw))
+    for source in moved(path, tmp_path):
+        with pytest.warns(rlstash.StashWarning, match="trained with VecNormalize.*normalizer="):
+            load_policy(source)
+        assert act(load_policy(source, normalizer=tmp_path / "Env-v0/vecnormalize.pkl"), raw) == expected
+
+
+def test_a_member_from_a_run_needs_the_recipe_among_its_parts(tmp_path):
+    model, raw = small_ppo(envs("Pendulum-v1")), np.float32([1, 0, 1])
+    run, _ = both(model, tmp_path)
+    with rlstash.Pool(tmp_path / "pool") as pool:
+        whole = pool.add({part: rlstash.open(run).load(part) for part in ("policy", "recipe")})
+        assert act(load_policy(whole), raw) == act(model, raw)
+        with pytest.raises(rlstash.UnsupportedFormat, match=r"not added from a zip.*load_weights"):
+            load_policy(pool.add(run, part="policy"))
 
 
 @pytest.mark.parametrize("stack_outside", [True, False])
@@ -159,12 +200,13 @@ def test_a_class_of_the_users_own_must_be_passed_or_registered(tmp_path, monkeyp
         np.float32([1, 0, 1]),
     )
     sources = both(model, tmp_path)
+    sources += moved(sources[1], tmp_path)
     for source in sources:
         with pytest.raises(rlstash.UnsupportedState, match=r"Local.*features_extractor_class=\.\.\."):
             load_policy(source)
         assert act(load_policy(source, features_extractor_class=Local), raw) == act(model, raw)
     rlstash.register(Local)
-    assert [act(load_policy(source), raw) for source in sources] == [act(model, raw)] * 2
+    assert [act(load_policy(source), raw) for source in sources] == [act(model, raw)] * 5
 
 
 @pytest.mark.parametrize("name", ["torch.hub.load", "torch.nn.DataParallel", "stable_baselines3.PPO", "other.Tanh"])

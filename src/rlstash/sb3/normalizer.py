@@ -98,9 +98,7 @@ def find_normalizer(reader: Reader, given: Source | None, space: Any) -> Normali
     own = load_if_there(reader, "normalizer")
     if own is not None:
         return _checked(own, reader.where, space)
-    if not isinstance(reader, ForeignReader):
-        return None
-    if beside := next(_files_beside(reader), None):
+    if isinstance(reader, ForeignReader) and (beside := next(_files_beside(reader), None)):
         return _read(ForeignReader(reader.storage, beside), space)
     if _trained_with_one(reader.config()):
         warn(

@@ -8,7 +8,7 @@ import torch
 
 from rlstash import sources, tree
 from rlstash.errors import Error, StateMismatch, UnsupportedFormat, about
-from rlstash.readers import Reader
+from rlstash.readers import MemberReader, Reader
 from rlstash.sb3 import recipe
 from rlstash.sb3.normalizer import Normalizer, find_normalizer, load_if_there
 from rlstash.sources import Source
@@ -46,7 +46,7 @@ def load_policy(
         action, _ = policy.predict(observation, deterministic=True)
 
     Args:
-        source: a checkpoint that `Resume` saved, or a zip that SB3 saved.
+        source: a checkpoint that `Resume` saved; or a zip that SB3 saved, also after `rlstash cp` or `pool.add`.
         normalizer: a saved `VecNormalize`, or False for none. By default it is the checkpoint's own, or the one that
             lies beside the zip.
         device: where the policy runs.
@@ -54,8 +54,7 @@ def load_policy(
         policy_kwargs: take the place of stored ones, as in `features_extractor_class=MyNet`.
     """
     reader = sources.reader(source)
-    how_to_build = _recipe(reader)
-    weights = dict(reader.load("policy"))
+    how_to_build, weights = _recipe_and_weights(reader)
     if any(name.startswith("mlp_extractor.shared_net.") for name in weights) and "net_arch" not in policy_kwargs:
         policy_kwargs["net_arch"] = _unshare(weights)
     with about(reader.where), torch.random.fork_rng(devices=[]):  # the caller's draws stay as they were
@@ -70,14 +69,22 @@ def load_policy(
     return Policy(policy, find_normalizer(reader, normalizer, policy.observation_space))
 
 
-def _recipe(reader: Reader) -> Mapping[str, Any]:
-    found = reader.config() if reader.format() == "sb3" else load_if_there(reader, "recipe")
-    if not isinstance(found, Mapping) or "policy_class" not in found:
-        raise UnsupportedFormat(
-            f"{reader.where} was saved neither by rlstash.sb3.Resume nor by Stable-Baselines3, so it does not say "
-            "how to build its policy. Build one, and use rlstash.load_weights."
-        )
-    return found
+def _recipe_and_weights(reader: Reader) -> tuple[Mapping[str, Any], dict[str, Any]]:
+    """`Resume` saves the recipe as a part. A zip has it in its config, which a copy and a pool's member keep."""
+    saved = load_if_there(reader, "recipe")
+    if recipe.is_recipe(saved):
+        return saved, dict(reader.load("policy"))
+    is_a_member = isinstance(reader, MemberReader)  # which holds nothing but the weights
+    config = reader.config()
+    if recipe.is_recipe(config):
+        return config, dict(reader.load(None if is_a_member else "policy"))
+    if is_a_member:
+        why = "was not added from a zip of Stable-Baselines3"
+    else:
+        why = "was saved neither by rlstash.sb3.Resume nor by Stable-Baselines3"
+    raise UnsupportedFormat(
+        f"{reader.where} {why}, so it does not say how to build its policy. Build one, and use rlstash.load_weights."
+    )
 
 
 def _build(how_to_build: Mapping[str, Any], policy_class: type | None, policy_kwargs: dict[str, Any]) -> Any:

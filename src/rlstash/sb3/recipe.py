@@ -17,6 +17,7 @@ from rlstash.errors import UnsupportedState
 from rlstash.tree import registry
 
 TYPE = "__type__"
+_REQUIRED = ("policy_class", "observation_space", "action_space")
 _FOR_TRAINING = ("optimizer_class", "optimizer_kwargs", "device")
 _SPACE_FIELDS = ("low", "high", "n", "start", "nvec", "dtype", "spaces")
 _FORMER_NAMES = {"PPOPolicy": policies.ActorCriticPolicy}
@@ -58,6 +59,10 @@ def _describe_space(space: spaces.Space[Any]) -> dict[str, Any]:
     base = next(cls for cls in type(space).__mro__ if cls.__module__.startswith("gymnasium."))
     fields = {name: _describe(vars(space)[name]) for name in _SPACE_FIELDS if name in vars(space)}
     return {TYPE: _name(base), **fields}
+
+
+def is_recipe(value: object) -> bool:
+    return isinstance(value, Mapping) and all(key in value for key in _REQUIRED)
 
 
 def build(recipe: Mapping[str, Any], policy_class: Any, given: dict[str, Any]) -> Any:
@@ -133,7 +138,8 @@ def _registered_class(name: str) -> type | None:
     allowed = [cls for cls in reversed(registry._registered) if issubclass(cls, torch.nn.Module)]
     exact = [cls for cls in allowed if _name(cls) == name]
     moved = [cls for cls in allowed if cls.__name__ == _short(name)]  # as a script's class may have
-    return next(iter(exact + moved), None)
+    found = exact or moved
+    return found[0] if found else None
 
 
 def _short(name: str) -> str:
