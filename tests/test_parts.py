@@ -115,6 +115,11 @@ def test_a_member_is_named_after_an_at_sign(tmp_path, name):
         rlstash.follow(source)
 
 
+def test_a_pool_may_end_in_the_slash_that_a_shell_adds(folder, model):
+    assert rlstash.open(f"{folder}/pool/@whole").load("model/head/bias").tolist() == model.head.bias.tolist()
+    assert main(["diff", f"{folder}/pool/@whole", f"{folder}/pool@whole"]) == 0
+
+
 def test_a_pool_without_a_member_says_how_to_name_one(folder):
     with pytest.raises(rlstash.UnsupportedFormat, match="pool@NAME"):
         rlstash.open(folder / "pool")

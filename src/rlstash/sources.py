@@ -200,11 +200,13 @@ def _parse(location: Location) -> _Address:
     if "@" not in text or _exists(text):
         return _Address(text)
     for index in reversed(range(1, len(text))):
-        before = text[:index]
-        if text[index] == "@" and before.strip() and not before.endswith("/") and _exists(before):
-            at = text[index + 1 :]
-            is_name = kind_at(locate(before)) == "pool"  # a member's name may end in a slash
-            return _Address(before, at if is_name else at.rstrip("/"))
+        before, after = text[:index], text[index + 1 :]
+        if text[index] != "@" or not before.strip() or not _exists(before):
+            continue
+        if kind_at(locate(before)) == "pool":  # a shell completes it to "POOL/", and a name may end in a slash too
+            return _Address(before, after)
+        if not before.endswith("/"):  # else the @ starts the name of something in that folder
+            return _Address(before, after.rstrip("/"))
     return _Address(text)
 
 
