@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from rlstash.errors import StorageError
-from rlstash.storage import bucket, locate
+from rlstash.storage import bucket, bucket_clients, locate
 from servers import KEY, NOWHERE, SECRET, Proxy, serving
 
 DATA = bytes(range(256)) * 100
@@ -142,7 +142,7 @@ def test_a_named_profile_gives_keys_and_region(profiles, proxy, s3, monkeypatch)
 def test_a_profile_gives_the_endpoint(profiles, proxy, monkeypatch, config):
     profiles("default", config=config.format(proxy.url))
     monkeypatch.delenv("AWS_ENDPOINT_URL")
-    assert bucket._aws_settings()["endpoint"] == proxy.url  # no request: were this wrong, it would go to AWS
+    assert bucket_clients.aws_settings()["endpoint"] == proxy.url  # no request: were this wrong, it would go to AWS
 
 
 def test_keys_that_were_renewed_on_disk_are_picked_up(profiles, s3):

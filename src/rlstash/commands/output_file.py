@@ -3,29 +3,37 @@
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import numpy as np
 
 from rlstash.errors import StorageError
-from rlstash.storage import Folder, atomic, locate_file
+from rlstash.storage import Folder, Storage, atomic, locate_file
+
+
+def output_file(file: str) -> AbstractContextManager[Path]:
+    """Give a local path to write, which then takes the place of `file`, whole or not at all."""
+    storage, name = locate_file(file)
+    if isinstance(storage, Folder):
+        return _in_folder(storage, name, file)
+    return _in_bucket(storage, name, file)
 
 
 @contextmanager
-def output_file(file: str) -> Iterator[Path]:
-    """Yield a local path to write, which then takes the place of `file`, whole or not at all."""
-    storage, name = locate_file(file)
-    if isinstance(storage, Folder):
-        path = Path(os.path.realpath(os.path.join(storage.url, name)))
-        if (path.exists() and not path.is_file()) or not path.parent.is_dir():
-            raise StorageError(f"Cannot write {file!r}: give the name of an ordinary file in a folder that exists.")
-        try:
-            with atomic.replacing(str(path)) as temporary:
-                yield Path(temporary)
-        except OSError as error:
-            raise StorageError(f"Cannot write {file!r}: {error.strerror or error}.") from error
-        return
+def _in_folder(folder: Folder, name: str, file: str) -> Iterator[Path]:
+    path = Path(os.path.realpath(os.path.join(folder.url, name)))
+    if (path.exists() and not path.is_file()) or not path.parent.is_dir():
+        raise StorageError(f"Cannot write {file!r}: give the name of an ordinary file in a folder that exists.")
+    try:
+        with atomic.replacing(str(path)) as temporary:
+            yield Path(temporary)
+    except OSError as error:
+        raise StorageError(f"Cannot write {file!r}: {error.strerror or error}.") from error
+
+
+@contextmanager
+def _in_bucket(storage: Storage, name: str, file: str) -> Iterator[Path]:
     if not name or storage.exists(name):  # a bucket's files never change
         raise StorageError(f"Cannot write {file!r}: it exists, and nothing in a bucket is replaced. Give a new name.")
     with tempfile.TemporaryDirectory() as folder:

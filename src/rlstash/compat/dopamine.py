@@ -22,9 +22,14 @@ def get_latest_checkpoint_number(
     if override_number is not None:
         return override_number
     storage = locate(base_directory or os.curdir)
-    names = [] if isinstance(storage, Folder) and not os.path.isdir(storage.url) else storage.list()
-    pattern = re.compile(rf"sentinel_{re.escape(sentinel_file_identifier)}_complete\.([0-9]+)")
-    return max((int(found[1]) for name in names if (found := pattern.fullmatch(name))), default=-1)
+    if isinstance(storage, Folder) and not os.path.isdir(storage.url):
+        return -1
+    sentinel = re.compile(rf"sentinel_{re.escape(sentinel_file_identifier)}_complete\.([0-9]+)")
+    newest = -1
+    for name in storage.list():
+        if found := sentinel.fullmatch(name):
+            newest = max(newest, int(found[1]))
+    return newest
 
 
 class Checkpointer:
@@ -55,12 +60,17 @@ class Checkpointer:
         if not base_directory:
             raise ValueError("No path provided to Checkpointer.")
         if isinstance(sentinel_file_identifier, int):
-            checkpoint_frequency, sentinel_file_identifier = sentinel_file_identifier, "checkpoint"
-        if min(checkpoint_frequency, checkpoint_duration, 1 if keep_every is None else keep_every) < 1:
+            checkpoint_frequency = sentinel_file_identifier
+            sentinel_file_identifier = "checkpoint"
+        if checkpoint_frequency < 1 or checkpoint_duration < 1 or (keep_every is not None and keep_every < 1):
             raise ValueError("checkpoint_frequency, checkpoint_duration and keep_every must each be 1 or more.")
-        self._storage, self._trust = locate(base_directory), trust
-        self._prefix, self._sentinel = checkpoint_file_prefix, f"sentinel_{sentinel_file_identifier}_complete"
-        self._frequency, self._duration, self._keep_every = checkpoint_frequency, checkpoint_duration, keep_every
+        self._storage = locate(base_directory)
+        self._prefix = checkpoint_file_prefix
+        self._sentinel = f"sentinel_{sentinel_file_identifier}_complete"
+        self._frequency = checkpoint_frequency
+        self._duration = checkpoint_duration
+        self._keep_every = keep_every
+        self._trust = trust
         try:
             if isinstance(self._storage, Folder):
                 _writing.make_folder(self._storage.url)
@@ -74,9 +84,14 @@ class Checkpointer:
         _writing.write(self._storage, f"{self._prefix}.{iteration_number}", partial(pickle.dump, data))
         _writing.write(self._storage, f"{self._sentinel}.{iteration_number}", lambda file: file.write(b"done"))
         stale = iteration_number - self._frequency * self._duration
-        if stale >= 0 and (self._keep_every is None or stale % (self._keep_every * self._frequency)):
-            for prefix in (self._sentinel, self._prefix):  # in this order, no sentinel outlives its data
-                _writing.remove(self._storage, f"{prefix}.{stale}")
+        if stale >= 0 and not self._is_kept_for_good(stale):
+            _writing.remove(self._storage, f"{self._sentinel}.{stale}")  # first, so that it never outlives its data
+            _writing.remove(self._storage, f"{self._prefix}.{stale}")
+
+    def _is_kept_for_good(self, iteration_number: int) -> bool:
+        if self._keep_every is None:
+            return False
+        return iteration_number % (self._keep_every * self._frequency) == 0
 
     def load_checkpoint(self, iteration_number: int, *, trust: bool = False) -> Any:
         """Return the data that was saved at an iteration, or None if its file does not exist."""

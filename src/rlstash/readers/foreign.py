@@ -25,8 +25,10 @@ class ForeignReader(Reader):
         self.storage = storage
         self.name = name
         self.step = step
-        self.where = f"{storage.url.rstrip('/')}/{name}" + ("" if step is None else f"@{step}")
-        self._chosen_step = step
+        self.where = f"{storage.url.rstrip('/')}/{name}"
+        if step is not None:
+            self.where += f"@{step}"
+        self._chosen_step = step  # `step` may also come from the content
 
     @classmethod
     def opened(cls, storage: Storage, name: str, step: int | None = None) -> "ForeignReader":

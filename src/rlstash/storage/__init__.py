@@ -14,9 +14,10 @@ Location = str | os.PathLike[str]
 def locate(location: Location) -> Storage:
     """Return the storage at a path or a bucket's URL. Nothing is read or made."""
     text = _text(location)
-    if scheme := re.match(r"([a-z][a-z0-9+]+)://", text):
-        if scheme[1] not in ("s3", "gs", "az"):
-            raise ValueError(f"Cannot use a {scheme[0]} location. Give a folder, or an s3://, gs:// or az:// URL.")
+    if url := re.match(r"([a-z][a-z0-9+]+)://", text):
+        scheme = url[1]
+        if scheme not in ("s3", "gs", "az"):
+            raise ValueError(f"Cannot use a {scheme}:// location. Give a folder, or an s3://, gs:// or az:// URL.")
         from rlstash.storage.bucket import Bucket
 
         return Bucket(text)
@@ -32,7 +33,9 @@ def locate_file(location: Location) -> tuple[Storage, str]:
         parent, name = os.path.split(storage.url)
         return Folder(parent), name
     parent, _, name = storage.url.rpartition("/")
-    return (storage, "") if parent.endswith(":/") else (locate(parent), name)
+    if parent.endswith(":/"):  # the URL names only a bucket
+        return storage, ""
+    return locate(parent), name
 
 
 def _text(location: Location) -> str:

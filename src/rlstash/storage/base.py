@@ -1,12 +1,13 @@
 """Bytes at names: the interface that folders and buckets share."""
 
-import io
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import IO, NamedTuple
 
 Buffer = bytes | bytearray | memoryview
+
+_POLL_SECONDS = 0.5  # where each look for a change costs a request
 
 
 class Stat(NamedTuple):
@@ -34,6 +35,10 @@ class Storage(ABC):
         """Return a range of a file: fewer bytes than asked for only where the file ends."""
 
     @abstractmethod
+    def open(self, name: str) -> IO[bytes]:
+        """Return a seekable reader."""
+
+    @abstractmethod
     def list(self, folder: str = "") -> list[str]:
         """Return the names directly in `folder`, in any order, with `/` after those of folders; [] if it is absent."""
 
@@ -58,21 +63,12 @@ class Storage(ABC):
 
     def read_into(self, name: str, start: int, targets: Sequence[memoryview]) -> int:
         """Fill `targets` in order from `start` on, and return the number of bytes read."""
-        data = memoryview(self.read(name, start, sum(map(len, targets))))
-        done = 0
-        for target in targets:
-            part = data[done : done + len(target)]
-            target[: len(part)] = part
-            done += len(part)
-        return done
-
-    def open(self, name: str) -> IO[bytes]:
-        """Return a seekable reader."""
-        return io.BufferedReader(_Ranges(self, name), 1 << 20)
+        size = sum(map(len, targets))
+        return scatter(memoryview(self.read(name, start, size)), targets)
 
     def watch(self, folder: str) -> Callable[[float], None]:
         """Return `wait(seconds)`, which sleeps at most that long, and less if `folder` may have changed."""
-        return lambda seconds: time.sleep(min(seconds, 0.5))
+        return lambda seconds: time.sleep(min(seconds, _POLL_SECONDS))
 
     def lock(self) -> Callable[[], None]:
         """Raise `WriterConflict` if another process provably writes here; else return the lock's release.
@@ -85,30 +81,11 @@ class Storage(ABC):
         return f"{type(self).__name__}({self.url!r})"
 
 
-class _Ranges(io.RawIOBase):
-    def __init__(self, storage: Storage, name: str) -> None:
-        self.storage, self.file, self.size, self.position = storage, name, storage.stat(name).size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        position = offset + (0, self.position, self.size)[whence]
-        if position < 0:
-            raise OSError("seek before the start of the file")
-        self.position = position
-        return position
-
-    def readall(self) -> bytes:
-        data = self.storage.read(self.file, self.position) if self.position < self.size else b""
-        self.position += len(data)
-        return data
-
-    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
-        target = memoryview(buffer).cast("B")[: max(0, self.size - self.position)]
-        count = self.storage.read_into(self.file, self.position, [target]) if len(target) else 0
-        self.position += count
-        return count
+def scatter(data: memoryview, targets: Sequence[memoryview]) -> int:
+    """Copy `data` into `targets` in order, as far as it reaches. Return the number of bytes copied."""
+    done = 0
+    for target in targets:
+        part = data[done : done + len(target)]
+        target[: len(part)] = part
+        done += len(part)
+    return done

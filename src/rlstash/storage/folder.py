@@ -36,7 +36,7 @@ class Folder(Storage):
 
     def create(self, name: str, parts: Sequence[Buffer], *, durable: bool = True) -> None:
         path = self._path(name)
-        with _translated("write", path, passing=FileExistsError):
+        with _translated("write", path, but=FileExistsError):
             self._make(os.path.dirname(path))
             atomic.create_file(path, parts, durable)
 
@@ -86,38 +86,17 @@ class Folder(Storage):
 
     def prepare(self) -> None:
         probe = os.path.join(self.url, atomic.temporary_name("rlstash-probe"))
-        with _translated("write to", self.url, passing=()):
+        with _translated("write to", self.url, but=()):
             self._make(self.url)
             atomic.write_new(probe, [], durable=False)
             with suppress(OSError):
                 os.unlink(probe)
 
     def watch(self, folder: str) -> Callable[[float], None]:
-        path = self._path(folder)
-
-        def changed_at() -> int:
-            try:
-                return os.stat(path).st_mtime_ns
-            except OSError:
-                return 0
-
-        seen = changed_at()
-        was_quiet = False
-
-        def wait(seconds: float) -> None:
-            # A second change in the same clock tick leaves the time as it was, so each change is reported twice.
-            nonlocal seen, was_quiet
-            longest = _LONGEST_WAIT_SECONDS if was_quiet else _POLL_SECONDS
-            deadline = time.monotonic() + min(seconds, longest)
-            while (now := changed_at()) == seen and (left := deadline - time.monotonic()) > 0:
-                time.sleep(min(left, _POLL_SECONDS))
-            was_quiet = now == seen
-            seen = now
-
-        return wait
+        return _Watcher(self._path(folder)).wait
 
     def lock(self) -> Callable[[], None]:
-        with _translated("lock", self.url, passing=()):
+        with _translated("lock", self.url, but=()):
             return lock.acquire(self.url)
 
     def _path(self, name: str) -> str:
@@ -128,7 +107,8 @@ class Folder(Storage):
         if folder in self._synced:
             return
         parent = os.path.dirname(folder)
-        if len(folder) > len(self.url) or not os.path.isdir(parent):
+        is_below_root = len(folder) > len(self.url)
+        if is_below_root or not os.path.isdir(parent):
             self._make(parent)
         if not os.path.isdir(folder):
             try:
@@ -141,11 +121,40 @@ class Folder(Storage):
         self._synced.add(folder)
 
 
+class _Watcher:
+    """Polls the time at which a folder last changed."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.seen = self.changed_at()
+        self.was_quiet = False  # the last wait saw no change
+
+    def changed_at(self) -> int:
+        try:
+            return os.stat(self.path).st_mtime_ns
+        except OSError:
+            return 0
+
+    def wait(self, seconds: float) -> None:
+        # A second change in the same clock tick leaves the time as it was, so each change is reported twice.
+        longest = _LONGEST_WAIT_SECONDS if self.was_quiet else _POLL_SECONDS
+        deadline = time.monotonic() + min(seconds, longest)
+        while True:
+            changed_at = self.changed_at()
+            left = deadline - time.monotonic()
+            if changed_at != self.seen or left <= 0:
+                break
+            time.sleep(min(left, _POLL_SECONDS))
+        self.was_quiet = changed_at == self.seen
+        self.seen = changed_at
+
+
 @contextmanager
-def _translated(action: str, path: str, passing: type[OSError] | tuple[()] = FileNotFoundError) -> Iterator[None]:
+def _translated(action: str, path: str, but: type[OSError] | tuple[()] = FileNotFoundError) -> Iterator[None]:
+    """Turn every `OSError` into a `StorageError`, `but` for the kind that the caller expects."""
     try:
         yield
-    except passing:
+    except but:
         raise
     except OSError as error:
         remedy = _REMEDIES.get(error.errno or 0, "Check the location and its file system, then try again.")

@@ -16,10 +16,12 @@ from rlstash.errors import WriterConflict
 
 NAME = "rlstash-lock"
 _PATIENCE_SECONDS = 2  # a killed process frees its memory before its locks
+_POLL_SECONDS = 0.05
 
-# Closing any descriptor of a file drops the process's locks on it, so all are closed with the last holder's.
-_descriptors: dict[tuple[int, ...], list[int]] = {}
-_holders: dict[tuple[int, ...], int] = {}
+# By process, device and inode. Closing any descriptor of a file drops the process's locks on it, so all are closed
+# with the last holder's.
+_descriptors: dict[tuple[int, int, int], list[int]] = {}
+_holders: dict[tuple[int, int, int], int] = {}
 
 
 def acquire(folder: str) -> Callable[[], None]:
@@ -39,25 +41,30 @@ def acquire(folder: str) -> Callable[[], None]:
                 os.close(each)
 
     deadline = time.monotonic() + _PATIENCE_SECONDS
-    while _taken(descriptor):
+    while _is_held_by_another(descriptor):
         if time.monotonic() > deadline:
             release()
             raise WriterConflict(
                 f"Another process on this host is writing the run {folder!r}. Stop it, or choose another location. "
                 "To read a live run, use rlstash.open or rlstash.follow."
             )
-        time.sleep(0.05)
+        time.sleep(_POLL_SECONDS)
     return release
 
 
-def _taken(descriptor: int) -> bool:
+def _is_held_by_another(descriptor: int) -> bool:
+    """Take the lock, unless another process on this host has it."""
     import fcntl
 
-    host = os.uname().nodename.encode()
-    with suppress(OSError), open("/proc/sys/kernel/random/boot_id", "rb") as boot:
-        host += boot.read()
     try:
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, zlib.crc32(host) >> 2)
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, _byte_of_this_host())
     except OSError as error:
         return error.errno in (errno.EACCES, errno.EAGAIN)  # a file system without locks proves nothing
     return False
+
+
+def _byte_of_this_host() -> int:
+    host = os.uname().nodename.encode()
+    with suppress(OSError), open("/proc/sys/kernel/random/boot_id", "rb") as boot:
+        host += boot.read()
+    return zlib.crc32(host) >> 2  # it fits a signed 32-bit offset
