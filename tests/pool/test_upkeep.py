@@ -20,13 +20,13 @@ def test_verify_names_each_damaged_or_missing_file(pool, folder, flip, monkeypat
     assert len(files) == 15
     assert upkeep.verify(pool) == []
     for path in files:
-        name, sound = path.relative_to(folder).as_posix(), path.read_bytes()
+        name, undamaged = path.relative_to(folder).as_posix(), path.read_bytes()
         flip(path)
         assert [finding.file for finding in upkeep.verify(Pool(folder))] == [name]
         if name.startswith("packs/") or name.endswith("-1-2"):
             path.unlink()
             assert [finding.file for finding in upkeep.verify(Pool(folder))] == [name]
-        path.write_bytes(sound)
+        path.write_bytes(undamaged)
 
 
 @pytest.mark.parametrize("moment", [".pack", ".policy", "members/00000000"])
@@ -60,12 +60,12 @@ def test_only_orphans_are_cleared(pool, folder, flip, monkeypatch):
         (folder / name).touch()
         os.utime(folder / name, None if name == young else (0, 0))
     merged = next(folder.glob("results/*-0-2"))
-    writer, sound = merged.name[:16], merged.read_bytes()
+    writer, undamaged = merged.name[:16], merged.read_bytes()
 
     flip(merged)
     with pytest.raises(rlstash.CorruptCheckpoint):
         upkeep.clear_orphans(pool)
-    merged.write_bytes(sound)
+    merged.write_bytes(undamaged)
     cleared = [name for name, _ in upkeep.clear_orphans(pool)]
     assert cleared == sorted([*old, f"results/{writer}-0-1", f"results/{writer}-1-2"])
     assert Pool(folder).payoffs().games.sum() == 2
