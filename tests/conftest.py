@@ -42,11 +42,9 @@ def own_registrations():
     """A class that one test registered would stand in for another test's class of the same name."""
     yield
     if registry := sys.modules.get("rlstash.tree.registry"):
-        for cls in [cls for cls in registry._registered if not cls.__module__.startswith("rlstash.")]:
-            del registry._registered[cls]
-            registry._cache.clear()
-            registry.handlers.clear()
-            registry.data_tag.cache_clear()
+        for cls in registry.registered_directly():
+            if not cls.__module__.startswith("rlstash."):
+                registry.unregister(cls)
 
 
 @pytest.fixture(scope="session")

@@ -13,7 +13,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 import rlstash
 from rlstash.gym import Resumable
-from rlstash.gym.frozen import freeze, thaw
+from rlstash.gym.serialized import deserialize, serialize
 
 gym.register_envs(ale_py)
 
@@ -140,7 +140,7 @@ def test_mujoco_with_domain_randomisation_views_and_contacts(tmp_path):
     for _ in range(25):
         player.step()
         other = Player(make())
-        thaw(other, freeze(player))
+        deserialize(serialize(player), other)
         touching += player.env.data.ncon > 0
         np.testing.assert_equal(other.step(), player.step())
     assert touching > 5
@@ -260,7 +260,7 @@ def test_the_held_sticky_action_comes_back():
     for _ in range(80):
         player.step()
     for _ in range(16):
-        thaw(other, pickle.loads(pickle.dumps(freeze(player))))
+        deserialize(pickle.loads(pickle.dumps(serialize(player))), other)
         np.testing.assert_equal([other.step() for _ in range(3)], [player.step() for _ in range(3)])
         other.env.step(2)
 
@@ -270,7 +270,7 @@ def test_resumable_changes_nothing(name):
     bare, wrapped = Player(short(name)), Player(Resumable(short(name)))
     for _ in range(70):
         np.testing.assert_equal(wrapped.step(), bare.step())
-        freeze(wrapped)
+        serialize(wrapped)
 
 
 class Body:

@@ -10,10 +10,10 @@ import gymnasium
 
 from rlstash import tree
 from rlstash.errors import Error, UnsupportedState
-from rlstash.gym.frozen import freeze, thaw
-from rlstash.gym.tape import Tape
+from rlstash.gym.episode_log import EpisodeLog
+from rlstash.gym.serialized import deserialize, serialize
 from rlstash.tree import registry
-from rlstash.tree.adapters.gymnasium import TAPE, comes_from
+from rlstash.tree.adapters.gymnasium import EPISODE_LOG, comes_from
 
 
 class Resumable(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):  # type: ignore[misc]
@@ -51,10 +51,11 @@ class Resumable(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):  # ty
         self._attach()  # a copy of an EzPickle environment is a new one
 
     def _attach(self) -> None:
-        base, method = self.unwrapped, self._saved_kwargs["method"]
-        if TAPE not in vars(base) or method not in ("auto", vars(base)[TAPE].method):
+        method = self._saved_kwargs["method"]
+        log = vars(self.unwrapped).get(EPISODE_LOG)
+        if log is None or method not in ("auto", log.method):
             running = any(vars(layer).get("_has_reset") for layer in _chain(self))
-            Tape(base, method, running)
+            EpisodeLog(self.unwrapped, method, running)  # the environment holds it
 
     # For worker processes. Look these up with `get_wrapper_attr` on the outermost environment, as `AsyncVectorEnv.call`
     # does: they then cover that whole chain, wrappers outside this one included.
@@ -62,7 +63,7 @@ class Resumable(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):  # ty
 
     @property
     def _rlstash_get_state(self) -> Callable[[], Any]:
-        """`()` gives a plain value: the frozen outermost environment, and the process's global generators."""
+        """`()` gives a plain value: the serialized outermost environment, and the process's global generators."""
         return functools.partial(_answer, self._get_worker, _outermost(self))
 
     @property
@@ -76,18 +77,20 @@ class Resumable(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):  # ty
         return functools.partial(_fake_step, _outermost(self))
 
     def _rlstash_autoreset(self) -> bool | Error:
-        """Whether an AsyncVectorEnv's worker will reset at its next step. It keeps that in a local variable."""
+        """Say whether an AsyncVectorEnv's worker will reset at its next step. It keeps that in a local variable."""
         found = next((names["autoreset"] for names in _callers() if "autoreset" in names), None)
-        why = "a custom worker hides whether it is about to reset. Use same-step autoreset"
-        return UnsupportedState(why) if found is None else bool(found)
+        if found is None:
+            return UnsupportedState("a custom worker hides whether it is about to reset. Use same-step autoreset")
+        return bool(found)
 
     def _get_worker(self, env: Any) -> dict[str, Any]:
         # Generators that nothing has drawn on may hold entropy, which would make equal runs look different.
         now = tree.plain(tree.global_rng())
-        return freeze(env) | {"rng": {key: now[key] for key in now if now[key] != self._rlstash_rng.get(key)}}
+        used = {key: state for key, state in now.items() if state != self._rlstash_rng.get(key)}
+        return serialize(env) | {"rng": used}
 
     def _set_worker(self, env: Any, value: dict[str, Any]) -> None:
-        thaw(env, value)
+        deserialize(value, env)
         rng = tree.global_rng()
         registry.adapter_for(type(rng)).set(rng, copy.deepcopy(self._rlstash_rng | value.get("rng", {})))
 
@@ -129,4 +132,5 @@ def _fake_step(env: Any, observation: Any, done: bool) -> None:
         vars(env).update(own)
         return answer
 
-    env.step, env.reset = lambda _: once(observation, 0.0, done, False, {}), lambda: once(observation, {})
+    env.step = lambda _: once(observation, 0.0, done, False, {})
+    env.reset = lambda: once(observation, {})

@@ -1,21 +1,19 @@
 """Swapping members into a live model."""
 
-import operator
-import sys
 from collections.abc import Mapping
 from functools import partial
 from types import FunctionType, MethodType, NoneType
 from typing import Any
 
-import xxhash
-
-from rlstash import sources, tree, weights
+from rlstash import containers, sources, tree, weights
 from rlstash.checkpoint import checkpoint_of
 from rlstash.errors import StateMismatch, about
 from rlstash.pool import arguments
 from rlstash.pool.core import PoolCore
 from rlstash.pool.member import Member, entry_of, member_named, member_reader
 from rlstash.readers import MemoryReader, Reader, TreeReader
+from rlstash.tree.placement import Swapper
+from rlstash.tree.registry import adapter_for
 
 
 def check_has_state(policy: Any) -> None:
@@ -34,50 +32,57 @@ class Slot:
         if sources.is_source(target):
             raise TypeError(f"A slot's target is a live model to load members into, not {target!r}.")
         check_has_state(target)
-        torch = sys.modules.get("torch")
         self.member: Member | None = None
         self._core = core
         self._target = target
-        self._is_module = torch is not None and isinstance(target, torch.nn.Module)
+        self._adapter = adapter_for(type(target))
         self._is_table = is_table(target)
-        self._tensors: _Tensors | None = None
+        self._swapper: Swapper | None = None  # for a model, once it has had a member
 
     def load(self, member: Member | str) -> Any:
         """Put a member into the target, and return the target; or its successor, where it is immutable, as in JAX."""
         if not isinstance(member, Member):
             member = member_named(self._core, arguments.name(member))
-        if self._tensors is not None and not self._tensors.in_place():
-            self.member = self._tensors = None
-        if member != self.member:
-            (self._load_module if self._is_module else self._load_other)(member)
-            self.member = member
+        if self._swapper is not None and not self._swapper.is_current():
+            self._swapper = None
+            self.member = None
+        if member == self.member:
+            return self._target
+        if self._adapter.is_model:
+            self._load_model(member)
+        elif self._is_table:
+            self._load_table(member_reader(member))
+        else:
+            self._load_other(member_reader(member))
+        self.member = member
         return self._target
 
-    def _load_module(self, member: Member) -> None:
-        """`load_weights` settles names and types once. What it leaves in the module is cached, for a plain copy."""
-        cache, tensors = self._core.cache, self._tensors
-        if tensors is not None and (cached := cache.get((entry_of(member).key, tensors.layout))):
-            tensors.copy(tensors.views, cached)
+    def _load_model(self, member: Member) -> None:
+        """`load_weights` settles names and types once. What it leaves in the model is cached, for a plain copy."""
+        cache = self._core.cache
+        key = entry_of(member).key
+        swapper = self._swapper
+        if swapper is not None and (copies := cache.get((key, swapper.layout))):
+            swapper.put(copies)
             return
-        weights.load_weights(
-            self._target, checkpoint_of(member_reader(member, keep=tensors is not None and not tensors.views))
-        )
-        if tensors is None or not tensors.in_place():
-            tensors = self._tensors = _Tensors(self._target)
-        if tensors.views and tensors.size <= cache.limit:
-            copies = [view.to("cpu", copy=True) for view in tensors.views]
-            cache.put((entry_of(member).key, tensors.layout), copies, tensors.size)
+        never_swaps = swapper is not None and not swapper.can_swap  # then the member is cached as it is stored
+        source = checkpoint_of(member_reader(member, keep=never_swaps))
+        self._target = weights.load_weights(self._target, source).target
+        if swapper is None or not swapper.is_current():
+            swapper = self._swapper = Swapper(self._adapter.weight_views(self._target))
+        if swapper.can_swap and swapper.size <= cache.limit:
+            cache.put((key, swapper.layout), swapper.copies(), swapper.size)
 
-    def _load_other(self, member: Member) -> None:
-        source, target = member_reader(member), self._target
-        if self._is_table:
-            if not isinstance(entries := source.load(), dict):
-                raise StateMismatch(
-                    f"{source.where} holds a {type(entries).__name__}, but the slot's target is a dict."
-                )
-            target.clear()
-            target.update(entries)
-        elif hasattr(target, "set_weights") or (isinstance(target, Mapping | list | tuple) and _only_arrays(source)):
+    def _load_table(self, source: TreeReader) -> None:
+        entries = source.load()
+        if not isinstance(entries, dict):
+            raise StateMismatch(f"{source.where} holds a {type(entries).__name__}, but the slot's target is a dict.")
+        self._target.clear()
+        self._target.update(entries)
+
+    def _load_other(self, source: TreeReader) -> None:
+        target = self._target
+        if hasattr(target, "set_weights") or (isinstance(target, Mapping | list | tuple) and _only_arrays(source)):
             self._target = weights.load_weights(target, checkpoint_of(source)).target
         else:
             self.member = None  # a restore that fails can leave the target partly filled
@@ -91,7 +96,9 @@ def _restore(source: TreeReader, target: Any) -> Any:
         mismatch = error
     if _only_arrays(source) or _only_arrays(MemoryReader(target, "the slot's target")):  # one side is named weights
         return weights.load_weights(target, checkpoint_of(source)).target
-    if isinstance(data := source.load(), dict) and source.encoded()[0]["root"][0] == "dict":  # as a source gives it
+    structure, _ = source.encoded()
+    if tree.is_plain_dict(structure):  # as a source gives it
+        data = source.load()
         with about(source.where):
             return tree.restore_plain(data, target)
     raise mismatch
@@ -111,56 +118,13 @@ def _only_arrays(source: Reader) -> bool:
 
 
 def is_table(value: Any) -> bool:
-    return isinstance(value, dict) and not (_has_arrays(value) and all(isinstance(key, str) for key in value))
+    """Say whether it is a dict whose keys come and go, as a Q-table's do, and not weights by name."""
+    if not isinstance(value, dict):
+        return False
+    return not (all(isinstance(key, str) for key in value) and _has_arrays(value))
 
 
 def _has_arrays(value: Any) -> bool:
     if isinstance(value, Mapping | list | tuple):
-        return any(map(_has_arrays, value.values() if isinstance(value, Mapping) else value))
+        return any(_has_arrays(child) for _, child in containers.children(value) or ())
     return bool(getattr(value, "shape", ())) or hasattr(value, "state_dict")
-
-
-class _Tensors:
-    """Views of a torch module's tensors, and the means to tell that they still are."""
-
-    def __init__(self, module: Any) -> None:
-        torch, state = sys.modules["torch"], module.state_dict(keep_vars=True)
-        self.copy = torch._foreach_copy_
-        self._tables = [
-            table for each in module.modules() for table in (each._modules, each._parameters, each._buffers)
-        ]
-        self._held = self._found()
-        own = set(map(id, self._held))
-        ordinary = all(
-            id(tensor) in own
-            and type(tensor) in (torch.Tensor, torch.nn.Parameter)
-            and tensor.layout == torch.strided
-            and not tensor.is_quantized
-            for tensor in state.values()
-        ) and not any(_loads_itself(each, torch.nn.Module) for each in module.modules())
-        state = state if ordinary else {}  # without views, every load takes the long way
-        self._tensors = list(state.values())
-        self.views = [tensor.detach() for tensor in self._tensors]  # which also keep their addresses from being reused
-        self._address = torch.Tensor.data_ptr
-        self._addresses = list(map(self._address, self._tensors))
-        self.size = sum(view.nbytes + 300 for view in self.views)  # with torch's own objects
-        layout = [(name, tensor.shape, tensor.dtype) for name, tensor in state.items()]
-        self.layout = xxhash.xxh3_128_digest(ascii(layout).encode())
-
-    def _found(self) -> list[Any]:
-        return [value for table in self._tables for value in table.values()]
-
-    def in_place(self) -> bool:
-        found = self._found()
-        return (
-            len(found) == len(self._held)
-            and all(map(operator.is_, found, self._held))
-            and list(map(self._address, self._tensors)) == self._addresses
-        )
-
-
-def _loads_itself(module: Any, base: Any) -> bool:
-    """Tell whether loading may do more than copy. Torch's own layers only convert old state dicts."""
-    methods = (type(module).load_state_dict, type(module)._load_from_state_dict)
-    hooks = module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
-    return bool(hooks) or not all(method.__module__.startswith("torch.") for method in methods)

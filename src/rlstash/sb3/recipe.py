@@ -135,7 +135,7 @@ def _policies_module(name: str) -> object:
 
 
 def _registered_class(name: str) -> type | None:
-    allowed = [cls for cls in reversed(registry._registered) if issubclass(cls, torch.nn.Module)]
+    allowed = [cls for cls in registry.registered_directly() if issubclass(cls, torch.nn.Module)]
     exact = [cls for cls in allowed if _name(cls) == name]
     moved = [cls for cls in allowed if cls.__name__ == _short(name)]  # as a script's class may have
     found = exact or moved

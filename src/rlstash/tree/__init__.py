@@ -5,7 +5,7 @@ from rlstash.tree._restore import load, plain, restore, restore_plain
 from rlstash.tree.generators import global_rng
 from rlstash.tree.memory import fill_from
 from rlstash.tree.nodes import Blob, Fill, Snapshot, distrust
-from rlstash.tree.paths import Entry, arrays, leaves, outline, select
+from rlstash.tree.paths import Entry, arrays, is_plain_dict, leaves, outline, select
 from rlstash.tree.registry import register
 from rlstash.tree.rings import ring
 
@@ -20,6 +20,7 @@ __all__ = [
     "distrust",
     "fill_from",
     "global_rng",
+    "is_plain_dict",
     "leaves",
     "load",
     "outline",

@@ -1,109 +1,146 @@
-"""From live objects to a structure and blobs. This runs while training waits, so the common cases are inlined."""
+"""From live objects to a structure and blobs. This is the one file that writes nodes; nodes.py names their fields.
+
+It runs while training waits, so nodes are bare lists, and the common cases are inlined.
+"""
 
 import dataclasses
-from collections.abc import Callable
+import enum
+from collections.abc import Callable, Iterable
 from functools import partial
 from types import NoneType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rlstash.errors import InexactWarning, UnsupportedState, warn
+from rlstash.text import encodable
 from rlstash.tree import memory, rings
-from rlstash.tree.adapter import HINT, Adapter, Code, Value
+from rlstash.tree.adapter import HINT, Adapter, Extra
+from rlstash.tree.array_adapter import NUMPY, Arrays, overlaps
+from rlstash.tree.dtypes import DType, DTypeCode, encode_dtype
+from rlstash.tree.general import Code, Value
 from rlstash.tree.generators import GlobalRandom, global_rng, pack_globals, read_globals
-from rlstash.tree.memory import NUMPY, Arrays, Window
+from rlstash.tree.memory import Window
 from rlstash.tree.nodes import (
     FACTORIES,
     MAPS,
     MAX_DEPTH,
+    NAMESPACES,
     QUEUES,
     SCALARS,
     SEQUENCES,
-    SPACES,
     VERSION,
     Blob,
+    Encoded,
+    Flags,
     Snapshot,
     class_name,
-    encode_dtype,
+    has_tag,
     join,
     show,
 )
 from rlstash.tree.registry import adapter_for, data_tag, handlers, is_registered
-from rlstash.tree.values import VALUES, value_kind
+from rlstash.tree.spans import Span, dense_axes
+from rlstash.tree.values import MUTABLE_VALUES, VALUES, value_kind
 
 INLINE_BYTES = 16 << 10
-_LOW, _HIGH = -(1 << 63), 1 << 64
+_LOW = -(1 << 63)  # MessagePack's integers
+_HIGH = 1 << 64
+_LONGEST_DECIMAL = 1024  # bits
 _AS_IS = frozenset({NoneType, bool, float})
 _TEXT = frozenset({str})
-_dtype_codes: dict[np.dtype[Any], str] = {}
+_dtype_codes: dict[DType, str] = {}
+
+Handler = Callable[["_Capture", Any, str], Encoded]
 
 
-def capture(state: Any, *, playing: bool = False) -> Snapshot:
-    """The structure of `state`, and its arrays, uncopied. `playing` leaves out gradients and modules' modes."""
+def capture(state: object, *, playing: bool = False) -> Snapshot:
+    """Return the structure of `state`, and its arrays, uncopied. `playing` leaves out gradients and modules' modes."""
     walk = _Capture(playing)
     try:
         root = walk.node(state, "")
     except RecursionError:
         raise UnsupportedState("the state is too deep for this call stack: flatten it into lists") from None
-    if walk.has_views:
+    if walk.may_have_views:
         walk.note_views()
     walk.note_rings()
     shared = []
     for index, node in walk.shared.values():
-        shared.append(node[:])
-        node[:] = "shared", index
+        shared.append(node.copy())
+        node[:] = "shared", index  # the place where it was first met becomes a link too
     return Snapshot({"version": VERSION, "root": root, "shared": shared}, walk.blobs)
 
 
 def capture_global_rng() -> Snapshot:
     """Like `capture(global_rng())`, but in the usual case it only copies, and a function gives the structure later."""
-    python, numpy, torch = read_globals()
-    if numpy["bit_generator"] != "MT19937":
+    states = read_globals()
+    if not states.has_default_numpy():
         structure, blobs = capture(global_rng())
         return Snapshot(structure, [Blob(f"(global rng)/{blob.path}", blob.data) for blob in blobs])
 
-    def later() -> dict[str, Any]:
-        info = {"kind": GlobalRandom.kind, "class": class_name(type(global_rng()))}
-        root = ["object", info, _of_scalars(pack_globals(python, numpy, torch)), None]
+    def later() -> dict[str, object]:
+        header = {"kind": GlobalRandom.kind, "class": class_name(type(global_rng()))}
+        root = ["object", header, _of_scalars(pack_globals(states)), None]
         return {"version": VERSION, "root": root, "shared": []}
 
     return Snapshot(later, [])
 
 
-def _of_scalars(state: Any) -> Any:
+def _of_scalars(state: object) -> Encoded:
     if type(state) is dict:
         return ["dict", None, [*map(_of_scalars, state.values())], [*state]]
-    return ["list", None, state] if type(state) is list else state
+    if type(state) is list:
+        return ["list", None, state]
+    return state
+
+
+class _Met(NamedTuple):
+    """An array that has been captured."""
+
+    array: Any
+    blob: int
+    flags: Flags  # of its node
 
 
 class _Capture:
+    """One walk. Most methods take a value and its path, and return its node.
+
+    A node is remembered in `met` before its children are walked, so that a cycle becomes a link.
+    """
+
     def __init__(self, playing: bool) -> None:
         self.playing = playing
         self.blobs: list[Blob] = []
-        self.met: dict[int, tuple[list[Any], Any]] = {}  # holds each object, so that its id is not used again
-        self.shared: dict[int, tuple[int, list[Any]]] = {}
+        # By each object's id: its node, and the object itself, so that the id is not used again.
+        self.met: dict[int, tuple[list[Any], Any]] = {}
+        self.shared: dict[int, tuple[int, list[Any]]] = {}  # by the id of each object met twice: its number and node
         self.rings: list[tuple[Any, int]] = []
-        self.has_views = False
+        self.may_have_views = False
         self.depth = 0
-        self.holder: tuple[Any, str] | None = None  # the nearest live object above, and its path
+        self.above: list[tuple[Adapter, object, str]] = []  # the live objects around this place, with their paths
 
-    def node(self, value: Any, path: str) -> Any:
+    def node(self, value: object, path: str) -> Encoded:
         if id(value) in self.met:
             return self.link(value)
-        return (handlers.get(type(value)) or _handler(type(value)))(self, value, path)
+        handler = handlers.get(type(value)) or _handler(type(value))
+        return handler(self, value, path)
 
-    def link(self, value: Any) -> Any:
-        return ["shared", self.shared.setdefault(id(value), (len(self.shared), self.met[id(value)][0]))[0]]
+    def link(self, value: object) -> Encoded:
+        node, _ = self.met[id(value)]
+        index, _ = self.shared.setdefault(id(value), (len(self.shared), node))
+        return ["shared", index]
 
-    def children(self, keys: Any, values: Any, path: str) -> list[Any]:
+    def add_children(self, nodes: list[Encoded], labels: Iterable[object], values: Iterable[Any], path: str) -> None:
+        """The hot loop. It handles scalars and ordinary NumPy arrays itself, and looks nothing up twice."""
         self.depth += 1
         if self.depth > MAX_DEPTH:
             raise UnsupportedState(f"cannot save {path[:80]!r}...: it nests too deep. Keep long chains in a list")
-        nodes: list[Any] = []
-        met, blobs, ndarray, new = self.met, self.blobs, np.ndarray, tuple.__new__
-        prefix = path and path + "/"
-        for key, value in zip(keys, values, strict=False):
+        met = self.met
+        blobs = self.blobs
+        ndarray = np.ndarray
+        new_tuple = tuple.__new__
+        prefix = f"{path}/" if path else ""
+        for label, value in zip(labels, values, strict=False):
             cls = type(value)
             if cls in _AS_IS or (cls is int and _LOW <= value < _HIGH) or (cls is str and value.isascii()):
                 nodes.append(value)
@@ -111,130 +148,146 @@ class _Capture:
                 nodes.append(self.link(value))
             elif cls is ndarray and value.flags.c_contiguous and (code := _dtype_codes.get(value.dtype)):
                 node = ["array", len(blobs), code, [*value.shape], {}]
-                name = f"{prefix}{key}"
-                blobs.append(new(Blob, (name if name.isascii() else _text(name), value, None)))
+                name = f"{prefix}{label}"
+                blobs.append(new_tuple(Blob, (name if name.isascii() else encodable(name), value, None)))
                 met[id(value)] = node, value
                 nodes.append(node)
                 if value.base is not None:
-                    self.has_views = True
+                    self.may_have_views = True
             else:
-                nodes.append((handlers.get(cls) or _handler(cls))(self, value, f"{prefix}{key}"))
+                handler = handlers.get(cls) or _handler(cls)
+                nodes.append(handler(self, value, f"{prefix}{label}"))
         self.depth -= 1
-        return nodes
 
-    def refuse(self, path: str, why: str) -> UnsupportedState:
-        if self.holder and path != self.holder[1]:
-            obj, above = self.holder
-            name = path[len(above) :].lstrip("/").removeprefix("~/").partition("/")[0]
-            obj, name = _owner(obj, name)
-            why += f". If it holds no state, leave it out: rlstash.register({type(obj).__name__}, skip=[{name!r}])"
-        around = [adapter_for(type(obj)) for node, obj in self.met.values() if node[0] == "object" and node[2] is None]
-        why += next((each.advice for each in around if hasattr(each, "advice") and "Resumable" not in why), "")
-        return UnsupportedState(f"cannot save {show(path)}: {why}")
-
-    def scalar(self, value: Any, path: str) -> Any:
+    def scalar(self, value: object, path: str) -> Encoded:
         if type(value) is bytes and len(value) > INLINE_BYTES:
-            self.blobs.append(Blob(_text(path), np.frombuffer(value, np.uint8)))
-            return ["bytes", len(self.blobs) - 1, len(value)]
-        if (type(value) is int and not _LOW <= value < _HIGH) or (type(value) is str and _text(value) != value):
-            return self.value(type(value).__name__, value, path)
+            node = ["bytes", len(self.blobs), len(value)]
+            self.blobs.append(Blob(encodable(path), np.frombuffer(value, np.uint8)))
+            return node
+        if type(value) is int and not _LOW <= value < _HIGH:
+            return self.value("int", value, path)
+        if type(value) is str and encodable(value) != value:
+            return self.value("str", value, path)
         return value
 
-    def value(self, kind: str, value: Any, path: str) -> Any:
-        node = ["value", kind, self.node(VALUES[kind][0](value), path)]
-        if kind in ("bytearray", "array"):
+    def value(self, kind: str, value: object, path: str) -> Encoded:
+        node = ["value", kind, self.node(VALUES[kind].simplify(value), path)]
+        if kind in MUTABLE_VALUES:
             self.met[id(value)] = node, value
         return node
 
-    def numpy_scalar(self, value: Any, path: str) -> Any:
+    def numpy_scalar(self, value: np.generic, path: str) -> Encoded:
         return ["scalar", _dtype_codes.get(value.dtype) or self.dtype(value.dtype, path), value.tobytes()]
 
-    def enum(self, value: Any, path: str) -> Any:
-        simple = value.value if type(value.value) in SCALARS else None
-        return ["enum", class_name(type(value)), value.name, self.scalar(simple, path)]
+    def enum_member(self, member: enum.Enum, path: str) -> Encoded:
+        value = member.value if type(member.value) in SCALARS else None
+        return ["enum", class_name(type(member)), member.name, self.scalar(value, path)]
 
-    def code(self, value: Any, path: str) -> Any:
+    def code(self, value: object, path: str) -> Encoded:
         return ["code", type(value).__name__]
 
-    def reference(self, value: Any, path: str) -> Any:
-        return ["reference", _text(value.__rlstash_reference__())]
+    def reference(self, value: Any, path: str) -> Encoded:
+        return ["reference", encodable(value.__rlstash_reference__())]
 
-    def sequence(self, value: Any, path: str) -> Any:
-        tag, limit = type(value).__name__, getattr(value, "maxlen", None)
+    def sequence(self, value: Any, path: str) -> Encoded:
+        tag = type(value).__name__
         if tag in QUEUES:
             with value.mutex:
-                limit, items = value.maxsize, list(value.queue)
+                limit = value.maxsize
+                items = list(value.queue)
         else:
+            limit = getattr(value, "maxlen", None)
             items = list(value)
-        node = [tag, limit, items]
-        flat = _flat(items)
-        if not (flat and tag == "tuple"):
-            self.met[id(value)] = node, value
-        if not flat:
-            node[2] = nodes = self.children(range(len(items)), items, path)
-            if type(nodes[-1]) is list and nodes[-1][0] == "object" and tag != "tuple":
-                _warn_if_lost(items[-1], tag, path)
+        if _need_no_nodes(items):
+            node = [tag, limit, items]
+            if tag != "tuple":
+                self.met[id(value)] = node, value
+            return node
+        nodes: list[Encoded] = []
+        node = [tag, limit, nodes]
+        self.met[id(value)] = node, value
+        self.add_children(nodes, range(len(items)), items, path)
+        if tag != "tuple" and has_tag(nodes[-1], "object"):
+            _warn_if_lost(items[-1], tag, path)
         return node
 
-    def mapping(self, value: Any, path: str) -> Any:
+    def mapping(self, value: Any, path: str) -> Encoded:
         tag = type(value).__name__
-        node: list[Any] = [tag, None, None, None]
+        entries = vars(value) if tag in NAMESPACES else value
+        if HINT in entries:
+            entries = {key: item for key, item in entries.items() if key != HINT}
+        keys = [*entries]
+        factory = _factory_name(value.default_factory) if tag == "defaultdict" else None
+        value_nodes: list[Encoded] = []
+        key_nodes: list[Encoded] = keys if _need_no_nodes(keys) else []
+        node = [tag, factory, value_nodes, key_nodes]
         self.met[id(value)] = node, value
-        if tag in SPACES:
-            value = vars(value)
-        elif tag == "defaultdict" and (factory := value.default_factory):
-            node[1] = factory.__name__ if factory in FACTORIES.values() else "code"
-        if HINT in value:
-            value = {key: item for key, item in value.items() if key != HINT}
-        node[3] = keys = [*value]
-        if _flat(keys):
-            node[2] = self.children(keys, [*value.values()], path)
+        if key_nodes is keys:
+            self.add_children(value_nodes, keys, [*entries.values()], path)
         else:
-            node[2] = self.children(map(_label, keys), [*value.values()], path)
-            node[3] = self.children(map("<key {}>".format, range(len(keys))), keys, path)
+            self.add_children(value_nodes, map(_label, keys), [*entries.values()], path)
+            self.add_children(key_nodes, map("<key {}>".format, range(len(keys))), keys, path)
         return node
 
-    def namedtuple(self, value: Any, path: str) -> Any:
-        node = ["namedtuple", class_name(type(value)), None, list(value._fields)]
+    def namedtuple(self, value: Any, path: str) -> Encoded:
+        nodes: list[Encoded] = []
+        node = ["namedtuple", class_name(type(value)), nodes, list(value._fields)]
         self.met[id(value)] = node, value
-        node[2] = self.children(value._fields, tuple.__iter__(value), path)
+        self.add_children(nodes, value._fields, tuple.__iter__(value), path)
         return node
 
-    def object(self, adapter: Adapter, obj: Any, path: str) -> Any:
-        info = {"kind": adapter.kind, "class": class_name(type(obj))}
-        node = ["object", info, None, None]
+    def live_object(self, adapter: Adapter, obj: object, path: str) -> Encoded:
+        header = {"kind": adapter.kind, "class": class_name(type(obj))}
+        node: list[Any] = ["object", header]  # its state and its extra follow
         if not isinstance(adapter, Value):
             self.met[id(obj)] = node, obj
+        state, extra, info = self.ask(adapter, obj, path)
+        if info is not None:
+            header["info"] = info
+        if extra and self.playing:
+            extra = adapter.extra_for_playing(extra)
+        self.above.append((adapter, obj, path))
+        self.depth += 1
+        if type(state) is dict and id(state) not in self.met:
+            node.append(self.mapping(state, path))  # saves a frame
+        else:
+            node.append(self.node(state, path))
+        node.append(self.mapping(extra, join(path, "~")) if extra else None)
+        self.depth -= 1
+        self.above.pop()
+        return node
+
+    def ask(self, adapter: Adapter, obj: object, path: str) -> tuple[Any, Extra | None, Any]:
+        """Return an object's state, extra and info."""
         try:
-            state, extra, more = adapter.get(obj), adapter.extra(obj), adapter.info(obj)
+            state = adapter.get(obj)
+            extra = adapter.extra(obj)
+            info = adapter.info(obj)
             self.rings += adapter.rings(obj)
         except UnsupportedState as error:
-            raise self.refuse(path, str(error)) from error
+            raise self.refuse(path, str(error), adapter) from error
         except RecursionError:
             raise
         except Exception as error:
-            raise self.refuse(path, f"reading this {type(obj).__name__} raised {error!r}") from error
+            raise self.refuse(path, f"reading this {type(obj).__name__} raised {error!r}", adapter) from error
         if state is obj:
-            raise self.refuse(path, f"this {type(obj).__name__} gave itself as its state. Return plain data")
-        if more is not None:
-            info["info"] = more
-        above, self.holder = self.holder, None if adapter.kind == "registered" else (obj, path)
-        self.depth += 1
-        node[2] = (
-            self.mapping(state, path) if type(state) is dict and id(state) not in self.met else self.node(state, path)
-        )
-        if extra and self.playing and adapter.kind == "torch.Module":
-            extra = {name: value for name, value in extra.items() if name.rpartition(".")[2] != "training"}
-        if extra:
-            node[3] = self.mapping(extra, join(path, "~"))
-        self.depth -= 1
-        self.holder = above
-        return node
+            raise self.refuse(path, f"this {type(obj).__name__} gave itself as its state. Return plain data", adapter)
+        return state, extra, info
 
-    def dtype(self, dtype: np.dtype[Any], path: str) -> Any:
+    def refuse(self, path: str, why: str, failed: Adapter | None = None) -> UnsupportedState:
+        """Return the error for a value that cannot be saved, with the remedies that the objects around it offer."""
+        if self.above:
+            why += _how_to_skip(*self.above[-1], path)
+        around = [adapter for adapter, _, _ in self.above]
+        if failed is not None:
+            around.append(failed)
+        advice = filter(None, [adapter.advice(why) for adapter in around])
+        return UnsupportedState(f"cannot save {show(path)}: {why}{next(advice, '')}")
+
+    def dtype(self, dtype: DType, path: str) -> DTypeCode:
+        if dtype.hasobject:
+            raise self.refuse(path, f"the dtype {dtype} points to Python objects. Use dtype=object, or plain fields")
         try:
-            if dtype.hasobject:
-                raise UnsupportedState(f"the dtype {dtype} points to Python objects. Use dtype=object, or plain fields")
             code = encode_dtype(dtype)
         except UnsupportedState as error:
             raise self.refuse(path, str(error)) from None
@@ -242,121 +295,173 @@ class _Capture:
             _dtype_codes[dtype] = code
         return code
 
-    def array(self, arrays: Arrays, array: Any, path: str) -> Any:
-        if arrays.kind == "numpy" and array.dtype.kind == "O":
-            node: list[Any] = ["objects", list(array.shape), None]
-            self.met[id(array)] = node, array
-            node[2] = self.children(range(array.size), array.flat, path)
-            return node
+    def array(self, arrays: Arrays, array: Any, path: str) -> Encoded:
+        if arrays.holds_objects(array):
+            return self.object_array(array, path)
         try:
-            flags, dtype, data = arrays.flags(array), arrays.dtype(array), arrays.host(array)
+            flags = arrays.flags(array)
+            dtype = arrays.dtype(array)
+            host = arrays.host(array)
         except (UnsupportedState, RuntimeError, TypeError) as error:
             raise self.refuse(path, str(error)) from error
-        code, shape = _dtype_codes.get(dtype) or self.dtype(dtype, path), arrays.shape(array)
-        if data is None or not data.flags.c_contiguous:
-            span = arrays.span(array) if data is None else NUMPY.span(data)
-            axes = memory.dense_axes(span, shape, dtype.itemsize) if span else None
-            if axes and axes != sorted(axes):
-                flags["axes"] = axes
-            if data is None:
-                data = Window(array.permute(axes) if "axes" in flags else array, arrays)
-            elif axes:
-                data = data.transpose(axes)
-            else:
-                data = data.copy() if data.nbytes <= memory.SMALL else Window(data)
-        node = ["array", len(self.blobs), code, [*shape], flags]
-        self.blobs.append(tuple.__new__(Blob, (_text(path), data, None)))
+        code = _dtype_codes.get(dtype) or self.dtype(dtype, path)
+        contiguous = host is not None and host.flags.c_contiguous
+        data = host if contiguous else _in_stored_order(arrays, array, host, flags)
+        node = ["array", len(self.blobs), code, [*arrays.shape(array)], flags]
+        self.blobs.append(tuple.__new__(Blob, (encodable(path), data, None)))
         self.met[id(array)] = node, array
-        self.has_views = True
+        self.may_have_views = True
         if self.playing:
-            flags.pop("parameter", None)
-            flags.pop("requires_grad", None)
+            for name in arrays.training_flags:
+                flags.pop(name, None)
         elif (grad := arrays.grad(array)) is not None:
             flags["grad"] = self.node(grad, join(path, "~grad"))
         return node
 
-    def arrays(self) -> list[tuple[list[Any], Any]]:
-        return [entry for entry in self.met.values() if entry[0][0] == "array"]
+    def object_array(self, array: np.ndarray, path: str) -> Encoded:
+        nodes: list[Encoded] = []
+        node = ["objects", list(array.shape), nodes]
+        self.met[id(array)] = node, array
+        self.add_children(nodes, range(array.size), array.flat, path)
+        return node
+
+    def array_nodes(self) -> list[tuple[list[Any], Any]]:
+        """Return (node, array) for each array."""
+        return [(node, value) for node, value in self.met.values() if node[0] == "array"]
 
     def note_views(self) -> None:
         """Record which arrays share memory, and how, so that a restore can tell views from mere aliases."""
-        items: Any = [(adapter_for(type(array)), array, node) for node, array in self.arrays()]
-        for group in memory.overlaps(items):
-            first = min(node[1] for _, node in group)
-            for span, node in group:
-                node[4]["view"] = [first, span.address - group[0][0].low, span.strides]
+        items: list[Any] = [(adapter_for(type(array)), array, (node, array)) for node, array in self.array_nodes()]
+        for group in overlaps(items):
+            members = [(span, _met_array(node, array)) for span, (node, array) in group]
+            first_blob = min(met.blob for _, met in members)
+            lowest = min(span.low for span, _ in members)
+            for span, met in members:
+                met.flags["view"] = [first_blob, span.address - lowest, span.strides]
 
     def note_rings(self) -> None:
         for value, added in self.rings:
             for array in rings.leaves(value):
-                self.mark(array, partial(int, added))
-        for array, hint, obj in rings.marked(lambda key: self.met.get(key, (None, None))[1]):
-            self.mark(array, partial(hint.added, obj))
+                self.mark_ring(array, partial(int, added))
+        for array, hint, obj in rings.marked(self.met_object):
+            self.mark_ring(array, partial(hint.added, obj))
 
-    def mark(self, array: Any, added: Callable[[], int]) -> None:
-        entry = self.met.get(id(array))
-        if entry is None and (span := _span(array)):  # a state_dict may give another view of the same memory
-            same = (entry for entry in self.arrays() if entry[1].shape == array.shape and _span(entry[1]) == span)
-            entry = next(same, None)
-        if entry is not None and entry[0][0] == "array" and len(array):
-            node = entry[0]
-            path, data, _ = self.blobs[node[1]]
-            if axes := node[4].pop("axes", None):  # rows must be contiguous in the blob
-                data = (
-                    Window(entry[1], data.arrays) if type(data) is Window else Window(data.transpose(np.argsort(axes)))
-                )
-            self.blobs[node[1]] = Blob(path, data, (len(array), added()))
+    def met_object(self, key: int) -> object:
+        _, value = self.met.get(key, (None, None))
+        return value
+
+    def mark_ring(self, array: Any, added: Callable[[], int]) -> None:
+        met = self.find_array(array)
+        if met is None or not len(array):
+            return
+        path, data, _ = self.blobs[met.blob]
+        if axes := met.flags.pop("axes", None):  # rows must be contiguous in the blob
+            if isinstance(data, Window):
+                data = Window(met.array, data.arrays)
+            else:
+                data = Window(data.transpose(np.argsort(axes)))
+        self.blobs[met.blob] = Blob(path, data, (len(array), added()))
+
+    def find_array(self, array: Any) -> _Met | None:
+        if id(array) in self.met:
+            node, _ = self.met[id(array)]
+            return _met_array(node, array) if has_tag(node, "array") else None
+        if span := _span(array):  # a state_dict may give another view of the same memory
+            for node, other in self.array_nodes():
+                if other.shape == array.shape and _span(other) == span:
+                    return _met_array(node, other)
+        return None
 
 
-def _handler(cls: type) -> Any:
+def _met_array(node: list[Any], array: object) -> _Met:
+    _tag, blob, _dtype, _shape, flags = node
+    return _Met(array, blob, flags)
+
+
+_BY_TAG: dict[str, Handler] = {
+    **dict.fromkeys(SEQUENCES, _Capture.sequence),
+    **dict.fromkeys(MAPS, _Capture.mapping),
+    "": _Capture.scalar,
+    "scalar": _Capture.numpy_scalar,
+    "enum": _Capture.enum_member,
+    "namedtuple": _Capture.namedtuple,
+}
+
+
+def _handler(cls: type) -> Handler:
+    """Choose the method for a class's instances, and remember it."""
     tag = data_tag(cls)
-    handler: Any
-    if tag in SEQUENCES or tag in MAPS:
-        handler = _Capture.sequence if tag in SEQUENCES else _Capture.mapping
-    elif tag == "value":
+    if tag == "value":
         handler = _with(_Capture.value, value_kind(cls))
     elif tag is not None:
-        handler = getattr(_Capture, {"": "scalar", "scalar": "numpy_scalar"}.get(tag, tag))
+        handler = _BY_TAG[tag]
     elif hasattr(cls, "__rlstash_reference__"):
         handler = _Capture.reference
     elif isinstance(adapter := adapter_for(cls), Code):
         handler = _Capture.code
+    elif isinstance(adapter, Arrays):
+        handler = _with(_Capture.array, adapter)
     else:
-        handler = _with(_Capture.array if isinstance(adapter, Arrays) else _Capture.object, adapter)
+        handler = _with(_Capture.live_object, adapter)
     handlers[cls] = handler
     return handler
 
 
-def _with(method: Any, first: Any) -> Any:
+def _with(method: Callable[[_Capture, Any, Any, str], Encoded], first: object) -> Handler:
     return lambda walk, value, path: method(walk, first, value, path)
 
 
-def _span(array: Any) -> memory.Span | None:
+def _in_stored_order(arrays: Arrays, array: Any, host: np.ndarray | None, flags: Flags) -> np.ndarray | Window:
+    """Return the blob's data for an array that is on a device or not C-contiguous. Its order goes into `flags`."""
+    span = arrays.span(array) if host is None else NUMPY.span(host)
+    axes = dense_axes(span, arrays.shape(array), arrays.dtype(array).itemsize) if span else None
+    if axes and axes != sorted(axes):
+        flags["axes"] = axes
+    if host is None:
+        if "axes" in flags:
+            array = arrays.transposed(array, flags["axes"])
+        return Window(array, arrays)
+    if axes:
+        return host.transpose(axes)
+    return host.copy() if host.nbytes <= memory.SMALL else Window(host)
+
+
+def _span(array: object) -> Span | None:
     arrays = adapter_for(type(array))
     return arrays.span(array) if isinstance(arrays, Arrays) else None
 
 
-def _flat(items: list[Any]) -> bool:
-    """Whether the items can be stored as they are, judged without a Python loop."""
-    kinds = set(map(type, items))
-    if kinds == _TEXT:
+def _need_no_nodes(items: list[Any]) -> bool:
+    """Say whether the items can be stored as they are, judged without a Python loop."""
+    types = set(map(type, items))
+    if types == _TEXT:
         return "".join(items).isascii()
-    return kinds <= _AS_IS or (kinds == {int} and min(items) >= _LOW and max(items) < _HIGH)
+    return types <= _AS_IS or (types == {int} and min(items) >= _LOW and max(items) < _HIGH)
 
 
-def _text(text: str) -> str:
-    """`text` without lone surrogates, which UTF-8 cannot hold."""
-    return text if text.isascii() else text.encode("utf-8", "backslashreplace").decode()
+def _factory_name(factory: Any) -> str | None:
+    if not factory:
+        return None
+    return factory.__name__ if factory in FACTORIES.values() else "code"
 
 
-def _label(key: Any) -> Any:
-    if type(key) is int and key.bit_length() > 1024:
+def _label(key: object) -> object:
+    if type(key) is int and key.bit_length() > _LONGEST_DECIMAL:
         return hex(key)  # Python refuses to print huge integers in decimal
     return key if data_tag(type(key)) is not None else f"<{type(key).__name__}>"
 
 
-def _owner(obj: Any, name: str) -> tuple[Any, str]:
-    """The object that holds the attribute, where a dotted name leads into a submodule."""
+def _how_to_skip(adapter: Adapter, holder: object, holder_path: str, path: str) -> str:
+    """Return the advice to leave out the attribute of `holder` that `path` leads into."""
+    if path == holder_path or not adapter.suggests_skip:
+        return ""
+    within = path[len(holder_path) :].lstrip("/").removeprefix("~/")
+    owner, name = _owner(holder, within.partition("/")[0])
+    return f". If it holds no state, leave it out: rlstash.register({type(owner).__name__}, skip=[{name!r}])"
+
+
+def _owner(obj: object, name: str) -> tuple[object, str]:
+    """Return the object that holds the attribute, and its name there, where a dotted name leads into a submodule."""
     *parents, last = name.split(".")
     for parent in parents:
         if not hasattr(obj, parent):
@@ -365,10 +470,12 @@ def _owner(obj: Any, name: str) -> tuple[Any, str]:
     return obj, last
 
 
-def _warn_if_lost(item: Any, tag: str, path: str) -> None:
+def _warn_if_lost(item: object, tag: str, path: str) -> None:
     """Records pile up as a run goes, so a fresh target will lack them: say so now, and not at the resume."""
     cls = type(item)
-    if not (adapter_for(cls).rebuilds or is_registered(cls)) and (tag != "list" or dataclasses.is_dataclass(cls)):
+    if adapter_for(cls).rebuilds or is_registered(cls):
+        return
+    if tag != "list" or dataclasses.is_dataclass(cls):
         warn(
             f"{show(path)} holds {cls.__name__} instances. They are saved, but a resume can rebuild those that a "
             f"fresh state lacks only with your permission: call rlstash.register({cls.__name__}).",

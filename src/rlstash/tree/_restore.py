@@ -4,50 +4,69 @@ import math
 from types import SimpleNamespace
 from typing import Any
 
-from rlstash.errors import InexactWarning, warn
-from rlstash.tree import memory, paths, placement
+from rlstash.errors import InexactWarning, StateMismatch, UnsupportedState, warn
+from rlstash.text import listed
+from rlstash.tree import memory, paths, placement, rings, roots
 from rlstash.tree._capture import capture
-from rlstash.tree.live import Plan
-from rlstash.tree.nodes import Fill, Reader, Snapshot, distrust, no_gc
-from rlstash.tree.plan import load_node
-from rlstash.tree.targets import is_code
+from rlstash.tree.live import RestorePlanner
+from rlstash.tree.nodes import Encoded, Fill, Snapshot, distrust, no_gc, show
+from rlstash.tree.plan import now
+from rlstash.tree.planner import load_node
+from rlstash.tree.registry import is_registered
+from rlstash.tree.targets import is_code, live_adapter, live_parts
+
+_PROBLEMS_SHOWN = 30
+_NOTES_SHOWN = 5
 
 
-def load(structure: Any, fill: Fill, part: str | None = None) -> Any:
-    """Plain data, with NumPy arrays that the caller owns."""
-    reader, node = paths.open_part(structure, part)
+class CannotRebuild(StateMismatch, UnsupportedState):
+    """The target lacks an object that cannot be made."""
+
+
+def load(structure: object, fill: Fill, part: str | None = None) -> Any:
+    """Return plain data, with NumPy arrays that the caller owns."""
+    found = paths.open_part(structure, part)
     with no_gc():
-        data = load_node(reader, fill, node)
-    return vars(data) if type(data) is SimpleNamespace and not part else data  # as a dataclass root would be
+        data = load_node(found.structure, fill, found.node)
+    if type(data) is SimpleNamespace and not part:
+        return vars(data)  # as a dataclass root would be
+    return data
 
 
-def restore(structure: Any, fill: Fill, target: Any, part: str | None = None) -> Any:
+def restore(structure: object, fill: Fill, target: Any, part: str | None = None) -> Any:
     """Fill `target` in place as far as it is mutable, and return the tree."""
-    reader, node = paths.open_part(structure, part)
-    return _restore(reader, fill, node, target, (part or "").strip("/"), foreign=False)
+    found = paths.open_part(structure, part)
+    return _restore(found, fill, target, (part or "").strip("/"), foreign=False)
 
 
-def plain(obj: Any) -> Any:
-    """`obj` as plain data that shares nothing with it."""
+def plain(obj: object) -> Any:
+    """Return `obj` as plain data that shares nothing with it."""
     snapshot = capture(obj)
-    return load(snapshot.structure, _reader(snapshot))
+    return load(snapshot.structure, _fill_of(snapshot))
 
 
-def restore_plain(data: Any, target: Any) -> Any:
+def restore_plain(data: object, target: Any) -> Any:
     """`restore` for plain data: dicts go into live objects, and arrays take the kind of those they replace."""
     snapshot = capture(data)
-    reader = Reader(snapshot.structure)
-    return _restore(reader, _reader(snapshot), reader.root, target, "", foreign=True)
+    return _restore(paths.open_part(snapshot.structure, None), _fill_of(snapshot), target, "", foreign=True)
 
 
-def _restore(reader: Reader, fill: Fill, node: Any, target: Any, path: str, foreign: bool) -> Any:
+def _fill_of(snapshot: Snapshot) -> Fill:
+    return memory.fill_from([blob.data for blob in snapshot.blobs])
+
+
+def _restore(part: paths.Part, fill: Fill, target: Any, path: str, foreign: bool) -> Any:
     if is_code(target):
         raise TypeError(f"the target must be the state to fill, but {target!r} is code")
-    prepared, copy_budget = False, float(placement.COPY_BUDGET)
+    with distrust():
+        node = roots.node_for(part, target)
+    prepared = False
+    copy_budget = float(placement.COPY_BUDGET)
     while True:
-        plan = Plan(reader, fill, foreign, prepared)
+        planner = RestorePlanner(part.structure, fill, foreign, prepared)
         with distrust(), no_gc():
-            result = plan.make(node, target, path, copy_budget)
+            result = _make_plan(planner, node, target, path, copy_budget)
+        plan = planner.plan
         prepared = True
         if plan.preparations:  # they change the target, so plan again
             for prepare in plan.preparations:
@@ -56,15 +75,63 @@ def _restore(reader: Reader, fill: Fill, node: Any, target: Any, path: str, fore
         places = list(plan.places.values())
         placement.read(places, fill)
         lent = placement.lent_digests(places)
-        result = plan.run(result)
+        plan.run()
+        result = now(result)
         if lent == placement.lent_digests(places):
             break
         copy_budget = math.inf  # a `load_state_dict` wiped its own array before copying from it: give it copies
-    if notes := list(dict.fromkeys(plan.notes)):
-        more = f"; and {len(notes) - 5} more" if len(notes) > 5 else ""
-        warn(f"In this restore, {'; '.join(notes[:5])}{more}.", InexactWarning)
+    if plan.notes:
+        warn(f"In this restore, {listed(dict.fromkeys(plan.notes), _NOTES_SHOWN, '; ')}.", InexactWarning)
     return result
 
 
-def _reader(snapshot: Snapshot) -> Fill:
-    return memory.fill_from([blob.data for blob in snapshot.blobs])
+def _make_plan(planner: RestorePlanner, node: Encoded, target: Any, path: str, copy_budget: float) -> Any:
+    """Plan the whole restore and return its result to come, or raise with every difference."""
+    plan = planner.plan
+    result = roots.plan_root(planner, node, target, path)
+    planner.visit_postponed()
+    _check_dropped(planner)
+    places = list(plan.places.values())
+    plan.problems += placement.choose(places, _ring_ids(planner), copy_budget)
+    if plan.problems:
+        error = CannotRebuild if planner.cannot_rebuild else StateMismatch
+        raise error(_mismatch_text(plan.problems))
+    if not plan.preparations:
+        placement.allocate(places)
+    return result
+
+
+def _check_dropped(planner: RestorePlanner) -> None:
+    """Data in the target may give way in silence. A live object or a parameter may not, unless it can be rebuilt."""
+    for value, path, stored in planner.dropped:
+        in_a_list = path.rpartition("/")[2].isdigit()  # lists of records vary
+        for where, obj in live_parts(value, path, planner.claimed):
+            there = "there" if where == path else f"at {show(path)}"
+            text = f"the target has a {type(obj).__name__}, but the checkpoint has {stored} {there}"
+            adapter = live_adapter(obj)
+            registered = is_registered(type(obj))
+            if adapter is None or not (adapter.rebuilds or registered):
+                planner.plan.problem(where, text)
+            elif registered and not in_a_list:
+                planner.plan.notes.append(f"{show(where)}: {text}")
+
+
+def _ring_ids(planner: RestorePlanner) -> set[int]:
+    def claimed(key: int) -> object:
+        obj, _ = planner.claimed.get(key, (None, ""))
+        return obj
+
+    marked = [array for array, _, _ in rings.marked(claimed)]
+    return set(map(id, planner.rings + marked))
+
+
+def _mismatch_text(problems: list[str]) -> str:
+    first_by_path: dict[str, str] = {}
+    for problem in problems:
+        first_by_path.setdefault(problem.partition(": ")[0], problem)
+    lines = listed(first_by_path.values(), _PROBLEMS_SHOWN, "\n  ")
+    return (
+        f"the stored state does not fit the target:\n  {lines}\n"
+        "Build the target as it was built when saved, restore one part with part=, or take only weights with "
+        "rlstash.load_weights."
+    )

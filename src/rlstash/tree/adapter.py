@@ -1,15 +1,17 @@
-"""How live objects are read and refilled: the interface that `adapters/` builds on, and the general cases."""
+"""The interface through which the engine knows live objects and frameworks. `adapters/` builds on it.
 
-import contextlib
+The engine names no framework. Whatever it must know of one is an attribute or a method here, or in array_adapter.py.
+"""
+
 import functools
-from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from types import MemberDescriptorType
-from typing import Any, NamedTuple
-
-from rlstash.errors import UnsupportedState
+from typing import Any, Literal, NamedTuple
 
 HINT = "_rlstash_ring"  # see rings.py
+
+Extra = dict[str, Any]
+BY_KIND: dict[str, type["Adapter"]] = {}  # the classes that declare a kind; ask `adapters.for_kind`
 
 
 class Saved(NamedTuple):
@@ -22,6 +24,13 @@ class Saved(NamedTuple):
     keys: list[Any]  # of the state, if it is a dict
 
 
+class WeightViews(NamedTuple):
+    """A model's own memory, so that other weights can be copied straight into it."""
+
+    by_name: dict[str, Any]  # arrays of one framework; none if loading this model takes more than a copy
+    are_current: Callable[[], bool]  # false once the model has other arrays
+
+
 class Adapter:
     """Reads and refills the instances of a class. As it stands, it walks their attributes.
 
@@ -29,42 +38,87 @@ class Adapter:
     and these must change nothing. If the whole tree fits, it calls `prepare` (parents first), fills all arrays, and
     then calls `set`, `set_extra` and `done` (children first). What `get` and `extra` return is walked like any other
     tree, so live objects in it are refilled in place. To refuse, raise `UnsupportedState`: the path is added for you.
+
+    Most adapters need only `kind`, `get` and `set`.
     """
 
-    kind = "object"  # stored, and the target's adapter must have the same
+    # Stored, and the target's adapter must have the same. Start it with the name of your file, as in "mujoco.MjData".
+    kind = "object"
     skip: frozenset[str] = frozenset()  # attributes that are left out
-    rebuilds = False  # instances that the target lacks may be made with `new`
+    suggests_skip = True  # an error about a part of the state may advise `register(cls, skip=...)`
+
+    # How a restore fills the object.
     immutable = False  # `set` returns a new object and leaves the target alone
+    has_successor = False  # `set` changes the target, or returns another instance to take its place
     strict = False  # the state is parameters: names, shapes and dtypes must match
     opaque = False  # `set` hands the state to the object's own code, so it gets copies, not the target's own parts
     rebinds = False  # small arrays are replaced, not filled, since they may be constants that others hold
     prepare: Callable[[Any, Saved], None] | None = None  # as a method: runs before the children are restored
 
+    # What may be restored into what.
+    accepts: Literal["any class", "same fields", "same class"] = "same fields"  # of the stored objects of its kind
+    accepts_dict = False  # a stored dict serves as its state, as a bare `state_dict` does
+    fills_dict = False  # at the root, its stored state may go into a dict, a namespace or a dataclass
+
+    # Where the target lacks the object.
+    rebuilds = False  # it may be made with `new`
+    # What `rlstash.register` allows: `new`, a copy of another instance in the target, or nothing.
+    when_registered: Literal["new", "copy", "never"] = "new"
+
+    # For `load_weights` and a pool's slots.
+    holds_weights = True  # the arrays in its state count as weights
+    holds_settings = True  # the plain numbers in its state do not, since they are such as a layer's width
+    is_model = False  # it always takes weights by name, as new arrays that are handed to `set_weights`
+
+    def __init_subclass__(cls) -> None:
+        if "kind" in vars(cls):
+            BY_KIND.setdefault(cls.kind, cls)
+
+    @property
+    def is_ordinary(self) -> bool:
+        """Whether it has no kind of its own, so that its state is the object's attributes."""
+        return self.kind == Adapter.kind
+
     def skips(self, key: str) -> bool:
         return key in self.skip
 
     def info(self, obj: Any) -> Any:
-        """Fresh scalars, lists and dicts for `check` and `new`."""
+        """Return fresh scalars, lists and dicts for `check` and `new`."""
         return None
 
     def get(self, obj: Any) -> Any:
-        """The state, as `load` shows it."""
+        """Return the state, as `load` shows it."""
         return attributes(obj, self.skip)
 
-    def extra(self, obj: Any) -> dict[str, Any] | None:
-        """More state, which `load` leaves out."""
+    def extra(self, obj: Any) -> Extra | None:
+        """Return more state, which `load` leaves out."""
+        return None
+
+    def extra_for_playing(self, extra: Extra) -> Extra:
+        """Return what a pool's member keeps of `extra`."""
+        return extra
+
+    def extra_of_part(self, extra: Extra, prefix: str) -> Extra | None:
+        """Return the share of `extra` that goes with the state's names under `prefix`, such as "body/2".
+
+        None, unless those names are the state of another object of this kind. Leave the values as they are.
+        """
         return None
 
     def rings(self, obj: Any) -> Iterable[tuple[Any, int]]:
-        """Ring buffers in the state: (an array or a dict of arrays, rows ever added)."""
+        """Return the ring buffers in the state: (an array or a dict of arrays, rows ever added)."""
         return ()
 
+    def advice(self, error: str) -> str:
+        """Return what to add to the error when something inside the object cannot be saved."""
+        return ""
+
     def check(self, obj: Any, saved: Saved) -> Iterable[str]:
-        """The reasons why `saved` does not fit `obj`."""
+        """Return the reasons why `saved` does not fit `obj`."""
         return ()
 
     def expected(self, obj: Any, state: dict[Any, Any], keys: list[Any]) -> dict[Any, Any]:
-        """For a strict adapter: the target's `state`, plus None for those stored `keys` that it may gain."""
+        """For a strict adapter: return the target's `state`, plus None for those stored `keys` that it may gain."""
         return state
 
     def new(self, cls: Any, info: Any) -> Any:
@@ -77,147 +131,61 @@ class Adapter:
             if hasattr(type(obj), name) and not self.skips(name) and not callable(getattr(obj, name)):
                 object.__delattr__(obj, name)
 
-    def set_extra(self, obj: Any, extra: dict[str, Any]) -> None:
+    def set_extra(self, obj: Any, extra: Extra) -> None:
         pass
 
     def done(self, obj: Any) -> None:
         pass
 
+    def get_weights(self, obj: Any) -> Any:
+        """Return the tree in which `load_weights` looks for arrays."""
+        return self.get(obj)
 
-class Code(Adapter):
-    """Not state: the target keeps its own."""
+    def set_weights(self, obj: Any, old: Any, new: Any) -> Any:
+        """Like `set`. `old` is what `get_weights` gave, and `new` is that with other arrays."""
+        return self.set(obj, new)
 
-    kind = "code"
-
-
-class Refuse(Adapter):
-    """Fails the save. `why` says what is out of reach and what to do."""
-
-    def __init__(self, why: str) -> None:
-        self.why = why
-
-    def get(self, obj: Any) -> Any:
-        raise UnsupportedState(self.why)
+    def weight_views(self, obj: Any) -> WeightViews:
+        """For a model: return what lets a slot swap in cached weights with a plain copy."""
+        return WeightViews({}, lambda: True)
 
 
-class Value(Adapter):
-    """A framework's small immutable value. `make(simple, target)` undoes `get`."""
+class Framework:
+    """What belongs to none of a framework's classes. It applies whenever the framework is imported."""
 
-    rebuilds = immutable = True
+    related_packages: tuple[str, ...] = ()  # built on it: their classes go to `adapter_for` before any general rule
+    whole_weights: tuple[str, ...] = ()  # `load_weights` does not look inside a value whose name ends so
+    optional_code: tuple[str, ...] = ()  # names of the types of code that a target may well lack
 
-    def __init__(self, kind: str, get: Callable[[Any], Any], make: Callable[[Any, Any], Any]) -> None:
-        self.kind, self.simplify, self.make = kind, get, make
-
-    def new(self, cls: Any, info: Any) -> Any:
+    def adapter_for(self, cls: type) -> Adapter | None:
+        """Return the adapter for another package's class. It is asked about any that has no methods for its state."""
         return None
 
-    def get(self, obj: Any) -> Any:
-        return self.simplify(obj)
+    def get_global_rng(self) -> dict[str, Any]:
+        """Return copies of its global generators' states, as scalars and lists, under keys of its own."""
+        return {}
 
-    def set(self, obj: Any, state: Any) -> Any:
-        return self.make(state, obj)
+    def set_global_rng(self, state: dict[str, Any]) -> None:
+        """Take back its own keys, if `state` has them."""
 
+    def is_model_state(self, entries: dict[Any, Any]) -> bool:
+        """Say whether an OrderedDict that has attributes is a model's parameters, which must all match."""
+        return False
 
-class Frozen(Adapter):
-    """A frozen dataclass, which others may hold and count on not to change."""
-
-    immutable = True
-
-    def set(self, obj: Any, state: Any) -> Any:
-        copy = object.__new__(type(obj))
-        set_attributes(copy, attributes(obj) | state)
-        return copy
-
-
-class Methods(Adapter):
-    """An object that is read and refilled by a pair of functions."""
-
-    opaque = True
-
-    def __init__(self, kind: str, get: Callable[[Any], Any], set: Callable[[Any, Any], Any]) -> None:
-        self.kind, self.read, self.write = kind, get, set
-        self.strict = kind == "get_weights"
-
-    def get(self, obj: Any) -> Any:
-        state = self.read(obj)
-        if self.skip and isinstance(state, dict):
-            return {key: value for key, value in state.items() if key not in self.skip}
-        return state
-
-    def set(self, obj: Any, state: Any) -> Any:
-        if self.skip and isinstance(state, dict):
-            with contextlib.suppress(AttributeError):  # a rebuilt object has no entries of its own yet
-                state |= {key: value for key, value in self.read(obj).items() if key in self.skip}
-        return self.write(obj, state)
-
-    def new(self, cls: Any, info: Any) -> Any:
-        return cls.__new__(cls)
-
-
-class Subclass(Adapter):
-    """A subclass of a built-in container or scalar: its contents, and its attributes on the side."""
-
-    BASES = (OrderedDict, defaultdict, dict, list, deque, set, tuple, frozenset, int, float, str, bytes)
-
-    def __init__(self, base: Any) -> None:
-        self.base = base
-        self.kind = "dict subclass" if issubclass(base, dict) else f"{base.__name__} subclass"
-        self.immutable = not hasattr(base, "clear")
-
-    def new(self, cls: Any, info: Any) -> Any:
-        obj = self.base.__new__(cls)
-        if self.base is deque:
-            deque.__init__(obj, (), info)
-        return obj
-
-    def info(self, obj: Any) -> Any:
-        return obj.maxlen if self.base is deque else None
-
-    def get(self, obj: Any) -> Any:
-        if isinstance(obj, dict):
-            return dict(self.base.items(obj))
-        if isinstance(obj, int | float | str | bytes):
-            return self.base.__getnewargs__(obj)[0]
-        return list(self.base.__iter__(obj))
-
-    def extra(self, obj: Any) -> dict[str, Any] | None:
-        return None if getattr(obj, "__dict__", None) is obj else attributes(obj, self.skip)
-
-    def set(self, obj: Any, state: Any) -> Any:
-        if self.immutable:
-            return self.base.__new__(type(obj), state)
-        self.base.clear(obj)
-        if isinstance(obj, dict):
-            for key, value in state.items():
-                self.base.__setitem__(obj, key, value)
-        else:
-            (set.update if self.base is set else self.base.extend)(obj, state)
-
-    def set_extra(self, obj: Any, extra: dict[str, Any]) -> None:
-        set_attributes(obj, extra)
-
-
-def methods_of(cls: Any) -> Methods | None:
-    """The adapter for a class that has a known pair of methods."""
-    for get, set in ("state_dict", "load_state_dict"), ("get_state", "set_state"), ("get_weights", "set_weights"):
-        if callable(getattr(cls, get, None)) and callable(getattr(cls, set, None)):
-            return Methods(get, functools.partial(_call, get), functools.partial(_call, set))
-    return None
-
-
-def _call(method: str, obj: Any, *args: Any) -> Any:
-    return getattr(obj, method)(*args)
+    def to_device(self, policy: Any, device: Any) -> Any:
+        """Return a policy that has no method `to`, with its arrays on the device."""
+        return policy
 
 
 @functools.lru_cache(maxsize=1024)
-def slots(cls: type) -> dict[str, Any]:
+def slots(cls: type) -> dict[str, MemberDescriptorType]:
     bases = [vars(base) for base in reversed(cls.__mro__) if "__slots__" in vars(base)]
     return {name: slot for base in bases for name, slot in base.items() if type(slot) is MemberDescriptorType}
 
 
-def attributes(obj: Any, skip: frozenset[str] = frozenset()) -> dict[str, Any]:
-    """The instance's own attributes, read past properties and `__getattr__`."""
-    cls: Any = type(obj)
+def attributes(obj: object, skip: frozenset[str] = frozenset()) -> dict[str, Any]:
+    """Return the instance's own attributes, read past properties and `__getattr__`."""
+    cls: type = type(obj)
     found = dict(obj.__dict__) if cls.__dictoffset__ else {}
     for name, slot in slots(cls).items():
         try:
@@ -229,9 +197,9 @@ def attributes(obj: Any, skip: frozenset[str] = frozenset()) -> dict[str, Any]:
     return found
 
 
-def set_attributes(obj: Any, values: dict[str, Any]) -> None:
+def set_attributes(obj: object, values: dict[str, Any]) -> None:
     """Write past properties and `__setattr__`, which could compute or refuse."""
-    cls: Any = type(obj)
+    cls: type = type(obj)
     known = slots(cls)
     for name, value in values.items():
         if name in known:

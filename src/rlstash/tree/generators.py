@@ -3,20 +3,22 @@
 import random
 import struct
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rlstash.errors import UnsupportedState
 from rlstash.tree import adapters
-from rlstash.tree.adapter import Adapter, Code, Saved, Value, attributes, set_attributes
+from rlstash.tree.adapter import Adapter, Extra, Saved, attributes, set_attributes
+from rlstash.tree.general import Code, Value
 
 _WORDS = struct.Struct("<625I")
 _BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
+_LARGEST_POOL = 4096  # of a SeedSequence: the time to mix it grows with the square
 
 
-def _seeds(state: dict[str, Any]) -> Any:
-    if state["pool_size"] > 4096:  # the time to mix it grows with the square
+def _seeds(state: dict[str, Any]) -> "np.random.SeedSequence":
+    if state["pool_size"] > _LARGEST_POOL:
         raise ValueError("the pool of its SeedSequence is too large")
     return np.random.SeedSequence(**state)
 
@@ -27,85 +29,136 @@ def _bit_generator(name: str) -> Any:
     return getattr(np.random, name)(0)
 
 
-def _pack(state: Any) -> dict[str, Any]:
-    return {"version": state[0], "words": _WORDS.pack(*state[1]), "gauss": state[2]}
+def _pack(state: tuple[Any, ...]) -> dict[str, Any]:
+    version, words, gauss = state
+    return {"version": version, "words": _WORDS.pack(*words), "gauss": gauss}
 
 
-def _unpack(state: dict[str, Any]) -> Any:
+def _unpack(state: dict[str, Any]) -> tuple[Any, ...]:
     return state["version"], _WORDS.unpack(state["words"]), state["gauss"]
 
 
-class PythonRandom(Adapter):
+class RandomAdapter(Adapter):
+    """What the adapters of all generators have in common. The live one is refilled, so its aliases follow."""
+
+    rebuilds = True
+    opaque = True
+    holds_weights = False
+
+
+class PythonRandom(RandomAdapter):
     kind = "random.Random"
-    rebuilds = opaque = True
 
     def new(self, cls: Any, info: Any) -> Any:
         return random.Random.__new__(cls)
 
-    def get(self, obj: Any) -> Any:
+    def get(self, obj: random.Random) -> dict[str, Any]:
         return _pack(random.Random.getstate(obj))
 
-    def extra(self, obj: Any) -> dict[str, Any] | None:
+    def extra(self, obj: random.Random) -> Extra | None:
         return attributes(obj, self.skip | {"gauss_next"}) or None
 
-    def set(self, obj: Any, state: Any) -> None:
+    def set(self, obj: random.Random, state: Any) -> None:
         random.Random.setstate(obj, _unpack(state))
 
-    def set_extra(self, obj: Any, extra: dict[str, Any]) -> None:
+    def set_extra(self, obj: random.Random, extra: Extra) -> None:
         set_attributes(obj, extra)
 
 
-class NumpyRandom(Adapter):
-    """A Generator, a RandomState or a bare bit generator. The live one is refilled, so its aliases follow."""
+def _bits(obj: Any) -> Any:
+    return getattr(obj, "_bit_generator", obj)
 
-    rebuilds = opaque = True
 
-    def __init__(self, kind: str) -> None:
-        self.kind = f"numpy.{kind}"
+class NumpyBitGenerator(RandomAdapter):
+    kind = "numpy.BitGenerator"
 
-    def bits(self, obj: Any) -> Any:
-        return getattr(obj, "_bit_generator", obj)
-
-    def info(self, obj: Any) -> Any:
-        return type(self.bits(obj)).__name__
+    def info(self, obj: Any) -> str:
+        return type(_bits(obj)).__name__
 
     def check(self, obj: Any, saved: Saved) -> list[str]:
         return [] if saved.info == self.info(obj) else [f"stored a {saved.info} generator, not {self.info(obj)}"]
 
     def new(self, cls: Any, info: Any) -> Any:
-        bits = _bit_generator(info)
-        return bits if self.kind == "numpy.BitGenerator" else getattr(np.random, self.kind[6:])(bits)
+        return _bit_generator(info)
 
     def get(self, obj: Any) -> Any:
-        return obj.get_state(legacy=False) if self.kind == "numpy.RandomState" else self.bits(obj).state
+        return _bits(obj).state
 
-    def extra(self, obj: Any) -> dict[str, Any] | None:
-        seeds = self.bits(obj).seed_seq  # `spawn` draws on it
+    def extra(self, obj: Any) -> Extra | None:
+        seeds = _bits(obj).seed_seq  # `spawn` draws on it
         return {"seeds": seeds.state} if isinstance(seeds, np.random.SeedSequence) else None
 
     def set(self, obj: Any, state: Any) -> None:
-        if self.kind == "numpy.RandomState":
-            obj.set_state(state)
-        else:
-            self.bits(obj).state = state
+        _bits(obj).state = state
 
-    def set_extra(self, obj: Any, extra: dict[str, Any]) -> None:
-        bits = self.bits(obj)
+    def set_extra(self, obj: Any, extra: Extra) -> None:
+        bits = _bits(obj)
         state = bits.state
         type(bits).__init__(bits, _seeds(extra["seeds"]))  # the seeds cannot be assigned
         bits.state = state
 
 
-class _Globals:
-    """Stands for the process's global generators."""
+class NumpyGenerator(NumpyBitGenerator):
+    kind = "numpy.Generator"
+
+    def new(self, cls: Any, info: Any) -> Any:
+        return np.random.Generator(_bit_generator(info))
 
 
-class GlobalRandom(Adapter):
-    kind = "global_rng"
-    rebuilds = opaque = True
+class NumpyRandomState(NumpyBitGenerator):
+    kind = "numpy.RandomState"
+
+    def new(self, cls: Any, info: Any) -> Any:
+        return np.random.RandomState(_bit_generator(info))
 
     def get(self, obj: Any) -> Any:
-        return pack_globals(*read_globals())
+        return obj.get_state(legacy=False)
+
+    def set(self, obj: Any, state: Any) -> None:
+        obj.set_state(state)
+
+
+class _Globals:
+    """Stands for the process's global generators. Its name is stored."""
+
+
+def global_rng() -> object:
+    """Return an object that stands, in a state tree, for Python's, NumPy's and the frameworks' global generators."""
+    return _Globals()
+
+
+class GlobalStates(NamedTuple):
+    """Copies of their states. They hold no tensor, so any thread may pack and free them."""
+
+    python: tuple[Any, ...]
+    numpy: dict[str, Any]
+    frameworks: dict[str, Any]
+
+    def has_default_numpy(self) -> bool:
+        return bool(self.numpy["bit_generator"] == "MT19937")
+
+
+def read_globals() -> GlobalStates:
+    frameworks = {}
+    for framework in adapters.frameworks():
+        frameworks.update(framework.get_global_rng())
+    numpy: Any = np.random.get_state(legacy=False)
+    return GlobalStates(random.getstate(), numpy, frameworks)
+
+
+def pack_globals(states: GlobalStates) -> dict[str, Any]:
+    numpy = states.numpy
+    if states.has_default_numpy():
+        key = numpy["state"]["key"].astype("<u4").tobytes()
+        numpy = numpy | {"state": numpy["state"] | {"key": key}}
+    return {"python": _pack(states.python), "numpy": numpy, **states.frameworks}
+
+
+class GlobalRandom(RandomAdapter):
+    kind = "global_rng"
+
+    def get(self, obj: Any) -> dict[str, Any]:
+        return pack_globals(read_globals())
 
     def set(self, obj: Any, state: Any) -> None:
         random.setstate(_unpack(state["python"]))
@@ -116,35 +169,23 @@ class GlobalRandom(Adapter):
         if type(random_module.get_bit_generator()).__name__ != numpy["bit_generator"]:
             random_module.set_bit_generator(_bit_generator(numpy["bit_generator"]))
         np.random.set_state(numpy)
-        if "torch" in state and "torch" in sys.modules:
-            adapters.module("torch").set_global_rng(state)
-
-
-def read_globals() -> tuple[Any, Any, dict[str, Any]]:
-    """Copies of Python's, NumPy's and torch's states. They hold no tensor, so any thread may pack and free them."""
-    torch = adapters.module("torch").get_global_rng() if "torch" in sys.modules else {}
-    return random.getstate(), np.random.get_state(legacy=False), torch
-
-
-def pack_globals(python: Any, numpy: Any, torch: dict[str, Any]) -> dict[str, Any]:
-    if numpy["bit_generator"] == "MT19937":
-        numpy = numpy | {"state": numpy["state"] | {"key": numpy["state"]["key"].astype("<u4").tobytes()}}
-    return {"python": _pack(python), "numpy": numpy, **torch}
-
-
-def global_rng() -> object:
-    """An object that stands, in a state tree, for Python's, NumPy's and torch's global generators."""
-    return _Globals()
+        for framework in adapters.frameworks():
+            framework.set_global_rng(state)
 
 
 def adapter_for(cls: type) -> Adapter | None:
     if cls is _Globals:
         return GlobalRandom()
+    if issubclass(cls, random.SystemRandom):
+        return Code()
     if issubclass(cls, random.Random):
-        return Code() if issubclass(cls, random.SystemRandom) else PythonRandom()
+        return PythonRandom()
     if "numpy.random" not in sys.modules:
         return None
     if cls is np.random.SeedSequence:
         return Value("numpy.SeedSequence", lambda seeds: seeds.state, lambda state, _: _seeds(state))
-    kinds = (kind for kind in ("Generator", "RandomState", "BitGenerator") if issubclass(cls, getattr(np.random, kind)))
-    return next(map(NumpyRandom, kinds), None)
+    if issubclass(cls, np.random.Generator):
+        return NumpyGenerator()
+    if issubclass(cls, np.random.RandomState):
+        return NumpyRandomState()
+    return NumpyBitGenerator() if issubclass(cls, np.random.BitGenerator) else None

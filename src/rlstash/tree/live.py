@@ -1,241 +1,455 @@
-"""The plan of a restore, for the root and for live objects."""
+"""The walk that plans a restore. To planner.py it adds the target's own arrays, code and live objects."""
 
 import copy
-import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from rlstash.errors import Error, StateMismatch, UnsupportedState
-from rlstash.tree import adapters, paths, placement, rings
-from rlstash.tree.adapter import Adapter, Methods, Refuse, Saved
-from rlstash.tree.nodes import MAPS, SCALARS, Fill, Reader, join, short_name, show
-from rlstash.tree.plan import DataPlan, Entries, Later, Mode, as_dict, load_node, now
+from rlstash.tree import adapters, paths, rings
+from rlstash.tree.adapter import Adapter, Extra, Saved
+from rlstash.tree.array_adapter import NUMPY, Arrays
+from rlstash.tree.general import DictSubclass, Refuse
+from rlstash.tree.nodes import (
+    MAPS,
+    ArrayNode,
+    CodeNode,
+    Encoded,
+    Fill,
+    MapNode,
+    NamedTupleNode,
+    Node,
+    ObjectHeader,
+    ObjectNode,
+    ReferenceNode,
+    SequenceNode,
+    Structure,
+    class_name,
+    has_tag,
+    join,
+    short_name,
+    show,
+)
+from rlstash.tree.placement import Offer, Place
+from rlstash.tree.plan import DEFAULT_MODE, Entries, Later, Mode, as_dict, now
+from rlstash.tree.planner import Method, Planner, describe, load_node
 from rlstash.tree.registry import adapter_for, data_tag, is_registered
-from rlstash.tree.targets import ABSENT, entries_of, is_blank, is_code, is_live, live_parts
+from rlstash.tree.targets import ABSENT, adapter_of, is_blank, is_code, live_adapter
 
 
-class CannotRebuild(StateMismatch, UnsupportedState):
-    """The target lacks an object that cannot be made."""
+class RestorePlanner(Planner):
+    loading = False
 
+    def __init__(self, structure: Structure, fill: Fill, foreign: bool, prepared: bool) -> None:
+        super().__init__(structure, fill)
+        self.foreign = foreign  # the data came from another tool
+        self.prepared = prepared  # an earlier plan's preparations have run
+        self.cannot_rebuild = False  # one of the problems is an object that the target lacks
+        self.rings: list[Any] = []  # the target's ring buffers
+        self.classes_met: set[type] = set()
+        self.constants: set[int] = set()  # the ids of arrays that belong to a class, which instances may start from
+        self.postponed: list[tuple[Node, str, Mode]] = []
+        self.postponed_steps: dict[Node, slice] = {}
 
-class Plan(DataPlan):
-    plain = False
+    def method_for(self, encoded: Encoded, node: Node, target: Any) -> Method:
+        if has_tag(encoded, "shared") and is_blank(target):
+            return self.postpone
+        if node in self.postponed_steps:
+            return self.take_up
+        return self.method_for_target(node, target)
 
-    def __init__(self, reader: Reader, fill: Fill, foreign: bool, prepared: bool) -> None:
-        super().__init__(reader, fill)
-        self.foreign, self.prepared = foreign, prepared
-        self.rings: list[Any] = []
-        self.classes: set[type] = set()
-        self.error: type[Error] = StateMismatch
+    def method_for_target(self, node: Node, target: Any) -> Method:
+        if type(node) is MapNode:
+            adapter = live_adapter(target)
+            if adapter and (self.foreign or adapter.accepts_dict):
+                return self.dict_into_object
+        if self.foreign and isinstance(node, MapNode | SequenceNode):
+            return self.foreign_container
+        return Planner.method_for(self, node, node, target)
 
-    def make(self, node: Any, target: Any, path: str, copy_budget: float) -> Any:
-        """Plan the whole restore, or raise with every difference."""
-        result = self.root(node, target, path)
-        for node, path, mode in self.postponed:  # grows as it goes
-            self.visit(node, ABSENT, path, mode)
-        for value, path, stored in self.dropped:
-            for where, obj in live_parts(value, path, self.claimed):
-                there = "there" if where == path else f"at {show(path)}"
-                text = f"the target has a {type(obj).__name__}, but the checkpoint has {stored} {there}"
-                if not is_live(obj) or not (adapter_for(type(obj)).rebuilds or is_registered(type(obj))):
-                    self.problem(where, text)
-                elif is_registered(type(obj)) and not path.rpartition("/")[2].isdigit():  # lists of records vary
-                    self.notes.append(f"{show(where)}: {text}")
-        self.rings += [array for array, _, _ in rings.marked(lambda key: self.claimed.get(key, (None,))[0])]
-        places = list(self.places.values())
-        self.problems += placement.choose(places, set(map(id, self.rings)), copy_budget)
-        if self.problems:
-            first = {line.partition(": ")[0]: line for line in reversed(self.problems)}  # one for each path
-            problems = list(dict.fromkeys(first[line.partition(": ")[0]] for line in self.problems))
-            lines = problems[:30] + [f"and {len(problems) - 30} more"] * (len(problems) > 30)
-            raise self.error(
-                "the stored state does not fit the target:\n  " + "\n  ".join(lines) + "\nBuild the target as it was "
-                "built when saved, restore one part with part=, or take only weights with rlstash.load_weights."
-            )
-        if not self.preparations:
-            placement.allocate(places)
+    # Nodes that wait, since the target may hold what they need at another place.
+
+    def postpone(self, node: Node, target: Any, path: str, mode: Mode) -> Later:
+        self.postponed.append((node, path, mode))
+        self.postponed_steps.setdefault(node, slice(0))
+        self.plan.add_step(lambda: self.plan.run(self.postponed_steps[node]))  # its parent must find it filled
+        return Later(lambda: now(self.results[node]))
+
+    def take_up(self, node: Node, target: Any, path: str, mode: Mode) -> Any:
+        first = len(self.plan.steps)
+        result = self.method_for_target(node, target)(node, target, path, mode)
+        self.postponed_steps[node] = slice(first, len(self.plan.steps))
         return result
 
-    def root(self, stored: Any, target: Any, path: str) -> Any:
-        """Dicts, namespaces and dataclasses stand in for each other here, and their keys must match."""
-        tag, node = self.reader.resolve(stored)
-        inner_tag, inner = paths.content(self.reader, node)
-        by_name = inner_tag in MAPS and (tag in MAPS or node[1]["kind"] in ("object", "dict subclass", "pytree"))
-        adapter = adapter_for(type(target)) if is_live(target) else None
-        if data_tag(type(target)) in MAPS:
-            have = entries_of(target)
-        elif adapter and adapter.kind == "object" and (tag in MAPS or dataclasses.is_dataclass(target)):
-            have = self.current(adapter, target, path)[0]
-        elif adapter and adapter.kind == "dict subclass":
-            have = entries_of(target)
-        elif adapter and tag in MAPS:
-            return self.object(node, target, path, Mode(), node)
+    def visit_postponed(self) -> None:
+        for node, path, mode in self.postponed:  # grows as it goes
+            self.visit(node, ABSENT, path, mode)
+
+    # Other tools' data, which takes the types of the target's containers.
+
+    def foreign_container(self, node: MapNode | SequenceNode, target: Any, path: str, mode: Mode) -> Any:
+        if recast := self.as_targets_sequence(node, target):
+            result = self.results[node] = self.sequence(recast, target, path, mode)
+            return result
+        if isinstance(node, SequenceNode):
+            return self.sequence(node, target, path, mode)
+        own_class = type(target) if data_tag(type(target)) in MAPS else None
+        return self.mapping(node, target, path, mode, own_class)
+
+    def as_targets_sequence(self, node: MapNode | SequenceNode, target: Any) -> SequenceNode | NamedTupleNode | None:
+        """Return the node as a sequence of the target's type, if it fits: others store tuples as lists or dicts."""
+        tag = data_tag(type(target))
+        if tag is None or tag not in ("list", "tuple", "namedtuple"):
+            return None
+        names = list(getattr(target, "_fields", map(str, range(len(target)))))
+        items = self.items_named(node, names)
+        if items is None:
+            return None
+        if tag == "namedtuple":
+            return NamedTupleNode(tag, class_name(type(target)), items, names)
+        return SequenceNode(tag, None, items)
+
+    def items_named(self, node: MapNode | SequenceNode, names: list[str]) -> list[Encoded] | None:
+        if isinstance(node, SequenceNode):
+            return node.items if node.tag in ("list", "tuple") and len(node.items) == len(names) else None
+        children = paths.named_children(self.structure, node)
+        return [children[name] for name in names] if children.keys() == set(names) else None
+
+    # Code and references.
+
+    def keep_own(self, node: object, target: Any, path: str) -> Any:
+        """There is code or a reference on one side at least, and the target keeps its own."""
+        if target is ABSENT or target is None:
+            self.note_missing_code(node, path)
+        elif _cannot_stand_for(node, target):
+            stored = f"a reference to {node.location!r}" if isinstance(node, ReferenceNode) else describe(node)
+            self.plan.problem(path, f"stored {stored}, but the target has a {type(target).__name__}")
+        elif not self.foreign and not _is_counterpart(node, target):
+            self.plan.notes.append(f"{show(path)} was {describe(node)}, but the target's {type(target).__name__} stays")
+        self.claimed[id(target)] = target, path
+        return target
+
+    def note_missing_code(self, node: object, path: str) -> None:
+        if isinstance(node, ReferenceNode):
+            what = f"reference: {node.location}"
+        elif isinstance(node, CodeNode) and not _is_optional_code(node.type_name):
+            what = f"code: {node.type_name}"
         else:
-            if adapter and adapter.kind == "object" and by_name and not path:  # it may gain attributes, but lose none
-                own = self.current(adapter, target, path)[0] or ()
-                self.compare_keys(
-                    (), [key for key in own if key not in inner[3] and not hasattr(type(target), key)], ""
-                )
-            return self.visit(node, target, path, Mode())
-        if not by_name:
-            self.problem(path, f"stored {self.describe(node)}, but the target is a {type(target).__name__}")
-            return target
-        if SCALARS.issuperset(map(type, inner[3])) and (have or not path):  # an empty dict takes any part
-            skip = adapter.skip if adapter else ()
-            self.compare_keys(dict.fromkeys(key for key in inner[3] if key not in skip), have or (), path)
-        if adapter:
-            return self.object(node, target, path, Mode(), inner)
-        self.results[id(node)] = target
-        return self.mapping(inner, target, path, Mode(), type(target).__name__)
+            return
+        self.plan.notes.append(f"{show(path)} was not stored ({what}), and the target has none of its own")
 
-    def object(self, node: Any, target: Any, path: str, mode: Mode, bare: Any = None) -> Any:
-        """Plan a live object. `bare` is a stored dict that serves as its state, whatever that was saved from."""
-        info: Any
-        info, state, extra = ({}, bare, None) if bare else node[1:]
-        if info.get("kind") == "torch.Module" and is_blank(target):
-            if id(node) not in self.ranges:
-                return self.postpone(node, path, mode)
-            target = self.clone(info["class"], target, path)
-        tag, inner = self.reader.resolve(state)
-        saved = Saved(
-            short_name(info.get("class", "")),
-            info.get("info"),
-            lambda: load_node(self.reader, self.fill, state),
-            lambda key: load_node(self.reader, self.fill, dict(paths.node_children(self.reader, extra) or ()).get(key)),
-            [paths.label(self.reader, key) for key in inner[3]] if tag in MAPS else [],
+    # Arrays.
+
+    def array(self, node: ArrayNode, target: Any, path: str, mode: Mode) -> Any:
+        adapter = adapter_of(target)
+        arrays = adapter if isinstance(adapter, Arrays) else None
+        place = self.plan.places.get(node) or self.new_place(node, target, arrays, path)
+        if arrays is None:
+            self.drop(target, path, node)
+        elif arrays.prepare and not self.prepared:  # a lazy parameter, which has no shape yet
+            saved = Saved("", (place.shape, place.dtype), lambda: None, lambda _: None, [])
+            self.plan.preparations.append(functools.partial(arrays.prepare, target, saved))
+        else:
+            pinned = arrays.is_parameter(target) or (mode.strict and not mode.opaque and arrays.held_by_models)
+            self.offer(place, Offer(target, arrays, path, pinned, mode.opaque, mode.rebinds), mode.strict)
+        return self.results.get(node)
+
+    def new_place(self, node: ArrayNode, target: Any, own: Arrays | None, path: str) -> Place:
+        stored = adapters.arrays_for_kind(node.flags["kind"]) if "kind" in node.flags else NUMPY
+        place = self.add_place(node, stored, path)
+        if "grad" in node.flags:
+            own_grad = own.grad(target) if own else None
+            grad = self.visit(node.flags["grad"], own_grad, join(path, "~grad"), DEFAULT_MODE)
+            self.results[node] = self.plan.add_step(lambda: place.finish(now(grad)))
+        else:
+            self.results[node] = self.plan.add_step(place.finish)
+        return place
+
+    def offer(self, place: Place, offer: Offer, strict: bool) -> None:
+        if offer.pinned or strict or self.foreign:
+            place.arrays = offer.arrays
+        if offer.pinned or (strict and not _may_change_dtype(place, offer)):
+            self.plan.problems += place.compare(offer)
+        if offer.pinned:
+            self.claimed[id(offer.array)] = offer.array, offer.path
+        if offer.pinned or id(offer.array) not in self.constants:
+            place.offers.append(offer)
+
+    # Live objects.
+
+    def live_object(self, node: ObjectNode, target: Any, path: str, mode: Mode) -> Any:
+        if is_blank(target) and adapters.for_kind(node.header.kind).when_registered == "copy":
+            if node not in self.postponed_steps:
+                return self.postpone(node, target, path, mode)
+            target = self.copy_of_another(node.header.class_name, target, path)
+        saved = self.saved(node.header, node.state, node.extra)
+        adapter = live_adapter(target)
+        reasons = self.misfit(adapter, node.header.kind, saved, target, path) if adapter else []
+        if adapter and not reasons:
+            filling = _Filling(adapter, target, saved, is_new=False)
+        elif (rebuilt := self.rebuild(node, saved, target, path)) is not None:
+            filling = rebuilt
+        else:
+            if not reasons and not mode.preparing:
+                self.cannot_rebuild = True
+                reasons = [_why_not_rebuilt(node, target)]
+            return self.leave_unfilled(node, target, path, reasons)
+        return self.fill_object(node, filling, node.state, node.extra, path, mode)
+
+    def dict_into_object(self, node: Node, target: Any, path: str, mode: Mode) -> Any:
+        """Plan a stored dict as the state of the target's object, whatever that dict was saved from."""
+        state = self.structure.content(node)
+        saved = self.saved(None, state, None)
+        adapter = adapter_for(type(target))
+        if reasons := self.misfit(adapter, None, saved, target, path):
+            return self.leave_unfilled(node, target, path, reasons)
+        return self.fill_object(node, _Filling(adapter, target, saved, is_new=False), state, None, path, mode)
+
+    def saved(self, header: ObjectHeader | None, state: Encoded, extra: Encoded) -> Saved:
+        structure = self.structure
+        state = structure.read(state)
+        return Saved(
+            name=short_name(header.class_name) if header else "",
+            info=header.info if header else None,
+            state=lambda: load_node(structure, self.fill, state),
+            extra=lambda key: load_node(structure, self.fill, paths.named_children(structure, extra).get(key)),
+            keys=[paths.label(structure, key) for key in state.keys] if isinstance(state, MapNode) else [],
         )
-        reasons = self.misfit(info, saved, target, path) if is_live(target) else None
-        fresh = reasons != []
-        adapter, obj = (
-            self.rebuild(node, saved, target, path, mode, reasons) if fresh else (adapter_for(type(target)), target)
+
+    def misfit(self, adapter: Adapter, kind: str | None, saved: Saved, target: Any, path: str) -> list[str]:
+        """Return why the target's object cannot take the stored one. A bare dict has no `kind`."""
+        if isinstance(adapter, Refuse):
+            return [adapter.why]
+        name = type(target).__name__
+        if kind is not None:
+            if kind != adapter.kind:
+                return [f"stored a {saved.name} (as {kind}), but the target has a {name} (as {adapter.kind})"]
+            if saved.name != name and not self.takes_other_class(adapter, saved, target, path):
+                return [f"stored a {saved.name}, but the target has a {name}"]
+        if id(target) in self.claimed and not adapter.immutable:
+            _, other_path = self.claimed[id(target)]
+            return [f"the target has the same object at {show(other_path)}, but two were stored"]
+        return list(_guarded(path, lambda: list(adapter.check(target, saved))))
+
+    def takes_other_class(self, adapter: Adapter, saved: Saved, target: Any, path: str) -> bool:
+        if adapter.accepts == "any class":
+            return True
+        own, _ = self.own_state(adapter, target, path)
+        same_fields = isinstance(own, Mapping) and set(own) == set(saved.keys)
+        if not same_fields or adapter.rebuilds or adapter.accepts == "same class":
+            return False
+        name = type(target).__name__
+        self.plan.notes.append(
+            f"{show(path)} was saved from a {saved.name}, and goes into a {name} with the same fields"
         )
-        if adapter is None:
-            self.results[id(node)] = target
-            self.claimed.setdefault(id(target), (target, path))
+        return True
+
+    def rebuild(self, node: ObjectNode, saved: Saved, target: Any, path: str) -> "_Filling | None":
+        """Make a blank instance for a stored object that the target's value cannot take, if that is allowed."""
+        own_adapter = live_adapter(target)
+        if not saved.name or (own_adapter and not own_adapter.rebuilds):
+            return None
+        adapters.load_kind(node.header.kind)
+        cls = self.classes.find(node.header.class_name)
+        if cls is None:
+            return None
+        adapter = adapter_for(cls)
+        if not adapter.rebuilds or adapter.kind != node.header.kind:
+            return None
+        if type(target) is not cls:
+            self.drop(target, path, node)
+        return _Filling(adapter, _guarded(path, adapter.new, cls, saved.info), saved, is_new=True)
+
+    def copy_of_another(self, name: str, target: Any, path: str) -> Any:
+        """Only its constructor knows a model's layers, so a registered one is rebuilt from another of its class."""
+        cls = self.classes.find(name)
+        if cls is None or not is_registered(cls):
             return target
-        self.claimed[id(obj)] = obj, path
-        have, have_extra = (ABSENT, None) if fresh else self.current(adapter, obj, path)
-        preparing = adapter.prepare is not None and not self.prepared
-        if adapter.prepare and preparing:
-            self.preparations.append(_guard(path, adapter.prepare, obj, saved))
-        strict = not fresh and (adapter.strict or (mode.strict and adapter.immutable))
-        mode = Mode(strict, adapter.opaque, adapter.rebinds, mode.preparing or preparing)
-        by_name = tag in MAPS and not adapter.opaque and (fresh or isinstance(have, dict))
+        for obj, _ in self.claimed.values():
+            if type(obj) is cls:
+                return _guarded(path, copy.deepcopy, obj)
+        return target
 
-        def put() -> Any:
-            made = adapter.set(obj, as_dict(value) if by_name else now(value))
-            if not adapter.immutable:
-                made = outcome.value = made if isinstance(made, type(obj)) else obj
-            if extra is not None:
-                adapter.set_extra(made, as_dict(more))
-            adapter.done(made)
-            return made
+    def leave_unfilled(self, node: Node, target: Any, path: str, reasons: list[str]) -> Any:
+        for reason in reasons:
+            self.plan.problem(path, reason)
+        self.results[node] = target
+        self.claimed.setdefault(id(target), (target, path))
+        return target
 
-        later, outcome = Later(_guard(path, put)), Later(None, obj)  # a user's method may give a successor
-        self.results[id(node)] = later if adapter.immutable else outcome if isinstance(adapter, Methods) else obj
+    def fill_object(
+        self, node: Node, filling: "_Filling", state: Encoded, extra: Encoded, path: str, mode: Mode
+    ) -> Any:
+        adapter = filling.adapter
+        self.claimed[id(filling.obj)] = filling.obj, path
+        own, own_extra = (ABSENT, None) if filling.is_new else self.own_state(adapter, filling.obj, path)
+        mode = self.enter(filling, path, mode)
+        step = Later(functools.partial(_guarded, path, filling.run))
+        self.results[node] = filling.result(step)
         self.depth += 1
-        if by_name:
-            value: Any = self.fields(adapter, obj, inner, {} if fresh else have, path, mode)
+        state = self.structure.read(state)
+        if isinstance(state, MapNode) and not adapter.opaque and (filling.is_new or isinstance(own, dict)):
+            filling.fields = self.fields(filling, state, {} if filling.is_new else own, path, mode)
         else:
-            value = self.visit(inner, have, path, mode)
+            filling.state = self.visit(state, own, path, mode)
         if extra is not None:
-            side = mode._replace(strict=False, opaque=False)
-            more = self.entries(self.reader.resolve(extra)[1], have_extra or {}, join(path, "~"), side)[0]
+            side_mode = mode._replace(strict=False, opaque=False)
+            filling.extra, _ = self.entries(self.structure.read_map(extra), own_extra or {}, join(path, "~"), side_mode)
         self.depth -= 1
-        self.steps.append(later)
-        return self.results[id(node)]
+        self.plan.steps.append(step)
+        return self.results[node]
 
-    def fields(self, adapter: Adapter, obj: Any, node: Any, have: Any, path: str, mode: Mode) -> Entries:
-        """Plan an object's attributes. Those that the checkpoint lacks stay as they are."""
-        if adapter.skip:
-            kept = [index for index, key in enumerate(node[3]) if type(key) is not str or not adapter.skips(key)]
-            node = [*node[:2], [node[2][index] for index in kept], [node[3][index] for index in kept]]
-        if type(obj) not in self.classes:
-            self.classes.add(type(obj))
-            self.constants.update(id(value) for base in type(obj).__mro__ for value in vars(base).values())
-        if mode.strict:
-            have = adapter.expected(obj, have, node[3])
-        entries, others = self.entries(node, have, path, mode)
-        if mode.strict and not have:
-            self.compare_keys([key for key, _ in entries], (), path)
-        if adapter.kind != "dict subclass":
-            stay = (key for key, value in others.items() if not (hasattr(type(obj), str(key)) or is_code(value)))
-            self.notes += [f"{show(join(path, key))} is not in the checkpoint, so it keeps its value" for key in stay]
-        if adapter.kind == "object" and not type(obj).__dictoffset__ and type(adapter).get is Adapter.get:
-            self.compare_keys([key for key, _ in entries if not hasattr(type(obj), key)], (), path)
-        return entries
+    def enter(self, filling: "_Filling", path: str, mode: Mode) -> Mode:
+        """Plan the object's preparation, and return the mode for its state."""
+        adapter = filling.adapter
+        preparing = mode.preparing
+        if adapter.prepare and not self.prepared:
+            self.plan.preparations.append(
+                functools.partial(_guarded, path, adapter.prepare, filling.obj, filling.saved)
+            )
+            preparing = True
+        strict = not filling.is_new and (adapter.strict or (mode.strict and adapter.immutable))
+        return Mode(strict, adapter.opaque, adapter.rebinds, preparing)
 
-    def current(self, adapter: Adapter, obj: Any, path: str) -> tuple[Any, Any]:
-        """The target's own state and extra state, which the stored ones are restored into."""
-        state, extra = ABSENT if adapter.opaque else {}, None
+    def own_state(self, adapter: Adapter, obj: object, path: str) -> tuple[Any, Extra | None]:
+        """Return the target's own state and extra state, which the stored ones are restored into."""
+        state = ABSENT if adapter.opaque else {}
+        extra = None
         try:
-            self.rings += [array for value, _ in adapter.rings(obj) for array in rings.leaves(value)]
+            for value, _ in adapter.rings(obj):
+                self.rings += rings.leaves(value)
             extra = adapter.extra(obj)
             state = adapter.get(obj)
         except Exception as error:
             if not adapter.opaque:  # a `state_dict` may well fail on an object that has not been used yet
-                self.problem(path, f"reading the target's {type(obj).__name__} failed: {error}")
+                self.plan.problem(path, f"reading the target's {type(obj).__name__} failed: {error}")
         return state, extra
 
-    def misfit(self, info: Any, saved: Saved, target: Any, path: str) -> list[str]:
-        """Why the target's object cannot take the stored one."""
-        adapter, name = adapter_for(type(target)), type(target).__name__
-        if isinstance(adapter, Refuse):
-            return [adapter.why]
-        if info and info["kind"] != adapter.kind:
-            return [f"stored a {saved.name} (as {info['kind']}), but the target has a {name} (as {adapter.kind})"]
-        if info and saved.name != name and adapter.kind != "torch.Module":
-            have = self.current(adapter, target, path)[0]
-            alike = isinstance(have, Mapping) and set(have) == set(saved.keys)
-            if not alike or adapter.rebuilds or adapter.kind == "torch.Optimizer":
-                return [f"stored a {saved.name}, but the target has a {name}"]
-            self.notes.append(
-                f"{show(path)} was saved from a {saved.name}, and goes into a {name} with the same fields"
-            )
-        if id(target) in self.claimed and not adapter.immutable:
-            return [f"the target has the same object at {show(self.claimed[id(target)][1])}, but two were stored"]
-        return list(_guard(path, lambda: list(adapter.check(target, saved)))())
+    def fields(self, filling: "_Filling", node: MapNode, own: dict[Any, Any], path: str, mode: Mode) -> Entries:
+        """Plan an object's attributes. Those that the checkpoint lacks stay as they are."""
+        adapter = filling.adapter
+        cls = type(filling.obj)
+        if adapter.skip:
+            node = _without_skipped(node, adapter)
+        self.note_constants(cls)
+        if mode.strict:
+            own = adapter.expected(filling.obj, own, node.keys)
+        entries, unstored = self.entries(node, own, path, mode)
+        if mode.strict and not own:
+            self.plan.compare_keys([key for key, _ in entries], (), path)
+        if not isinstance(adapter, DictSubclass):
+            self.note_kept_attributes(cls, unstored, path)
+        if _has_only_slots(adapter, cls):
+            self.check_slots(cls, entries, path)
+        return entries
 
-    def rebuild(self, node: Any, saved: Saved, target: Any, path: str, mode: Mode, reasons: list[str] | None) -> Any:
-        """The adapter and a blank instance for a stored object that the target's cannot take, if that is allowed."""
-        if node[0] == "object" and saved.name and (not reasons or adapter_for(type(target)).rebuilds):
-            adapters.load_kind(node[1]["kind"])
-            cls = self.find_class(node[1]["class"])
-            if cls and (adapter := adapter_for(cls)).rebuilds and adapter.kind == node[1]["kind"]:
-                if type(target) is not cls:
-                    self.drop(target, path, node)
-                return adapter, _guard(path, adapter.new, cls, saved.info)()
-        if not reasons and not mode.preparing:
-            self.error = CannotRebuild
-            found = "nothing" if target is ABSENT else "None" if target is None else f"a {type(target).__name__}"
-            text = f"stored {self.describe(node)}, but the target has {found} there. Create it before the restore"
-            if node[1]["kind"] == "torch.Module":
-                text += f", or call rlstash.register({saved.name}) to have another one in the target copied"
-            elif node[1]["kind"] != "torch.Optimizer":
-                text += f", or allow it to be rebuilt with rlstash.register({saved.name})"
-            reasons = [text]
-        for reason in reasons or ():
-            self.problem(path, reason)
-        return None, None
+    def note_constants(self, cls: type) -> None:
+        if cls not in self.classes_met:
+            self.classes_met.add(cls)
+            self.constants.update(id(value) for base in cls.__mro__ for value in vars(base).values())
 
-    def clone(self, name: str, target: Any, path: str) -> Any:
-        """Only its constructor knows a module's layers, so a registered one is rebuilt from another of its class."""
-        cls = self.find_class(name)
-        twin = next((obj for obj, _ in self.claimed.values() if type(obj) is cls), None)
-        return target if cls is None or twin is None or not is_registered(cls) else _guard(path, copy.deepcopy, twin)()
+    def note_kept_attributes(self, cls: type, unstored: dict[Any, Any], path: str) -> None:
+        for key, value in unstored.items():
+            if not hasattr(cls, str(key)) and not is_code(value):
+                self.plan.notes.append(f"{show(join(path, key))} is not in the checkpoint, so it keeps its value")
+
+    def check_slots(self, cls: type, entries: Entries, path: str) -> None:
+        self.plan.compare_keys([key for key, _ in entries if not hasattr(cls, key)], (), path)
 
 
-def _guard(path: str, function: Callable[..., Any], *args: Any) -> Callable[[], Any]:
-    """A call into an adapter, and so perhaps into the user's code, whose failure names the path."""
+class _Filling:
+    """The step that puts a planned state into one live object."""
 
-    def call() -> Any:
-        try:
-            return function(*args)
-        except (StateMismatch, UnsupportedState) as error:
-            raise type(error)(f"cannot restore {show(path)}: {error}") from error
-        except (Error, MemoryError, Warning):
-            raise
-        except Exception as error:
-            raise StateMismatch(f"cannot restore {show(path)}: the target refused its state with {error!r}") from error
+    def __init__(self, adapter: Adapter, obj: Any, saved: Saved, is_new: bool) -> None:
+        self.adapter = adapter
+        self.obj = obj
+        self.saved = saved
+        self.is_new = is_new  # it is a blank instance, and not the target's
+        self.fields: Entries | None = None  # the state, if it goes by name
+        self.state: Any = None  # or else
+        self.extra: Entries | None = None
+        self.successor = Later(None, obj)
 
-    return call
+    def result(self, step: Later) -> Any:
+        """Return what takes the object's place in the tree. A cycle may ask for it before the step has run."""
+        if self.adapter.immutable:
+            return step
+        return self.successor if self.adapter.has_successor else self.obj
+
+    def run(self) -> Any:
+        state = now(self.state) if self.fields is None else as_dict(self.fields)
+        made = self.adapter.set(self.obj, state)
+        if not self.adapter.immutable:
+            if not isinstance(made, type(self.obj)):
+                made = self.obj
+            self.successor.value = made
+        if self.extra is not None:
+            self.adapter.set_extra(made, as_dict(self.extra))
+        self.adapter.done(made)
+        return made
+
+
+def _guarded(path: str, function: Callable[..., Any], *args: object) -> Any:
+    """Call into an adapter, and so perhaps into the user's code. A failure names the path."""
+    try:
+        return function(*args)
+    except (StateMismatch, UnsupportedState) as error:
+        raise type(error)(f"cannot restore {show(path)}: {error}") from error
+    except (Error, MemoryError, Warning):
+        raise
+    except Exception as error:
+        raise StateMismatch(f"cannot restore {show(path)}: the target refused its state with {error!r}") from error
+
+
+def _cannot_stand_for(node: object, target: object) -> bool:
+    if isinstance(node, ReferenceNode):
+        return not hasattr(target, "__rlstash_reference__")
+    if isinstance(node, CodeNode):
+        return live_adapter(target) is not None and not callable(target)
+    return isinstance(node, ObjectNode)
+
+
+def _is_counterpart(node: object, target: object) -> bool:
+    if isinstance(node, CodeNode):
+        return callable(target) or is_code(target)
+    return isinstance(node, ReferenceNode)
+
+
+def _is_optional_code(type_name: str) -> bool:
+    is_weak_reference = type_name == "ReferenceType"
+    return is_weak_reference or any(type_name in framework.optional_code for framework in adapters.frameworks())
+
+
+def _may_change_dtype(place: Place, offer: Offer) -> bool:
+    return offer.arrays.scalars_change_dtype and not place.shape and not offer.arrays.shape(offer.array)
+
+
+def _why_not_rebuilt(node: ObjectNode, target: object) -> str:
+    if target is ABSENT:
+        found = "nothing"
+    elif target is None:
+        found = "None"
+    else:
+        found = f"a {type(target).__name__}"
+    text = f"stored {describe(node)}, but the target has {found} there. Create it before the restore"
+    register = f"rlstash.register({short_name(node.header.class_name)})"
+    match adapters.for_kind(node.header.kind).when_registered:
+        case "new":
+            return f"{text}, or allow it to be rebuilt with {register}"
+        case "copy":
+            return f"{text}, or call {register} to have another one in the target copied"
+    return text
+
+
+def _without_skipped(node: MapNode, adapter: Adapter) -> MapNode:
+    kept = MapNode(node.tag, node.factory, [], [])
+    for key, value in zip(node.keys, node.values, strict=True):
+        if type(key) is not str or not adapter.skips(key):
+            kept.keys.append(key)
+            kept.values.append(value)
+    return kept
+
+
+def _has_only_slots(adapter: Adapter, cls: type) -> bool:
+    """Say whether the state is the object's attributes, and it cannot gain any."""
+    return not cls.__dictoffset__ and adapter.is_ordinary and type(adapter).get is Adapter.get

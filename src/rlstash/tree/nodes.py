@@ -1,24 +1,44 @@
-"""The encoding of a tree, which docs/format-tree.md specifies. A node is a scalar, or a list that starts with a tag."""
+"""The encoding of a tree, which docs/format-tree.md specifies.
+
+A stored node is a scalar, or a list that starts with a tag. `_capture.py` alone writes these lists. Everything else
+reads them through `Structure.read`, which checks a list and gives it named fields.
+"""
 
 import contextlib
-import functools
 import gc
 import sys
 from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from queue import LifoQueue, PriorityQueue, Queue
-from types import NoneType, SimpleNamespace
-from typing import Any, NamedTuple
+from types import ModuleType, NoneType, SimpleNamespace
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+import msgspec
 import numpy as np
 
 from rlstash.errors import CorruptCheckpoint, Error, UnsupportedFormat, UnsupportedState
+from rlstash.tree.dtypes import DTypeCode, raw_dtype
 
 VERSION = 1
 MAX_DEPTH = 200  # a level takes up to three Python frames, and the default limit is 1,000
 
-Fill = Callable[[list[tuple[int, int, np.ndarray]]], None]
+# The plain containers, by their tags.
+QUEUES: dict[str, type] = {cls.__name__: cls for cls in (Queue, LifoQueue, PriorityQueue)}
+SEQUENCES: dict[str, type] = {cls.__name__: cls for cls in (list, tuple, set, frozenset, deque)} | QUEUES
+NAMESPACES: dict[str, type] = {cls.__name__: cls for cls in (SimpleNamespace, Namespace)}
+MAPS: dict[str, type] = {cls.__name__: cls for cls in (dict, OrderedDict, Counter, defaultdict)} | NAMESPACES
+FACTORIES = {cls.__name__: cls for cls in (int, float, bool, str, list, set, dict, deque, Counter)}  # of a defaultdict
+SCALARS = frozenset({NoneType, bool, int, float, str, bytes})
+
+Scalar: TypeAlias = bool | int | float | str | bytes | None
+Flags: TypeAlias = dict[str, Any]  # of an array
+Fill = Callable[[list[tuple[int, int, np.ndarray]]], None]  # reads blobs: (index, offset, the array to fill)
+
+if TYPE_CHECKING:
+    Encoded: TypeAlias = object  # a node that has yet to go through `Structure.read`
+else:
+    Encoded = Any  # which msgspec hands on without a look
 
 
 class Blob(NamedTuple):
@@ -32,48 +52,156 @@ class Snapshot(NamedTuple):
     blobs: list[Blob]
 
 
-QUEUES: dict[str, Any] = {cls.__name__: cls for cls in (Queue, LifoQueue, PriorityQueue)}
-SEQUENCES: dict[str, Any] = {cls.__name__: cls for cls in (list, tuple, set, frozenset, deque)} | QUEUES
-SPACES: dict[str, Any] = {cls.__name__: cls for cls in (SimpleNamespace, Namespace)}
-MAPS: dict[str, Any] = {cls.__name__: cls for cls in (dict, OrderedDict, Counter, defaultdict)} | SPACES
-FACTORIES = {cls.__name__: cls for cls in (int, float, bool, str, list, set, dict, deque, Counter)}  # of a defaultdict
-SCALARS = frozenset({NoneType, bool, int, float, str, bytes})
+class Node(msgspec.Struct, array_like=True, forbid_unknown_fields=True, eq=False):
+    """The fields are in their stored order. Nodes compare by identity: one node stands for one object."""
 
-_FIELDS: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(SEQUENCES, ((int, NoneType), list)),
-    **dict.fromkeys(MAPS, ((str, NoneType), list, list)),
-    "namedtuple": (str, list, list),
-    "objects": (list, list),
-    "array": (int, (str, dict), list, dict),
-    "scalar": ((str, dict), bytes),
-    "bytes": (int, int),
-    "value": (str, object),
-    "enum": (str, (str, NoneType), object),
-    "object": (dict, object, object),
-    "code": (str,),
-    "reference": (str,),
+    tag: str
+
+
+class SequenceNode(Node):
+    limit: int | None  # `maxlen` or `maxsize`
+    items: list[Encoded]
+
+
+class NamedTupleNode(Node):
+    class_name: str
+    items: list[Encoded]
+    fields: list[str]
+
+
+class ObjectArrayNode(Node):
+    shape: tuple[int, ...]
+    items: list[Encoded]
+
+
+class MapNode(Node):
+    factory: str | None  # of a defaultdict: one of `FACTORIES`, or "code"
+    values: list[Encoded]
+    keys: list[Encoded]
+
+    @classmethod
+    def of(cls, entries: dict[str, Encoded]) -> "MapNode":
+        return cls("dict", None, list(entries.values()), list(entries))
+
+
+class ArrayNode(Node):
+    blob: int
+    dtype: DTypeCode
+    shape: tuple[int, ...]
+    flags: Flags
+
+
+class NumpyScalarNode(Node):
+    dtype: DTypeCode
+    data: bytes
+
+    def value(self) -> Any:
+        dtype = raw_dtype(self.dtype)
+        if dtype.itemsize:
+            return np.frombuffer(self.data, dtype, 1).copy()[0]
+        return dtype.type("" if dtype.kind == "U" else b"")
+
+
+class BytesNode(Node):
+    blob: int
+    length: int
+
+
+class ValueNode(Node):
+    kind: str  # see values.py
+    simpler: Encoded
+
+
+class EnumNode(Node):
+    class_name: str
+    member: str | None
+    value: Encoded
+
+
+class ObjectHeader(msgspec.Struct, rename={"class_name": "class"}):
+    kind: str  # of its adapter
+    class_name: str
+    info: Any = None  # what `Adapter.info` gave
+
+
+class ObjectNode(Node):
+    header: ObjectHeader
+    state: Encoded
+    extra: Encoded
+
+
+class CodeNode(Node):
+    type_name: str
+
+
+class ReferenceNode(Node):
+    location: str
+
+
+ItemsNode: TypeAlias = SequenceNode | NamedTupleNode | ObjectArrayNode
+
+_CLASSES: dict[str, type[Node]] = {
+    **dict.fromkeys(SEQUENCES, SequenceNode),
+    **dict.fromkeys(MAPS, MapNode),
+    "namedtuple": NamedTupleNode,
+    "objects": ObjectArrayNode,
+    "array": ArrayNode,
+    "scalar": NumpyScalarNode,
+    "bytes": BytesNode,
+    "value": ValueNode,
+    "enum": EnumNode,
+    "object": ObjectNode,
+    "code": CodeNode,
+    "reference": ReferenceNode,
 }
 
 
-class Reader:
-    """A stored structure, which is not trusted."""
+class Structure:
+    """A stored structure, which is not trusted: use it inside `distrust`."""
 
-    def __init__(self, structure: Any) -> None:
-        version = structure["version"]
+    def __init__(self, stored: Any) -> None:
+        version = stored["version"]
         if version > VERSION:
             raise UnsupportedFormat(f"the state tree has format {version}, newer than {VERSION}: upgrade rlstash")
-        self.root, self.shared = structure["root"], structure["shared"]
+        self.root: Encoded = stored["root"]
+        self._shared = stored["shared"]
+        self._nodes: dict[int, Node] = {}  # by the id of the stored list
 
-    def resolve(self, node: Any) -> tuple[str, Any]:
-        """The tag ("" for a scalar) and the node, with a link followed and the fields' types checked."""
-        if type(node) in SCALARS:
-            return "", node
-        if node[0] == "shared" and node[1] >= 0:
-            node = self.shared[node[1]]
-        fields = _FIELDS[node[0]]
-        if len(node) != len(fields) + 1 or not all(map(isinstance, node[1:], fields)):
-            raise ValueError(f"bad {node[0]} node")
-        return node[0], node
+    def read(self, encoded: Any) -> Node | Scalar:
+        """Follow a link, and check the fields' types. The same stored node always gives the same `Node`."""
+        if type(encoded) is not list:
+            if type(encoded) in SCALARS or isinstance(encoded, Node):
+                return encoded  # type: ignore[no-any-return]
+            raise ValueError(f"a {type(encoded).__name__} is no node")
+        if encoded[0] == "shared":
+            _, index = encoded
+            if index < 0:
+                raise ValueError("bad link")
+            encoded = self._shared[index]
+        node = self._nodes.get(id(encoded))
+        if node is None:
+            node = self._nodes[id(encoded)] = msgspec.convert(encoded, _CLASSES[encoded[0]])
+        return node
+
+    def read_map(self, encoded: Encoded) -> MapNode:
+        node = self.read(encoded)
+        if not isinstance(node, MapNode):
+            raise ValueError("a dict is missing")
+        return node
+
+    def content(self, encoded: Encoded) -> Node | Scalar:
+        """Like `read`, but an object gives way to its state."""
+        for _ in range(MAX_DEPTH):
+            node = self.read(encoded)
+            if not isinstance(node, ObjectNode):
+                return node
+            encoded = node.state
+        raise ValueError("objects nest too deep")
+
+
+def has_tag(encoded: Encoded, tag: str) -> bool:
+    """Look at a stored node's own tag, which for a link is "shared"."""
+    return type(encoded) is list and encoded[0] == tag
 
 
 @contextlib.contextmanager
@@ -85,23 +213,25 @@ def distrust() -> Iterator[None]:
         raise
     except RecursionError:
         raise UnsupportedState("the tree is too deep for this call stack: raise sys.setrecursionlimit") from None
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, msgspec.ValidationError) as error:
         raise CorruptCheckpoint(f"the state tree is malformed ({type(error).__name__}: {error})") from error
 
 
 class no_gc:
     """A walk makes many containers and no garbage. Collections would double its time on a long list of transitions."""
 
+    def __init__(self) -> None:
+        self._was_enabled = gc.isenabled()
+
     def __enter__(self) -> None:
-        self._enabled = gc.isenabled()
         gc.disable()
 
     def __exit__(self, *exception: object) -> None:
-        if self._enabled:
+        if self._was_enabled:
             gc.enable()
 
 
-def join(path: str, key: Any) -> str:
+def join(path: str, key: object) -> str:
     return f"{path}/{key}" if path else f"{key}"
 
 
@@ -110,72 +240,26 @@ def show(path: str) -> str:
 
 
 def class_name(cls: type) -> str:
+    """Return the name under which a class is stored."""
     return f"{cls.__module__}:{cls.__qualname__}"
 
 
 def short_name(name: str) -> str:
-    return name.rpartition(":")[2].rpartition(".")[2]
+    """Return the `__name__` in a stored class name."""
+    qualname = name.rpartition(":")[2]
+    return qualname.rpartition(".")[2]
 
 
 def imported_class(name: str) -> type | None:
-    """The class of this name if its module is imported already. It reads namespaces only, so no code runs."""
+    """Return the class of this name if its module is imported already. It reads namespaces only, so no code runs."""
     module, _, qualname = name.partition(":")
     found: Any = sys.modules.get(module)
     for part in qualname.split("."):
-        if not issubclass(type(found), (type, type(sys))):
+        if issubclass(type(found), type):
+            namespace = type.__getattribute__(found, "__dict__")
+        elif issubclass(type(found), ModuleType):
+            namespace = object.__getattribute__(found, "__dict__")
+        else:
             return None
-        base = type if issubclass(type(found), type) else object
-        found = base.__getattribute__(found, "__dict__").get(part)
+        found = namespace.get(part)
     return found if issubclass(type(found), type) else None
-
-
-def encode_dtype(dtype: np.dtype[Any]) -> Any:
-    if dtype.subdtype:
-        return {"base": encode_dtype(dtype.base), "shape": list(dtype.shape)}
-    if dtype.names is not None and dtype.fields is not None:
-        fields = [[name, encode_dtype(dtype.fields[name][0]), *dtype.fields[name][1:]] for name in dtype.names]
-        return {"fields": fields, "itemsize": dtype.itemsize, "aligned": dtype.isalignedstruct}
-    if dtype.type.__module__ == "ml_dtypes":
-        return dtype.name
-    if dtype.isbuiltin == 2 or dtype.kind not in "biufcmMSUVO":
-        raise UnsupportedState(f"the dtype {dtype} has no stored form. Convert it with astype")
-    return dtype.str
-
-
-def decode_dtype(code: Any) -> np.dtype[Any]:
-    if isinstance(code, str):
-        return _simple_dtype(code)
-    if "base" in code:
-        return np.dtype((decode_dtype(code["base"]), tuple(code["shape"])))
-    fields = code["fields"]
-    spec: Any = {
-        "names": [field[0] for field in fields],
-        "formats": [decode_dtype(field[1]) for field in fields],
-        "offsets": [field[2] for field in fields],
-        "titles": [field[3] if len(field) > 3 else None for field in fields],
-        "itemsize": code["itemsize"],
-        "aligned": code["aligned"],
-    }
-    dtype: np.dtype[Any] = np.dtype(spec)
-    return dtype
-
-
-@functools.lru_cache(maxsize=256)
-def _simple_dtype(code: str) -> np.dtype[Any]:
-    if code[0] in "<>|" and code[1] in "biufcmMSUVO" and "," not in code:
-        return np.dtype(code)
-    import ml_dtypes
-
-    scalar = vars(ml_dtypes)[code]
-    if not issubclass(scalar, np.generic):
-        raise ValueError(f"bad dtype {code!r}")
-    dtype: np.dtype[Any] = np.dtype(scalar)
-    return dtype
-
-
-def raw_dtype(code: Any) -> np.dtype[Any]:
-    """A dtype that stored bytes may be read as: never one that holds pointers."""
-    dtype = decode_dtype(code)
-    if dtype.hasobject or dtype.subdtype:
-        raise ValueError(f"bytes cannot be read as {dtype}")
-    return dtype

@@ -53,13 +53,22 @@ def find(root: Any, part: str | None, children: ChildrenOf) -> Any:
         if len(place.path) >= len(nearest.path):
             nearest = place
 
-    places = list(_walk(root, _loosely(part), children, _loosely)) if _loosely(part) else []
+    found = _find_loosely(root, _loosely(part), children)
+    if found is None:
+        raise _missing(part, nearest, children)
+    return found.value
+
+
+def _find_loosely(root: Any, part: str, children: ChildrenOf) -> _Reached | None:
+    if not part:
+        return None
+    places = _walk(root, part, children, _loosely)
     for place in sorted(places, key=lambda place: len(place.rest)):
         if not place.rest:
-            return place.value
+            return place
         if entries := starting_with(place.rest, children(place.value) or []):
-            return Group(place.value, place.rest, entries)
-    raise _missing(part, nearest, children)
+            return _Reached(Group(place.value, place.rest, entries), part, "")
+    return None
 
 
 def starting_with(prefix: str, entries: Children) -> dict[str, Any]:

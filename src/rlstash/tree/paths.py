@@ -8,12 +8,41 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlstash import containers
+from rlstash.containers import Children
 from rlstash.tree import parts
-from rlstash.tree.nodes import MAPS, MAX_DEPTH, SEQUENCES, Reader, distrust, join, raw_dtype, short_name
-from rlstash.tree.values import VALUES
+from rlstash.tree.dtypes import raw_dtype
+from rlstash.tree.nodes import (
+    MAX_DEPTH,
+    ArrayNode,
+    BytesNode,
+    CodeNode,
+    Encoded,
+    EnumNode,
+    MapNode,
+    NamedTupleNode,
+    Node,
+    NumpyScalarNode,
+    ObjectArrayNode,
+    ReferenceNode,
+    SequenceNode,
+    Structure,
+    ValueNode,
+    distrust,
+    has_tag,
+    join,
+    short_name,
+)
+from rlstash.tree.values import MUTABLE_VALUES, VALUES
 
-Children = containers.Children | None
 REPEATS = 16  # how often a shared branch is listed: sharing can give a small tree exponentially many paths
+# The largest keys that are spelled out in a path.
+_KEY_DEPTH = 4
+_KEY_ITEMS = 32
+_KEY_DIGITS = 256
+
+_WIDTH = 80  # of a value in an outline
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = _SHORT.maxlong = _WIDTH
 
 
 class Entry(NamedTuple):
@@ -24,127 +53,149 @@ class Entry(NamedTuple):
     value: str
 
 
-def _leaves(root: Any, path: str, children: Callable[[Any], Children], key: Callable[[Any], int]) -> Iterator[Any]:
-    """(path, value) for each leaf. An empty branch, and one that is not entered again, count as leaves."""
+def _leaves(root: object, children: parts.ChildrenOf, identity: Callable[[Any], int]) -> Iterator[tuple[str, Any]]:
+    """Yield (path, value) for each leaf. An empty branch, and one that is not entered again, count as leaves."""
     visits: Counter[int] = Counter()
-    todo: list[tuple[str, Any, tuple[int, ...]]] = [(path, root, ())]
+    todo: list[tuple[str, object, tuple[int, ...]]] = [("", root, ())]
     while todo:
         path, value, above = todo.pop()
-        name = key(value)
-        below = None if name in above or visits[name] >= REPEATS or len(above) > MAX_DEPTH else children(value)
+        branch = identity(value)
+        enters = branch not in above and visits[branch] < REPEATS and len(above) <= MAX_DEPTH
+        below = children(value) if enters else None
         if below:
-            visits[name] += 1
-            above = (*above, name)
-            todo += [(join(path, label), item, above) for label, item in reversed(below)]
+            visits[branch] += 1
+            above = (*above, branch)
+            todo += [(join(path, key), child, above) for key, child in reversed(below)]
         else:
             yield path, value
 
 
-def select(data: Any, part: str | None) -> Any:
-    """A part of plain data."""
+def select(data: object, part: str | None) -> Any:
+    """Return a part of plain data."""
     found = parts.find(data, part, containers.children)
     return found.entries if isinstance(found, parts.Group) else found
 
 
-def leaves(data: Any) -> dict[str, Any]:
-    """The leaves of plain data, by path."""
+def leaves(data: object) -> dict[str, Any]:
+    """Return the leaves of plain data, by path."""
     flat: dict[str, Any] = {}
-    for path, value in _leaves(data, "", containers.children, id):
+    for path, value in _leaves(data, containers.children, id):
         flat[parts.free_name(path, flat)] = value
     return flat
 
 
-def arrays(data: Any) -> dict[str, np.ndarray]:
-    """The arrays in plain data, by path."""
+def arrays(data: object) -> dict[str, np.ndarray]:
+    """Return the arrays in plain data, by path."""
     flat: dict[str, np.ndarray] = {}
-    for path, value in _leaves(data, "", containers.children, id):
+    for path, value in _leaves(data, containers.children, id):
         if isinstance(value, np.ndarray):
             flat[parts.free_name(path, flat)] = value
     return flat
 
 
-def content(reader: Reader, node: Any) -> tuple[str, Any]:
-    """Like `Reader.resolve`, but an object gives way to its state."""
-    for _ in range(MAX_DEPTH):
-        tag, node = reader.resolve(node)
-        if tag != "object":
-            return tag, node
-        node = node[2]
-    raise ValueError("objects nest too deep")
+def label(structure: Structure, key: Encoded, depth: int = 0) -> Any:
+    """Return a key as it shows in a path: the value itself, if that can be had without blobs or classes."""
+    node = structure.read(key)
+    if not isinstance(node, Node):
+        return node
+    match node:
+        case SequenceNode(tag="tuple") if depth < _KEY_DEPTH and len(node.items) <= _KEY_ITEMS:
+            return tuple(label(structure, item, depth + 1) for item in node.items)
+        case NumpyScalarNode():
+            return node.value()
+        case ValueNode() if depth < _KEY_DEPTH and node.kind not in (*MUTABLE_VALUES, "dtype"):
+            return _value_label(node.kind, label(structure, node.simpler, depth))
+        case EnumNode():
+            return f"{short_name(node.class_name)}.{node.member}"
+    return f"<{node.tag}>"
 
 
-def label(reader: Reader, node: Any, depth: int = 0) -> Any:
-    """A key as it shows in a path: the value itself, if that can be had without blobs or classes."""
-    tag, node = reader.resolve(node)
-    if tag == "tuple" and depth < 4 and len(node[2]) <= 32:
-        return tuple(label(reader, item, depth + 1) for item in node[2])
-    if tag == "scalar":
-        return numpy_scalar(node)
-    if tag == "value" and depth < 4 and node[1] not in ("bytearray", "array", "dtype"):
-        simple = label(reader, node[2], depth)
-        return simple if node[1] == "int" and len(simple) > 256 else VALUES[node[1]][1](simple)
-    if tag == "enum":
-        return f"{short_name(node[1])}.{node[2]}"
-    return f"<{tag}>" if tag else node
+def _value_label(value_type: str, simpler: Any) -> Any:
+    if value_type == "int" and len(simpler) > _KEY_DIGITS:
+        return simpler
+    return VALUES[value_type].make(simpler)
 
 
-def numpy_scalar(node: Any) -> Any:
-    dtype = raw_dtype(node[1])
-    return (
-        np.frombuffer(node[2], dtype, 1).copy()[0] if dtype.itemsize else dtype.type(b"" if dtype.kind != "U" else "")
-    )
+def node_children(structure: Structure, encoded: Encoded) -> Children | None:
+    """Like `containers.children`, for a stored node. An object has the children of its state."""
+    node = structure.content(encoded)
+    if isinstance(node, MapNode):
+        return [(label(structure, key), value) for key, value in zip(node.keys, node.values, strict=True)]
+    if isinstance(node, NamedTupleNode):
+        return list(zip(node.fields, node.items, strict=True))
+    if isinstance(node, SequenceNode | ObjectArrayNode):
+        return list(enumerate(node.items))
+    return None
 
 
-def node_children(reader: Reader, node: Any, spell: Callable[[Any], Any] = format) -> Children:
-    tag, node = content(reader, node)
-    if tag in MAPS or tag == "namedtuple":
-        return [(spell(label(reader, key)), value) for key, value in zip(node[3], node[2], strict=True)]
-    return (
-        list(zip(map(str, range(len(node[2]))), node[2], strict=True)) if tag in SEQUENCES or tag == "objects" else None
-    )
+def named_children(structure: Structure, encoded: Encoded) -> dict[str, Encoded]:
+    """Return a stored node's children by their keys as text."""
+    return {format(key): child for key, child in node_children(structure, encoded) or ()}
 
 
-def open_part(structure: Any, part: str | None) -> tuple[Reader, Any]:
-    """A reader for the structure, and the node at `part`."""
+class Part(NamedTuple):
+    structure: Structure
+    node: Encoded
+    group: parts.Group | None  # if the part is a group of flat names; `node` is then a dict of them
 
-    def children(node: Any) -> Children:
+
+def open_part(stored: object, part: str | None) -> Part:
+    with distrust():
+        structure = Structure(stored)
+
+    def children(node: Encoded) -> Children | None:
         with distrust():
-            return node_children(reader, node, lambda key: key)
+            return node_children(structure, node)
 
-    with distrust():
-        reader = Reader(structure)
-    found = parts.find(reader.root, part, children)
+    found = parts.find(structure.root, part, children)
     if isinstance(found, parts.Group):
-        return reader, ["dict", None, list(found.entries.values()), list(found.entries)]
-    return reader, found
+        return Part(structure, MapNode.of(found.entries), found)
+    return Part(structure, found, None)
 
 
-def outline(structure: Any, part: str | None = None) -> list[Entry]:
-    """Every leaf, without reading any blob. Paths start at the part."""
-    reader, root = open_part(structure, part)
+def is_plain_dict(stored: object) -> bool:
+    """Say whether a structure was captured from a dict, and not from an object that loads as one."""
     with distrust():
-        leaves = _leaves(root, "", lambda node: node_children(reader, node), lambda node: id(reader.resolve(node)[1]))
-        return [_entry(reader, path, node) for path, node in leaves]
+        return has_tag(Structure(stored).root, "dict")
 
 
-def _entry(reader: Reader, path: str, node: Any) -> Entry:
-    tag, node = content(reader, node)
-    if tag == "array":
-        dtype = raw_dtype(node[2])
-        return Entry(
-            path, dtype.name if dtype.kind not in "SU" and not dtype.names else str(dtype), tuple(node[3]), node[1], ""
-        )
-    if tag == "bytes":
-        return Entry(path, tag, (node[2],), node[1], "")
-    if tag in ("code", "reference"):
-        return Entry(path, tag, None, None, node[1])
-    if tag in ("", "scalar", "value", "enum"):
-        value = label(reader, node)
-        kind = short_name(node[1]) if tag in ("value", "enum") else type(value).__name__
-        text = str(value)[:80] if tag in ("scalar", "enum") else _SHORT.repr(value)
-        return Entry(path, kind, None, None, text)
-    return Entry(path, tag, None, None, "(listed above)" if node[2] else "(empty)")
+def outline(stored: object, part: str | None = None) -> list[Entry]:
+    """Return every leaf, without reading any blob. Paths start at the part."""
+    structure, root, _ = open_part(stored, part)
+    with distrust():
+        found = _leaves(root, lambda node: node_children(structure, node), lambda node: id(structure.read(node)))
+        return [_entry(structure, path, node) for path, node in found]
 
 
-_SHORT = reprlib.Repr()
-_SHORT.maxstring = _SHORT.maxother = _SHORT.maxlong = 80
+def _entry(structure: Structure, path: str, encoded: Encoded) -> Entry:
+    node = structure.content(encoded)
+    match node:
+        case ArrayNode():
+            return Entry(path, _dtype_name(node), node.shape, node.blob, "")
+        case BytesNode():
+            return Entry(path, node.tag, (node.length,), node.blob, "")
+    kind, text = _kind_and_text(structure, node)
+    return Entry(path, kind, None, None, text)
+
+
+def _dtype_name(node: ArrayNode) -> str:
+    dtype = raw_dtype(node.dtype)
+    return str(dtype) if dtype.kind in "SU" or dtype.names else dtype.name
+
+
+def _kind_and_text(structure: Structure, node: object) -> tuple[str, str]:
+    match node:
+        case CodeNode():
+            return node.tag, node.type_name
+        case ReferenceNode():
+            return node.tag, node.location
+        case NumpyScalarNode():
+            value = node.value()
+            return type(value).__name__, str(value)[:_WIDTH]
+        case EnumNode():
+            return short_name(node.class_name), label(structure, node)[:_WIDTH]
+        case ValueNode():
+            return node.kind, _SHORT.repr(label(structure, node))
+        case Node():
+            return node.tag, "(listed above)" if node_children(structure, node) else "(empty)"
+    return type(node).__name__, _SHORT.repr(node)

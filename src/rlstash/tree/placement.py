@@ -1,18 +1,28 @@
-"""Where each stored array goes: into the target's own memory where that is safe, else into a new array."""
+"""Putting arrays into a target: into its own memory where that is safe, else into new arrays.
+
+A restore makes a `Place` for each stored array, and calls `choose`, `allocate` and `read`. `load_weights`, which has
+its values in memory, calls `put`. A pool's slot, which puts the same values in again and again, keeps a `Swapper`.
+"""
 
 import math
-import operator
 from collections import Counter
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, cast
 
 import numpy as np
 
 from rlstash.tree import memory
-from rlstash.tree.memory import NUMPY, Arrays, Span, Window
-from rlstash.tree.nodes import Fill, raw_dtype, show
+from rlstash.tree.adapter import WeightViews
+from rlstash.tree.array_adapter import NUMPY, Arrays, NumpyArrays, overlaps
+from rlstash.tree.dtypes import raw_dtype
+from rlstash.tree.memory import Window, flat_bytes
+from rlstash.tree.nodes import ArrayNode, Fill, show
+from rlstash.tree.registry import adapter_for
+from rlstash.tree.spans import Span, span_of
 
 COPY_BUDGET = 128 << 20  # for copies that are handed to a `load_state_dict`; past it, its own arrays are filled
+_ARRAY_OVERHEAD = 300  # bytes, for a framework's own objects
 
 
 @dataclass(eq=False, slots=True)
@@ -24,172 +34,260 @@ class Offer:
     path: str
     pinned: bool  # it must not be replaced
     lent: bool  # it came out of a `state_dict`
-    rebinds: bool
+    rebinds: bool  # see `Adapter`
 
 
-@dataclass(eq=False, slots=True)
 class Place:
     """A stored array and its destination."""
 
-    blob: int
-    dtype: np.dtype[Any]
-    shape: tuple[int, ...]
-    nbytes: int
-    flags: dict[str, Any]
-    arrays: Arrays
-    path: str
-    offers: list[Offer] = field(default_factory=list)
-    kept: Offer | None = None
-    array: Any = None
-    overlapping: bool = False  # another array writes the same bytes
-    covered: bool = False  # it is a new view of another array, and needs no reading
+    __slots__ = (
+        *("blob", "dtype", "shape", "nbytes", "flags", "arrays"),
+        *("offers", "kept", "array", "overlapping", "covered"),
+    )
 
-    @classmethod
-    def of(cls, node: Any, arrays: Arrays, path: str) -> "Place":
-        _, blob, code, shape, flags = node
-        if blob < 0 or min(map(operator.index, shape), default=0) < 0:
+    def __init__(self, node: ArrayNode, arrays: Arrays, path: str) -> None:
+        if node.blob < 0 or (node.shape and min(node.shape) < 0):
             raise ValueError(f"bad shape or blob at {show(path)}")
-        if "axes" in flags and (sorted(axes := flags["axes"]) != list(range(len(shape))) or {*map(type, axes)} - {int}):
+        if "axes" in node.flags and not _is_permutation(node.flags["axes"], len(node.shape)):
             raise ValueError(f"bad axes at {show(path)}")
-        dtype = raw_dtype(code)
-        return cls(blob, dtype, tuple(shape), math.prod(shape) * dtype.itemsize, flags, arrays, path)
+        self.blob = node.blob
+        self.dtype = raw_dtype(node.dtype)
+        self.shape = node.shape
+        self.nbytes = math.prod(node.shape) * self.dtype.itemsize
+        self.flags = node.flags
+        self.arrays = arrays  # of the destination
+        self.offers: list[Offer] = []
+        self.kept: Offer | None = None  # the one that is filled in place
+        self.array: Any = None  # the destination, once it is allocated
+        self.overlapping = False  # another array writes the same bytes
+        self.covered = False  # it is a new view of another array, and needs no reading
 
-    @property
     def target(self) -> Any:
-        offer = self.kept or next((offer for offer in self.offers if offer.arrays.kind == self.arrays.kind), None)
-        return offer.array if offer else None
+        """Return the target's array that the destination is, or takes after."""
+        if self.kept:
+            return self.kept.array
+        for offer in self.offers:
+            if offer.arrays.kind == self.arrays.kind:
+                return offer.array
+        return None
+
+    def is_pinned(self) -> bool:
+        return self.kept is not None and self.kept.pinned
 
     def compare(self, offer: Offer) -> list[str]:
-        dtype, shape = offer.arrays.dtype(offer.array), offer.arrays.shape(offer.array)
+        dtype = offer.arrays.dtype(offer.array)
+        shape = offer.arrays.shape(offer.array)
         if shape == self.shape and dtype == self.dtype:
             return []
         return [f"{show(offer.path)}: stored {self.dtype} {self.shape}, but the target has {dtype} {shape}"]
 
     def allocate(self) -> None:
-        self.array = (
-            self.kept.array if self.kept else self.arrays.empty(self.dtype, self.shape, self.flags, self.target)
-        )
+        if self.kept:
+            self.array = self.kept.array
+        else:
+            self.array = self.arrays.empty(self.dtype, self.shape, self.flags, self.target())
 
-    def host(self) -> Any:
-        """The destination as a NumPy array whose C order is the blob's, or None if it is on a device."""
-        host = (NUMPY if isinstance(self.array, np.ndarray) else self.arrays).host(self.array)
-        return host.transpose(self.flags["axes"]) if host is not None and "axes" in self.flags else host
+    def host(self) -> np.ndarray | None:
+        """Return the destination as a NumPy array whose C order is the blob's, or None if it is on a device."""
+        host = np.asarray(self.array) if isinstance(self.array, np.ndarray) else self.arrays.host(self.array)
+        if host is not None and "axes" in self.flags:
+            return host.transpose(self.flags["axes"])
+        return host
 
-    def finish(self, grad: Any) -> Any:
-        return self.arrays.finish(self.array, self.flags, self.target, grad)
+    def finish(self, grad: Any = None) -> Any:
+        return self.arrays.finish(self.array, self.flags, self.target(), grad)
+
+
+def _is_permutation(axes: Any, length: int) -> bool:
+    return sorted(axes) == list(range(length)) and all(type(axis) is int for axis in axes)
 
 
 def choose(places: list[Place], rings: set[int], copy_budget: float) -> list[str]:
-    """Decide which of the target's arrays are filled in place. Returns the reasons why the restore cannot be done."""
+    """Decide which of the target's arrays are filled in place. Return the reasons why the restore cannot be done.
+
+    `rings` has the ids of the target's ring buffers.
+    """
     problems: list[str] = []
-    for place in sorted(places, key=lambda place: place.nbytes):
+    offered = [place for place in places if place.offers]
+    for place in sorted(offered, key=lambda place: place.nbytes):
         for offer in place.offers:
             if id(offer.array) in rings:
                 problems += place.compare(offer)
                 offer.pinned = not offer.lent
-        for offer in place.offers:
-            if (offer.pinned or not place.kept) and _can_take(place, offer):
-                if offer.lent and not offer.pinned and place.nbytes <= copy_budget:
-                    copy_budget -= place.nbytes
-                elif not (place.kept and place.kept.pinned):
-                    place.kept = offer
-    for group in memory.overlaps([(place.kept.arrays, place.kept.array, place) for place in places if place.kept]):
+        copy_budget = _take_an_offer(place, copy_budget)
+    for group in overlaps([(place.kept.arrays, place.kept.array, place) for place in offered if place.kept]):
         problems += _untangle(group)
-    pairs = {(id(offer.array), place) for place in places for offer in place.offers}
-    roles = Counter(key for key, _ in pairs)
-    for place in places:
-        if place.kept and not place.kept.pinned and place.nbytes <= memory.SMALL and roles[id(place.kept.array)] > 1:
-            place.kept = None  # one array in two roles, such as a constant that also serves as the first state
+    _release_arrays_with_two_roles(offered)
     return problems
 
 
+def _take_an_offer(place: Place, copy_budget: float) -> float:
+    """Keep the first pinned offer that fits, or else the first of all. Return what is left of the budget."""
+    for offer in place.offers:
+        if (offer.pinned or not place.kept) and _can_take(place, offer):
+            if offer.lent and not offer.pinned and place.nbytes <= copy_budget:
+                copy_budget -= place.nbytes
+            elif not place.is_pinned():
+                place.kept = offer
+    return copy_budget
+
+
 def _can_take(place: Place, offer: Offer) -> bool:
-    arrays, array = offer.arrays, offer.array
-    if arrays.kind != place.arrays.kind or not arrays.writable(array) or place.compare(offer):
+    arrays = offer.arrays
+    if arrays.kind != place.arrays.kind or not arrays.writable(offer.array) or place.compare(offer):
         return False
     needed = offer.pinned or place.nbytes > memory.SMALL or "view" in place.flags
-    if offer.rebinds and not needed and getattr(array, "base", None) is None:
+    if offer.rebinds and not needed and getattr(offer.array, "base", None) is None:
         return False
-    if arrays.contiguous(array) and "axes" not in place.flags:
+    return _layout_fits(place, offer, needed)
+
+
+def _layout_fits(place: Place, offer: Offer, needed: bool) -> bool:
+    if offer.arrays.contiguous(offer.array) and "axes" not in place.flags:
         return True
-    span = arrays.span(array)
+    span = offer.arrays.span(offer.array)
     if span is None:
         return True
     axes = place.flags.get("axes", range(len(place.shape)))
     steps = [abs(span.strides[axis]) for axis in axes if place.shape[axis] > 1]
-    if 0 in steps or span.high - span.low < place.nbytes:
+    if 0 in steps or span.size < place.nbytes:
         return False  # broadcast: its elements share memory
     # Sums depend on the order in memory. One with gaps is a view of something else, and must stay one.
-    return needed or steps == sorted(steps, reverse=True) or span.high - span.low > place.nbytes
+    return needed or steps == sorted(steps, reverse=True) or span.size > place.nbytes
 
 
 def _untangle(group: list[tuple[Span, Place]]) -> list[str]:
     """Of arrays that overlap in the target, keep the main one, and those that overlapped it just so when saved."""
-
-    def origin(span: Span, place: Place) -> Any:
-        view = place.flags.get("view")
-        return (view[0], span.address - view[1]) if view and view[2] == span.strides else id(place)
-
-    main = max(group, key=lambda item: (item[1].kept and item[1].kept.pinned, item[1].nbytes))
+    origins = {place: _origin(span, place) for span, place in group}
+    main = max(origins, key=lambda place: (place.is_pinned(), place.nbytes))
     problems = []
-    pinned: dict[tuple[int, int], tuple[Span, Place]] = {}
+    pinned: dict[tuple[int, int], tuple[Place, Offer]] = {}  # the first at each address
     for span, place in group:
         if place.kept and place.kept.pinned:
-            other = pinned.setdefault((span.low, span.high), (span, place))
-            if origin(*other) != origin(span, place):
-                problems.append(
-                    f"{show(place.kept.path)}: tied to {show(other[1].path)} in the target, but not when saved"
-                )
-        elif origin(span, place) != origin(*main):
+            twin, twins_offer = pinned.setdefault((span.low, span.high), (place, place.kept))
+            if origins[twin] != origins[place]:
+                where = show(place.kept.path)
+                problems.append(f"{where}: tied to {show(twins_offer.path)} in the target, but not when saved")
+        elif origins[place] != origins[main]:
             place.kept = None
-        place.overlapping = place is not main[1]
+        place.overlapping = place is not main
     return problems
+
+
+def _origin(span: Span, place: Place) -> Hashable:
+    """Return a value that is equal for arrays that lie to each other as they did when saved."""
+    if view := place.flags.get("view"):
+        group, offset, strides = view
+        if strides == span.strides:
+            return group, span.address - offset
+    return id(place)
+
+
+def _release_arrays_with_two_roles(places: list[Place]) -> None:
+    """A small array that is offered for two stored ones may be a constant that also serves as the first state."""
+    pairs = {(id(offer.array), place) for place in places for offer in place.offers}
+    roles = Counter(array_id for array_id, _ in pairs)
+    for place in places:
+        if place.kept and not place.kept.pinned and place.nbytes <= memory.SMALL and roles[id(place.kept.array)] > 1:
+            place.kept = None
 
 
 def allocate(places: list[Place]) -> None:
     """Give each place its array. A new NumPy array that was saved as a view of another becomes one again."""
-    bases: dict[Any, np.ndarray] = {}
+    bases: dict[int, np.ndarray] = {}  # the bytes of each group of views
     for place in sorted(places, key=lambda place: -place.nbytes):
-        group, offset, strides = place.flags.get("view") or (None, 0, ())
-        span = None if group is None else memory.span(offset, place.shape, strides, place.dtype.itemsize)
-        if span and group in bases and not place.kept and place.arrays.kind == "numpy":
-            place.covered = span.low >= 0 and place.nbytes <= span.high - span.low and span.high <= len(bases[group])
-        if place.covered:
-            place.array = np.ndarray(place.shape, place.dtype, bases[group], offset, strides)
-            continue
-        place.allocate()
-        if span and (offset, span.high) == (0, place.nbytes) and place.arrays.kind == "numpy":
-            host = place.host()
-            if host.flags.c_contiguous:
-                bases.setdefault(group, host.reshape(-1).view(np.uint8))
+        if place.flags.get("view") and isinstance(place.arrays, NumpyArrays):
+            _allocate_view(place, bases)
+        else:
+            place.allocate()
+
+
+def _allocate_view(place: Place, bases: dict[int, np.ndarray]) -> None:
+    group, offset, strides = place.flags["view"]
+    span = span_of(offset, place.shape, strides, place.dtype.itemsize)
+    if span and group in bases and not place.kept and _lies_within(span, place, bases[group]):
+        place.array = np.ndarray(place.shape, place.dtype, bases[group], offset, strides)
+        place.covered = True
+        return
+    place.allocate()
+    if span and (offset, span.high) == (0, place.nbytes):
+        host = place.host()
+        if host is not None and host.flags.c_contiguous:
+            bases.setdefault(group, flat_bytes(host))
+
+
+def _lies_within(span: Span, place: Place, base: np.ndarray) -> bool:
+    return span.low >= 0 and span.high <= len(base) and place.nbytes <= span.size
 
 
 def read(places: list[Place], fill: Fill) -> None:
     """Fill every array: in one batch those that can take their bytes directly, and the rest through windows."""
-    batch, windows = [], []
+    batch = []
+    windows = []
     for place in places:
         if not place.nbytes or place.covered:
             continue
         host = place.host()
-        if host is None:
-            axes = place.flags.get("axes")
-            windows.append((Window(place.array.permute(axes) if axes else place.array, place.arrays), place.blob))
-        elif host.flags.c_contiguous and not (place.overlapping and place.kept):
+        if host is not None and host.flags.c_contiguous and not (place.overlapping and place.kept):
             batch.append((place.blob, 0, host))
         else:
-            windows.append((Window(host), place.blob))
+            windows.append((_window(place, host), place.blob))
     if batch:
         fill(batch)
     for window, blob in windows:
         window.fill(fill, blob)
 
 
+def _window(place: Place, host: np.ndarray | None) -> Window:
+    if host is not None:
+        return Window(host)
+    if axes := place.flags.get("axes"):
+        return Window(place.arrays.transposed(place.array, axes), place.arrays)
+    return Window(place.array, place.arrays)
+
+
 def lent_digests(places: list[Place]) -> list[int]:
-    """Hashes of the arrays that are handed back to the `load_state_dict` of the object that owns them."""
+    """Hash the arrays that are handed back to the `load_state_dict` of the object that owns them."""
     hosts = [place.host() for place in places if place.kept and place.kept.lent and not place.kept.pinned]
     if not hosts:
         return []
     from xxhash import xxh3_64_intdigest
 
-    dense = (host for host in hosts if host is not None and host.flags.c_contiguous)
-    return [xxh3_64_intdigest(host.reshape(-1).view(np.uint8)) for host in dense]
+    return [xxh3_64_intdigest(flat_bytes(host).data) for host in hosts if host is not None and host.flags.c_contiguous]
+
+
+def put(arrays: Arrays, target: Any, values: np.ndarray, in_place: bool) -> Any:
+    """Return `target` filled with `values`, or a new array like it that holds them."""
+    if arrays.immutable:
+        return arrays.finish(values, {}, target, None)
+    destination = target if in_place else arrays.empty(values.dtype, values.shape, {}, target)
+    arrays.write_block(destination, values)
+    return destination
+
+
+class Swapper:
+    """Takes copies of a model's weights, and puts such copies back with no look at names or types.
+
+    Attributes:
+        can_swap: false if loading this model takes more than a copy.
+        layout: equal for models that can take each other's copies.
+        size: the bytes that one set of copies takes.
+        is_current: a function that tells whether the model still has the same arrays.
+    """
+
+    def __init__(self, views: WeightViews) -> None:
+        from xxhash import xxh3_128_digest
+
+        self._views = list(views.by_name.values())
+        self._arrays = cast(Arrays, adapter_for(type(self._views[0]))) if self._views else NUMPY
+        layout = [(name, self._arrays.shape(view), self._arrays.dtype(view)) for name, view in views.by_name.items()]
+        self.can_swap = bool(self._views)
+        self.layout = xxh3_128_digest(ascii([self._arrays.kind, layout]).encode())
+        self.size = sum(self._arrays.nbytes(view) + _ARRAY_OVERHEAD for view in self._views)
+        self.is_current = views.are_current
+
+    def copies(self) -> list[Any]:
+        return [self._arrays.host_copy(view) for view in self._views]
+
+    def put(self, copies: list[Any]) -> None:
+        self._arrays.write_all(self._views, copies)

@@ -6,18 +6,18 @@ import enum
 import functools
 import io
 import struct
-import sys
 import types
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rlstash.tree import adapters, generators
-from rlstash.tree.adapter import Adapter, Code, Frozen, Methods, Refuse, Subclass, methods_of, slots
-from rlstash.tree.memory import NUMPY
-from rlstash.tree.nodes import MAPS, SCALARS, SEQUENCES, class_name, imported_class, short_name
+from rlstash.tree.adapter import Adapter, slots
+from rlstash.tree.array_adapter import NUMPY
+from rlstash.tree.general import Code, DictSubclass, FrozenDataclass, Refuse, Registered, Subclass, methods_of
+from rlstash.tree.nodes import MAPS, SCALARS, SEQUENCES, class_name
 from rlstash.tree.values import value_kind
 
 _CODE = (
@@ -42,7 +42,6 @@ _CODE = (
 _CODE_NAMES = {
     "logging:Logger",
     "logging:LoggerAdapter",
-    "torch.utils.tensorboard.writer:SummaryWriter",
     "tensorboardX.writer:SummaryWriter",
     "re:Pattern",
     "functools:_lru_cache_wrapper",
@@ -52,13 +51,21 @@ _CODE_NAMES = {
     "typing:_Final",
     "numba.core.dispatcher:Dispatcher",
 }
+_CYTHON_FUNCTIONS = ("cython_function_or_method", "fused_cython_function")  # each Cython has classes of its own
 # Their objects look like plain Python, but stand for something that the operating system holds.
 _SYSTEM = {"asyncio", "concurrent", "multiprocessing", "socket", "subprocess", "tempfile", "threading"}
 _POINTER = struct.calcsize("P")
+_CACHED_CLASSES = 4096  # classes that are made on the fly must not pile up
 
-_registered: dict[type, tuple[Methods | None, frozenset[str]]] = {}
-_cache: dict[type, Adapter] = {}
-handlers: dict[type, Any] = {}  # the capture's own cache, which a registration also outdates
+
+class _Registration(NamedTuple):
+    adapter: Registered | None  # if `get` and `set` were given
+    skip: frozenset[str]
+
+
+_registered: dict[type, _Registration] = {}
+_adapters: dict[type, Adapter] = {}
+handlers: dict[type, Callable[[Any, Any, str], object]] = {}  # the capture's cache, which a registration also outdates
 
 
 def register(
@@ -73,6 +80,9 @@ def register(
     `get(obj)` returns the state and `set(obj, state)` puts it back, or returns a new instance to take the place
     of `obj`. Without them the usual rules apply, less the attributes named in `skip`. A rebuilt instance comes from
     `__new__`: its `__init__` does not run. Returns `cls`.
+
+        rlstash.register(Actor, skip=["lock"])
+        rlstash.register(Clock, get=lambda clock: clock.now, set=Clock.__init__)
     """
     if not isinstance(cls, type):
         raise TypeError(f"register takes a class, not an instance of {type(cls).__name__}")
@@ -80,46 +90,69 @@ def register(
         raise ValueError(f"{cls.__name__} is plain data and cannot be registered: register the class that holds it")
     if (get is not None or set is not None) and not (callable(get) and callable(set)):
         raise TypeError("register takes both get(obj) and set(obj, state), as functions, or neither")
+    adapter = Registered(get, set) if get and set else None
+    _registered[cls] = _Registration(adapter, _names(skip))
+    _clear_caches()
+    return cls
+
+
+def _names(skip: Iterable[str]) -> frozenset[str]:
     names = frozenset([skip] if isinstance(skip, str) else skip)
     if not all(isinstance(name, str) for name in names):
         raise TypeError(f"skip takes the names of attributes, not {skip!r}")
-    _registered[cls] = (Methods("registered", get, set) if get and set else None, names)
-    _cache.clear()
+    return names
+
+
+def unregister(cls: type) -> None:
+    if _registered.pop(cls, None):
+        _clear_caches()
+
+
+def _clear_caches() -> None:
+    _adapters.clear()
     handlers.clear()
-    data_tag.cache_clear()
-    return cls
+    _data_tag.cache_clear()
 
 
 def is_registered(cls: type) -> bool:
     return any(base in _registered for base in cls.__mro__)
 
 
-def adapter_for(cls: type) -> Adapter:
-    adapter = _cache.get(cls)
-    if adapter is None:
-        entries = [_registered[base] for base in cls.__mro__ if base in _registered]
-        adapter = next((own for own, _ in entries if own), None) or _built_in(cls)
-        if entries and not isinstance(adapter, Refuse):
-            adapter = copy.copy(adapter)
-            adapter.skip = adapter.skip.union(*(skip for _, skip in entries))
-            adapter.rebuilds = adapter.rebuilds or adapter.kind not in ("torch.Module", "torch.Optimizer")
-        if len(_cache) > 4096:  # classes that are made on the fly must not pile up
-            _cache.clear()
-            handlers.clear()
-        _cache[cls] = adapter
-    return adapter
+def _registrations(cls: type) -> list[_Registration]:
+    return [_registered[base] for base in cls.__mro__ if base in _registered]
 
 
-def _data_tag(cls: Any) -> str | None:
-    """The tag of the nodes that hold this class's instances, if they are plain data that needs no adapter."""
+def registered_directly() -> list[type]:
+    """Return the classes that were given to `register`, latest first."""
+    return list(reversed(_registered))
+
+
+def registered_classes() -> list[type]:
+    """Return those, and then their subclasses."""
+    return with_subclasses(registered_directly())
+
+
+def with_subclasses(classes: Iterable[type]) -> list[type]:
+    known = list(classes)
+    for cls in known:  # grows as it goes
+        known += type.__subclasses__(cls)
+    return known
+
+
+@functools.lru_cache(maxsize=_CACHED_CLASSES)
+def _data_tag(cls: type) -> str | None:
+    """Return the tag of the nodes that hold this class's instances, if they are plain data that needs no adapter.
+
+    That of a scalar, which stands for itself, is "".
+    """
     name = cls.__name__
     if cls in SCALARS:
         return ""
-    if SEQUENCES.get(name) is cls or MAPS.get(name) is cls:
-        return str(name)
-    if any(_registered[base][0] for base in cls.__mro__ if base in _registered):
+    if cls in (SEQUENCES.get(name), MAPS.get(name)):
+        return name
+    if any(registration.adapter for registration in _registrations(cls)):
         return None
-    if issubclass(cls, tuple) and isinstance(getattr(cls, "_fields", None), tuple) and hasattr(cls, "_make"):
+    if _is_namedtuple(cls):
         return "namedtuple"
     if issubclass(cls, enum.Enum):
         return "enum"
@@ -128,70 +161,94 @@ def _data_tag(cls: Any) -> str | None:
     return "value" if value_kind(cls) else None
 
 
-data_tag: Any = functools.lru_cache(maxsize=4096)(_data_tag)
+data_tag: Callable[[type], str | None] = _data_tag
 
 
-def registered_classes() -> list[type]:
-    """The registered classes, latest first, and then their subclasses."""
-    known = list(reversed(_registered))
-    for cls in known:  # grows as it goes
-        known += type.__subclasses__(cls)
-    return known
+def _is_namedtuple(cls: type) -> bool:
+    return issubclass(cls, tuple) and isinstance(getattr(cls, "_fields", None), tuple) and hasattr(cls, "_make")
 
 
-def find_class(name: str) -> type | None:
-    """A class that is registered or imported already. The caller must check what it is."""
-    known = list(reversed(_registered))
-    for cls in known:  # grows as it goes
-        if class_name(cls) == name:
-            return cls
-        known += type.__subclasses__(cls)
-    moved = {class_name(cls): cls for cls in reversed(known) if cls.__name__ == short_name(name)}
-    return imported_class(name) or (next(iter(moved.values())) if len(moved) == 1 else None)
+def adapter_for(cls: type) -> Adapter:
+    adapter = _adapters.get(cls)
+    if adapter is None:
+        adapter = _choose(cls)
+        if len(_adapters) > _CACHED_CLASSES:
+            _clear_caches()
+        _adapters[cls] = adapter
+    return adapter
 
 
-def living_classes(base: type, name: str) -> list[type]:
-    """The subclasses of `base` with this name, oldest first. No module need hold them under that name."""
-    known = [base]
-    for cls in known:  # grows as it goes
-        known += type.__subclasses__(cls)
-    return [cls for cls in dict.fromkeys(known) if class_name(cls) == name]
+def _choose(cls: type) -> Adapter:
+    registrations = _registrations(cls)
+    given = [registration.adapter for registration in registrations if registration.adapter]
+    adapter = given[0] if given else _built_in(cls)
+    if not registrations or isinstance(adapter, Refuse):
+        return adapter
+    adapter = copy.copy(adapter)
+    for registration in registrations:
+        adapter.skip |= registration.skip
+    if adapter.when_registered == "new":
+        adapter.rebuilds = True
+    return adapter
 
 
 def _built_in(cls: type) -> Adapter:
     if hasattr(cls, "__rlstash_reference__"):
         return Adapter()
-    packages = list(dict.fromkeys(str(base.__module__).partition(".")[0] for base in cls.__mro__))
-    adapter = generators.adapter_for(cls) or adapters.find(cls, packages)
-    if adapter:
+    if adapter := generators.adapter_for(cls) or adapters.find(cls):
         return adapter
-    compiled = cls.__name__ in ("cython_function_or_method", "fused_cython_function")  # each Cython has its own
-    if compiled or issubclass(cls, _CODE) or not _CODE_NAMES.isdisjoint(map(class_name, cls.__mro__)):
+    if _is_code(cls):
         return Code()
     if cls in (np.ndarray, np.memmap, np.recarray, np.matrix):
         return NUMPY
-    adapter = methods_of(cls) or (adapters.find(cls, ["jax"]) if "jax" in sys.modules else None)
-    if adapter:
-        return adapter
+    return methods_of(cls) or _claimed_by_framework(cls) or _by_attributes(cls)
+
+
+def _is_code(cls: type) -> bool:
+    if cls.__name__ in _CYTHON_FUNCTIONS or issubclass(cls, _CODE):
+        return True
+    return not _CODE_NAMES.isdisjoint(map(class_name, cls.__mro__))
+
+
+def _claimed_by_framework(cls: type) -> Adapter | None:
+    for framework in adapters.frameworks():
+        if adapter := framework.adapter_for(cls):
+            return adapter
+    return None
+
+
+def _by_attributes(cls: type) -> Adapter:
     base = next((base for base in Subclass.BASES if issubclass(cls, base)), object)
-    if _has_native_state(cls, base) or issubclass(cls, io.IOBase) or not _SYSTEM.isdisjoint(packages):
+    if _has_native_state(cls, base) or issubclass(cls, io.IOBase) or not _SYSTEM.isdisjoint(adapters.packages(cls)):
         return Refuse(
             f"a {cls.__module__}.{cls.__qualname__} keeps its state out of Python's sight. Take it out of the state, "
             f"or say how to save it with rlstash.register({cls.__name__}, get=..., set=...)"
         )
+    if issubclass(base, dict):
+        return DictSubclass(base)
     if base is not object:
         return Subclass(base)
-    frozen = dataclasses.is_dataclass(cls) and cls.__dataclass_params__.frozen  # type: ignore[attr-defined]
-    return Frozen() if frozen else Adapter()
+    return FrozenDataclass() if _is_frozen_dataclass(cls) else Adapter()
 
 
-def _has_native_state(cls: Any, base: Any) -> bool:
-    """Whether instances are larger than their slots explain."""
-    pointers = len(slots(cls))
-    pointers += cls.__weakrefoffset__ > 0 and not base.__weakrefoffset__
-    pointers += (
-        bool(cls.__dictoffset__) and not base.__dictoffset__ and (cls.__dictoffset__ > 0 or base.__itemsize__ > 0)
-    )
-    if issubclass(cls, types.SimpleNamespace) or hasattr(cls, "n_sequence_fields"):  # the latter: C's named tuples
+def _is_frozen_dataclass(cls: type) -> bool:
+    return dataclasses.is_dataclass(cls) and cls.__dataclass_params__.frozen  # type: ignore[attr-defined]
+
+
+def _has_native_state(cls: type, base: type) -> bool:
+    """Say whether instances are larger than their slots explain."""
+    is_c_namedtuple = hasattr(cls, "n_sequence_fields")
+    if issubclass(cls, types.SimpleNamespace) or is_c_namedtuple:
         return base is tuple
-    return bool(cls.__basicsize__ > base.__basicsize__ + pointers * _POINTER or cls.__itemsize__ > base.__itemsize__)
+    explained = base.__basicsize__ + _added_pointers(cls, base) * _POINTER
+    return cls.__basicsize__ > explained or cls.__itemsize__ > base.__itemsize__
+
+
+def _added_pointers(cls: type, base: type) -> int:
+    pointers = len(slots(cls))
+    if cls.__weakrefoffset__ > 0 and not base.__weakrefoffset__:
+        pointers += 1
+    adds_dict = cls.__dictoffset__ and not base.__dictoffset__
+    if adds_dict and (cls.__dictoffset__ > 0 or base.__itemsize__ > 0):  # else Python keeps it before the object
+        pointers += 1
+    return pointers

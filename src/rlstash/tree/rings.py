@@ -1,11 +1,13 @@
 """Ring hints. They are kept beside their objects, which stay as they were: collectable, picklable and copyable."""
 
+import functools
 import inspect
 import operator
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
+from rlstash import containers
 from rlstash.errors import UnsupportedState
 from rlstash.tree.adapter import HINT
 
@@ -23,15 +25,17 @@ class _Counters(list[Any]):
 
 class Hint:
     def __init__(self, obj: Any, names: tuple[Any, ...], count: Callable[[Any], Any]) -> None:
-        self.names, self.count, self.cls = names, count, type(obj)
+        self.names = names
+        self.count = count
+        self.cls = type(obj)
         key = id(obj)
 
-        def forget(_: Any, hints: dict[int, list[Hint]] = _hints) -> None:
+        def forget(_: object, hints: dict[int, list[Hint]] = _hints) -> None:  # at exit, the global may be gone
             hints[key] = [hint for hint in hints.get(key, ()) if hint is not self]
             if not hints[key]:
                 del hints[key]
 
-        # Dicts and slotted objects cannot be weakly referenced, so their arrays vouch for them.
+        # Dicts and slotted objects cannot be weakly referenced, so they are known by their arrays.
         self.owner = weakref.ref(obj, forget) if type(obj).__weakrefoffset__ else None
         self.witnesses = [] if self.owner else [weakref.ref(array, forget) for array in self.arrays(obj)]
 
@@ -60,45 +64,68 @@ def ring(obj: T, *names: str, added: str | Callable[..., int]) -> T:
     `names` are attributes (or keys of a dict), each an array, a tensor, or a dict or list of them. `added` counts the
     rows ever written: an attribute's name, or a function that takes `obj` or nothing. Write number n must go to row
     `n % len(array)`, and rows must not change afterwards: do not list priorities.
+
+        replay = rlstash.ring(Buffer(100_000), "obs", "actions", added="count")
     """
     if not names:
         raise TypeError('ring needs the name of at least one array, as in ring(buffer, "obs", added="count")')
     if not isinstance(added, str) and not callable(added):
         raise TypeError(f"added must be an attribute's name or a function, not {added!r}")
-    for name in (*names, added) if isinstance(added, str) else names:
+    _check_entries(obj, (*names, added) if isinstance(added, str) else names)
+    for name in names:
+        _check_arrays(obj, name)
+    _add(obj, Hint(obj, names, _counter(obj, added)))
+    return obj
+
+
+def _check_entries(obj: object, names: tuple[object, ...]) -> None:
+    for name in names:
         if not isinstance(name, str) and not isinstance(obj, Mapping):
             raise TypeError(f"ring takes the names of attributes, not a {type(name).__name__}")
         try:
             _entry(obj, name)
         except (AttributeError, KeyError):
             raise ValueError(f"this {type(obj).__name__} has no {name!r}") from None
-    for name in names:
-        found = list(leaves(_entry(obj, name), everything=True))
-        if not all(map(_has_rows, found)):
-            raise TypeError(f"{name!r} must be an array with at least one axis, or a dict or list of such arrays")
-        if not found and not type(obj).__weakrefoffset__:
-            raise ValueError(f"{name!r} holds no array yet: call ring once it does")
-    hint = Hint(obj, names, _counter(obj, added))
+
+
+def _check_arrays(obj: object, name: str) -> None:
+    found = list(_values(_entry(obj, name)))
+    if not all(map(_has_rows, found)):
+        raise TypeError(f"{name!r} must be an array with at least one axis, or a dict or list of such arrays")
+    if not found and not type(obj).__weakrefoffset__:
+        raise ValueError(f"{name!r} holds no array yet: call ring once it does")
+
+
+def _add(obj: object, hint: Hint) -> None:
+    """Try the hint's counter, and let the hint replace those that it covers."""
     try:
         hint.added(obj)
     except UnsupportedState as error:
         raise ValueError(str(error)) from error
-    _hints[id(obj)] = [old for old in _hints.get(id(obj), ()) if not set(old.names) <= set(names)] + [hint]
-    return obj
+    others = [old for old in _hints.get(id(obj), ()) if not set(old.names) <= set(hint.names)]
+    _hints[id(obj)] = [*others, hint]
 
 
-def _entry(obj: Any, name: Any) -> Any:
-    return obj[name] if isinstance(obj, Mapping) and name in obj else operator.attrgetter(str(name))(obj)
+def _entry(obj: object, name: object) -> Any:
+    if isinstance(obj, Mapping) and name in obj:
+        return obj[name]
+    return operator.attrgetter(str(name))(obj)
+
+
+def _count_in(name: str, obj: object) -> Any:
+    value = _entry(obj, name)
+    return value() if callable(value) else value
 
 
 def _counter(obj: Any, added: Any) -> Callable[[Any], Any]:
+    """Return a function of the object that gives its count, and does not keep the object alive."""
     if isinstance(added, str):
-        return lambda obj: value() if callable(value := _entry(obj, added)) else value
+        return functools.partial(_count_in, added)
     if getattr(added, "__self__", None) is obj:
         return operator.methodcaller(added.__name__)
     try:
         inspect.signature(added).bind()
-    except (TypeError, ValueError):
+    except (TypeError, ValueError):  # it takes the object
         return added  # type: ignore[no-any-return]
     if getattr(added, "__closure__", None) and type(obj).__weakrefoffset__ and hasattr(obj, "__dict__"):
         vars(obj)[HINT] = _Counters([*vars(obj).get(HINT, ()), added])
@@ -106,23 +133,32 @@ def _counter(obj: Any, added: Any) -> Callable[[Any], Any]:
     return lambda _: added()
 
 
-def _has_rows(value: Any) -> bool:
+def _has_rows(value: object) -> bool:
     return hasattr(value, "dtype") and len(getattr(value, "shape", ())) > 0
 
 
-def leaves(value: Any, everything: bool = False) -> Iterator[Any]:
+def _values(value: object) -> Iterator[Any]:
+    """Yield what lies in nested dicts, lists and tuples, but for None."""
     if isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from leaves(item, everything)
-    elif value is not None and (everything or _has_rows(value)):
+        for _, child in containers.children(value) or ():
+            yield from _values(child)
+    elif value is not None:
         yield value
 
 
-def marked(met: Callable[[int], Any]) -> Iterator[tuple[Any, Hint, Any]]:
-    """(array, hint, object) for each marked array. `met(id)` gives the object if it is in the tree, else None."""
+def leaves(value: object) -> Iterator[Any]:
+    """Yield the arrays of a ring buffer's entry."""
+    return filter(_has_rows, _values(value))
+
+
+def marked(met: Callable[[int], object]) -> Iterator[tuple[Any, Hint, object]]:
+    """Yield (array, hint, object) for each marked array. `met(id)` gives the object if it is in the tree, else None."""
     for key, hints in list(_hints.items()):
         for hint in hints:
             obj = hint.owner() if hint.owner else met(key)
-            if obj is not None:
-                vouched = {id(witness()) for witness in hint.witnesses}
-                yield from ((array, hint, obj) for array in hint.arrays(obj) if hint.owner or id(array) in vouched)
+            if obj is None:
+                continue
+            witnesses = {id(witness()) for witness in hint.witnesses}
+            for array in hint.arrays(obj):
+                if hint.owner or id(array) in witnesses:
+                    yield array, hint, obj

@@ -1,80 +1,123 @@
 """Looking into a restore's target, and refilling its plain containers."""
 
 from collections import deque
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from rlstash.tree.adapter import Code, attributes
-from rlstash.tree.memory import Arrays
-from rlstash.tree.nodes import QUEUES, SCALARS, SPACES, join
+from rlstash import containers
+from rlstash.tree.adapter import Adapter, attributes
+from rlstash.tree.array_adapter import Arrays
+from rlstash.tree.general import Code
+from rlstash.tree.nodes import NAMESPACES, QUEUES, SCALARS, join
 from rlstash.tree.registry import adapter_for, data_tag
 
-ABSENT: Any = type("Absent", (), {})()  # the target has nothing here
+_QUEUES = frozenset(QUEUES.values())
+_NAMESPACES = frozenset(NAMESPACES.values())
+_COLLECTIONS = list, tuple, set, frozenset, deque
 
 
-def is_blank(value: Any) -> bool:
+class Absent:
+    """The target has nothing here."""
+
+
+ABSENT: Any = Absent()
+
+
+def is_blank(value: object) -> bool:
     return value is ABSENT or type(value) in SCALARS
 
 
-def has_adapter(value: Any) -> bool:
-    return value is not ABSENT and data_tag(type(value)) is None
+def adapter_of(value: object) -> Adapter | None:
+    """Return None for plain data."""
+    if value is ABSENT or data_tag(type(value)) is not None:
+        return None
+    return adapter_for(type(value))
 
 
-def is_code(value: Any) -> bool:
-    return has_adapter(value) and isinstance(adapter_for(type(value)), Code)
+def live_adapter(value: object) -> Adapter | None:
+    """Return the adapter of a live object: one that is neither data, code nor an array."""
+    adapter = adapter_of(value)
+    return None if adapter is None or isinstance(adapter, (Code, Arrays)) else adapter
 
 
-def is_live(value: Any) -> bool:
-    return has_adapter(value) and not isinstance(adapter_for(type(value)), Code | Arrays)
+def is_code(value: object) -> bool:
+    return isinstance(adapter_of(value), Code)
 
 
-def is_parameter(value: Any) -> bool:
-    return has_adapter(value) and isinstance(arrays := adapter_for(type(value)), Arrays) and arrays.is_parameter(value)
+def is_parameter(value: object) -> bool:
+    arrays = adapter_of(value)
+    return isinstance(arrays, Arrays) and arrays.is_parameter(value)
 
 
-def items_of(target: Any) -> list[Any] | None:
-    """The items, if it is a sequence or set."""
-    if type(target) in QUEUES.values():
-        return list(target.queue)
-    if type(target) is np.ndarray and target.dtype == object:
-        return list(target.flat)
-    return list(target) if isinstance(target, list | tuple | set | frozenset | deque) else None
+def items_of(target: object) -> list[Any] | None:
+    """Return the items, if it is a sequence or set."""
+    if isinstance(target, _COLLECTIONS):
+        return list(target)
+    if type(target) in _QUEUES or type(target) is np.ndarray:
+        children = containers.children(target)
+        return None if children is None else [child for _, child in children]
+    return None
 
 
-def entries_of(target: Any) -> dict[Any, Any] | None:
-    """The entries, if it is a dict or namespace."""
-    if type(target) in SPACES.values():
+def entries_of(target: object) -> dict[Any, Any] | None:
+    """Return the entries, if it is a dict or namespace."""
+    if type(target) in _NAMESPACES:
         return attributes(target)
     return dict(target) if isinstance(target, dict) else None
 
 
-def live_parts(value: Any, path: str, known: Container[int]) -> Iterator[tuple[str, Any]]:
-    """The live objects and parameters in a part of the target, but for those whose ids are `known`."""
-    todo, seen = [(path, value)], set()
+def _children(value: object) -> containers.Children | None:
+    """Unlike `containers.children`, it enters sets, and takes a mapping that is no dict for a live object."""
+    entries = entries_of(value)
+    if entries is not None:
+        return containers.children(entries)
+    return containers.children(items_of(value))
+
+
+def live_parts(value: object, path: str, known: Container[int]) -> Iterator[tuple[str, object]]:
+    """Yield the live objects and parameters in a part of the target, but for those whose ids are `known`."""
+    todo = [(path, value)]
+    seen = set()
     while todo:
         path, value = todo.pop()
         if id(value) in seen:
             continue
         seen.add(id(value))
-        entries, items = entries_of(value), items_of(value)
-        if entries is None and items is None and (is_live(value) or is_parameter(value)) and id(value) not in known:
+        children = _children(value)
+        if children is not None:
+            todo += [(join(path, key), child) for key, child in children if type(child) not in SCALARS]
+        elif id(value) not in known and (live_adapter(value) or is_parameter(value)):
             yield path, value
-        below = [*(entries or {}).items(), *enumerate(items or ())]
-        todo += [(join(path, key), item) for key, item in below if type(item) not in SCALARS]
 
 
-def refill(container: Any, values: list[Any], limit: Any) -> None:
+def refill_items(container: Any, values: list[Any], limit: int | None = None) -> None:
+    """Replace what a mutable sequence or set holds. `limit` is a queue's `maxsize`."""
     if isinstance(container, np.ndarray):
         for index, value in zip(np.ndindex(container.shape), values, strict=True):
             container[index] = value
-    elif type(container) in QUEUES.values():
+    elif type(container) in _QUEUES:
         with container.mutex:
-            refill(container.queue, values, None)
-            container.maxsize, container.unfinished_tasks = limit or 0, len(values)
+            refill_items(container.queue, values)
+            container.maxsize = limit or 0
+            container.unfinished_tasks = len(values)
             container.not_empty.notify_all()
             container.not_full.notify_all()
+    elif isinstance(container, set):
+        container.clear()
+        container.update(values)
     else:
         container.clear()
-        (container.update if isinstance(container, set) else container.extend)(values)
+        container.extend(values)
+
+
+def refill_entries(container: Any, entries: Mapping[Any, Any]) -> None:
+    """Replace what a dict or namespace holds."""
+    own = vars(container) if type(container) in _NAMESPACES else container
+    own.clear()
+    if type(own) is dict:
+        own.update(entries)
+    else:  # a Counter's `update` adds
+        for key, value in entries.items():
+            own[key] = value

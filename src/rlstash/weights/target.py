@@ -1,7 +1,6 @@
 """The weights of a live model: listing them, and putting new ones in."""
 
 import copy
-import sys
 from argparse import Namespace
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,13 +9,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlstash.tree.adapter import Adapter, Methods
-from rlstash.tree.memory import Arrays
-from rlstash.tree.registry import adapter_for, data_tag
+from rlstash import containers
+from rlstash.tree import adapters, placement
+from rlstash.tree.adapter import Adapter
+from rlstash.tree.array_adapter import Arrays
+from rlstash.tree.general import GET_WEIGHTS
+from rlstash.tree.nodes import join
+from rlstash.tree.registry import adapter_for
+from rlstash.tree.targets import adapter_of
 
-_ATTRIBUTES = ("object", "flax.nnx")  # their plain numbers are settings, such as a layer's width
-_HOLDERS = (*_ATTRIBUTES, "flax.Variable", "pytree", "torch.Module", "registered", "state_dict", "get_state")
-_EXTRA_STATE = "_extra_state"
+_NOT_NUMBERS = "OSUmM"  # kinds of dtype
 
 
 class Leaf(NamedTuple):
@@ -44,35 +46,27 @@ class Leaf(NamedTuple):
 
     def read(self) -> np.ndarray:
         """Return a copy."""
-        if self.arrays is None or self.arrays.kind == "numpy":
-            return np.array(self.value)
-        if type(self.value).__name__ == "ShapeDtypeStruct":
-            return np.zeros(self.value.shape, self.dtype)
-        if (host := self.arrays.host(self.value)) is not None:
-            return np.array(host)
-        result = np.empty(self.value.shape, self.dtype)
-        self.arrays.read_block(self.value, result)
-        return result
+        return self.arrays.to_numpy(self.value) if self.arrays else np.array(self.value)
 
     def write(self, new: Any) -> Any:
         """Return what takes the value's place: itself, if it could be filled."""
-        if self.arrays is None:
-            kind = type(self.value)
-            return kind(new[()]) if isinstance(new, np.ndarray) and np.isscalar(self.value) else new
-        if self.arrays.kind == "jax":
-            return self.arrays.finish(new, {}, self.value, None)
-        result = self.value if self.in_place else self.arrays.empty(new.dtype, new.shape, {}, self.value)
-        self.arrays.write_block(result, new)
-        return result
-
-
-Visit = Callable[[str, Leaf], Any]
+        if self.arrays:
+            return placement.put(self.arrays, self.value, new, self.in_place)
+        if isinstance(new, np.ndarray) and np.isscalar(self.value):
+            number_type: Any = type(self.value)
+            return number_type(new[()])
+        return new
 
 
 def leaves(target: Any) -> dict[str, Leaf]:
     found: dict[str, Leaf] = {}
-    _Walk(lambda name, leaf: found.setdefault(name, leaf) and leaf.value).visit(target)
-    if not found and not _has_methods(target) and adapter_for(type(target)).kind != "torch.Module":
+
+    def note(name: str, leaf: Leaf) -> Any:
+        found.setdefault(name, leaf)
+        return leaf.value
+
+    _Walk(note).visit(target)
+    if not found and not _has_methods(target) and not adapter_for(type(target)).is_model:
         raise TypeError(
             f"The target, a {type(target).__name__}, holds no weights. Pass a torch module, a pytree or a dict of "
             "arrays, or an object with get_weights and set_weights."
@@ -84,7 +78,10 @@ def assign(target: Any, old: dict[str, Leaf], new: dict[str, Any]) -> Any:
     """Put weights in, and return the target or its successor. If the target's own code fails, the old ones go back."""
 
     def put(values: dict[str, Any]) -> Any:
-        return _Walk(lambda name, leaf: leaf.write(values[name]) if name in values else leaf.value).visit(target)
+        def write(name: str, leaf: Leaf) -> Any:
+            return leaf.write(values[name]) if name in values else leaf.value
+
+        return _Walk(write).visit(target)
 
     before = {name: old[name].read() for name in new if old[name].shape is not None}
     try:
@@ -96,98 +93,93 @@ def assign(target: Any, old: dict[str, Leaf], new: dict[str, Any]) -> Any:
 
 
 class _Walk:
-    """Replaces each leaf with what `replace` returns. What holds only unchanged leaves is left alone."""
+    """Replaces each leaf with what `replace` returns. What holds only unchanged leaves is left alone.
 
-    def __init__(self, replace: Visit) -> None:
-        self.replace = replace
-        self.above: set[int] = set()
+    `lent` marks what came from an object's own getter, so that new values must go back through its setter.
+    `numbers` says whether plain numbers count as weights.
+    """
+
+    def __init__(self, replace: Callable[[str, Leaf], Any]) -> None:
+        self._replace = replace
+        self._above: set[int] = set()
+        self._whole: tuple[str, ...] = ()
+        for framework in adapters.frameworks():
+            self._whole += framework.whole_weights
 
     def visit(self, value: Any, path: str = "", lent: bool = False, numbers: bool = True) -> Any:
-        """`lent` is for what came from an object's own getter: new values go back through its setter."""
-        tag = data_tag(type(value))
-        adapter = adapter_for(type(value)) if tag is None else None
+        adapter = adapter_of(value)
         if isinstance(adapter, Arrays):
-            if getattr(value, "is_meta", False):
-                raise ValueError(f"The target's {path!r} is on the meta device. Call to_empty() on the module first.")
-            if adapter.dtype(value).kind in "OSUmM":
-                return value
-            return self.replace(path, Leaf(value, adapter, not lent and adapter.writable(value)))
-        if path.endswith(_EXTRA_STATE) or isinstance(value, np.number) or (numbers and type(value) in (int, float)):
-            return self.replace(path, Leaf(value, None, False))
-        if id(value) in self.above:
+            return self._array(value, adapter, path, lent)
+        is_number = isinstance(value, np.number) or (numbers and type(value) in (int, float))
+        if is_number or path.endswith(self._whole):
+            return self._replace(path, Leaf(value, None, False))
+        if id(value) in self._above:
             return value
-        self.above.add(id(value))
-        try:
-            if adapter is not None:
-                return self.object(value, adapter, path, lent, numbers)
-            return self.container(value, path, lent, numbers)
-        finally:
-            self.above.remove(id(value))
+        self._above.add(id(value))
+        if adapter is None:
+            result = self._container(value, path, lent, numbers)
+        else:
+            result = self._object(value, adapter, path, lent, numbers)
+        self._above.remove(id(value))
+        return result
 
-    def container(self, value: Any, path: str, lent: bool, numbers: bool) -> Any:
+    def _array(self, array: Any, arrays: Arrays, path: str, lent: bool) -> Any:
+        if why := arrays.why_no_values(array):
+            raise ValueError(f"The target's {path!r} {why}.")
+        if arrays.dtype(array).kind in _NOT_NUMBERS:
+            return array
+        return self._replace(path, Leaf(array, arrays, in_place=not lent and arrays.writable(array)))
+
+    def _container(self, value: Any, path: str, lent: bool, numbers: bool) -> Any:
         if isinstance(value, SimpleNamespace | Namespace):
-            vars(value).update(self.container(vars(value), path, lent, False))
+            vars(value).update(self._container(vars(value), path, lent, numbers=False))
             return value
         if not isinstance(value, dict | list | tuple):
             return value
-        keys = list(value) if isinstance(value, dict) else range(len(value))
         changed = {}
-        for key, label in zip(keys, getattr(value, "_fields", keys), strict=True):
-            new = self.visit(value[key], f"{path}/{label}" if path else str(label), lent, numbers)
-            if new is not value[key]:
+        for key, child in containers.children(value) or ():
+            new = self.visit(child, join(path, str(key)), lent, numbers)
+            if new is not child:
                 changed[key] = new
-        if isinstance(value, tuple):
-            items = [changed.get(index, item) for index, item in enumerate(value)]
-            return getattr(value, "_make", tuple)(items) if changed else value
-        # JAX programs count on a tree of JAX arrays never changing: the target network may be the very same dict.
-        if changed and (
-            lent or not all(isinstance(new, int | float | np.number | np.ndarray) for new in changed.values())
-        ):
-            value = copy.copy(value)
-        for key, new in changed.items():
-            value[key] = new
-        return value
+        return _with_children(value, changed, lent) if changed else value
 
-    def object(self, value: Any, adapter: Adapter, path: str, lent: bool, numbers: bool) -> Any:
-        if adapter.kind == "torch.Module":
-            return self.module(value, path)
-        if _has_methods(value):
-            adapter = Methods("get_weights", lambda obj: obj.get_weights(), lambda obj, new: obj.set_weights(new))
-        elif adapter.kind not in _HOLDERS and not adapter.kind.endswith(" subclass"):
-            return value
-        state = adapter.get(value)
-        if not adapter.opaque and isinstance(state, dict):
-            old, numbers = dict(state), numbers and adapter.kind not in _ATTRIBUTES
-            new = self.visit(state, path, lent, numbers)
-            same = all(new[key] is item for key, item in old.items())
+    def _object(self, obj: Any, adapter: Adapter, path: str, lent: bool, numbers: bool) -> Any:
+        if not adapter.is_model and _has_methods(obj):
+            adapter = GET_WEIGHTS
+        if not adapter.holds_weights:
+            return obj
+        old = adapter.get_weights(obj)
+        new, changed = self._state(old, adapter, path, lent, numbers)
+        if not changed:
+            return obj
+        result = adapter.set_weights(obj, old, new)
+        return result if adapter.immutable else obj
+
+    def _state(self, state: Any, adapter: Adapter, path: str, lent: bool, numbers: bool) -> tuple[Any, bool]:
+        """Return an object's new state, and whether the object must be given it."""
+        if adapter.is_model:
+            new = self._container(state, path, lent=True, numbers=False)
+        elif adapter.opaque or not isinstance(state, dict):
+            new = self.visit(state, path, lent or adapter.opaque, numbers=adapter is GET_WEIGHTS)
         else:
-            new = self.visit(state, path, lent or adapter.opaque, adapter.kind == "get_weights")
-            same = new is state
-        if same:
-            return value
-        result = adapter.set(value, new)
-        return result if adapter.immutable else value
+            before = dict(state)
+            new = self.visit(state, path, lent, numbers and not adapter.holds_settings)
+            return new, any(new[key] is not value for key, value in before.items())
+        return new, new is not state
 
-    def module(self, module: Any, path: str) -> Any:
-        """Goes through `load_state_dict`, which runs the module's hooks and gives lazy parameters their shapes."""
-        if type(module).__name__ == "OptimizedModule":
-            self.module(module._orig_mod, path)
-            return module
-        try:
-            state = module.state_dict(keep_vars=True)  # the parameters themselves, so that ties show
-        except TypeError:
-            state = module.state_dict()
-        new = self.container(state, path, True, False)
-        if new is not state:
-            changed = {id(state[name]): tensor for name, tensor in new.items() if tensor is not state[name]}
-            for name, tensor in state.items():  # a tied weight that is given once must not get its old value back
-                if isinstance(tensor, sys.modules["torch"].Tensor):
-                    new[name] = changed.get(id(tensor), tensor)
-            module.load_state_dict(new)
-        return module
+
+def _with_children(container: Any, changed: dict[Any, Any], lent: bool) -> Any:
+    """Return the container with some children replaced, or a copy where it must stay as it is."""
+    if isinstance(container, tuple):
+        items = [changed.get(key, child) for key, child in containers.children(container) or ()]
+        return getattr(container, "_make", tuple)(items)
+    # Programs count on a tree of immutable arrays never changing: the target network may be the very same dict.
+    if lent or not all(isinstance(new, int | float | np.number | np.ndarray) for new in changed.values()):
+        container = copy.copy(container)
+    for key, new in changed.items():
+        container[key] = new
+    return container
 
 
 def _has_methods(value: Any) -> bool:
-    return not isinstance(value, type) and all(
-        callable(getattr(value, n, None)) for n in ("get_weights", "set_weights")
-    )
+    return not isinstance(value, type) and GET_WEIGHTS.fits(value)

@@ -1,64 +1,94 @@
-"""One file per framework, imported when one of its objects is met.
+"""One file for each framework, named as its top-level package is. Nothing lists the files: they are found by name.
 
-Each file has `adapter_for(cls) -> Adapter | None` (see `rlstash.tree.adapter`). For a new class, the files of the
-packages in its MRO are asked in that order, and the first answer is cached. If none answers, the general rules apply.
+Each has `adapter_for(cls) -> Adapter | None` (see `tree/adapter.py`). For a new class, the files of the packages in its
+MRO are asked in that order, and the first answer is cached. If none answers, the general rules apply. A file may also
+have a `FRAMEWORK`, for what belongs to none of its classes.
 """
 
+import contextlib
+import functools
 import importlib
-from collections.abc import Iterable
-from typing import Any
+import pkgutil
+import sys
+from types import ModuleType
 
 from rlstash.errors import UnsupportedState
-from rlstash.tree.adapter import Adapter
-
-# top-level package: file
-FILES = {
-    "torch": "torch",
-    "jax": "jax",
-    "jaxlib": "jax",
-    "flax": "jax",
-    "equinox": "jax",
-    "gymnasium": "gymnasium",
-    "mujoco": "mujoco",
-    "ale_py": "ale_py",
-    "Box2D": "box2d",
-    "pettingzoo": "pettingzoo",
-    "stable_baselines3": "stable_baselines3",
-}
-_modules: dict[str, Any] = {}
+from rlstash.tree.adapter import BY_KIND, Adapter, Framework
+from rlstash.tree.array_adapter import NUMPY, Arrays
 
 
-def module(file: str) -> Any:
-    if file not in _modules:
-        _modules[file] = importlib.import_module(f"{__name__}.{file}")
-    return _modules[file]
+@functools.cache
+def _files() -> tuple[str, ...]:
+    return tuple(file.name for file in pkgutil.iter_modules(__path__))
 
 
-def find(cls: type, packages: Iterable[str]) -> Adapter | None:
-    for package in packages:
-        if package in FILES:
-            adapter: Adapter | None = module(FILES[package]).adapter_for(cls)
-            if adapter is not None:
-                return adapter
+@functools.cache
+def _module(file: str) -> ModuleType:
+    return importlib.import_module(f"{__name__}.{file}")
+
+
+def packages(cls: type) -> list[str]:
+    """Return the top-level packages of a class and its bases, nearest first."""
+    names = [str(base.__module__).partition(".")[0] for base in cls.__mro__]
+    return list(dict.fromkeys(names))
+
+
+def frameworks() -> list[Framework]:
+    """Return the frameworks that this process has imported."""
+    found = []
+    for file in _files():
+        if sys.modules.get(file) is None:
+            continue
+        try:
+            framework = vars(_module(file)).get("FRAMEWORK")
+        except (ImportError, AttributeError):
+            continue  # a version that its file does not support matters only once one of its objects is met
+        if framework is not None:
+            found.append(framework)
+    return found
+
+
+def find(cls: type) -> Adapter | None:
+    for package in packages(cls):
+        if adapter := _ask(package, cls):
+            return adapter
+    return None
+
+
+def _ask(package: str, cls: type) -> Adapter | None:
+    if package in _files():
+        adapter: Adapter | None = _module(package).adapter_for(cls)
+        return adapter
+    for framework in frameworks():
+        if package in framework.related_packages:
+            return framework.adapter_for(cls)
     return None
 
 
 def load_kind(kind: str) -> None:
-    """Import the framework that a stored kind such as "torch.Generator" needs. Only those listed here can be named."""
+    """Import what a stored kind such as "torch.Generator" needs. Only a package that has a file here can be named."""
     package = kind.partition(".")[0]
     try:
-        if package == "numpy":
+        if package == NUMPY.kind:
             importlib.import_module("numpy.random")
-        elif package in ("torch", "jax", "gymnasium"):
-            module(package)
+        elif package in _files():
+            _module(package)
     except ImportError as error:
         raise UnsupportedState(f"restoring this needs {package}: install it, or use load() for plain data") from error
 
 
-def arrays(kind: str) -> Any:
-    """The adapter for a framework's arrays."""
-    if kind not in ("torch", "jax"):
+def for_kind(kind: str) -> type[Adapter]:
+    """Return the class of adapters that declares a stored kind, or else the base class."""
+    if kind not in BY_KIND:
+        with contextlib.suppress(UnsupportedState):
+            load_kind(kind)
+    return BY_KIND.get(kind, Adapter)
+
+
+@functools.cache
+def arrays_for_kind(kind: str) -> Arrays:
+    load_kind(kind)
+    cls = for_kind(kind)
+    if not issubclass(cls, Arrays):
         raise ValueError(f"unknown kind of array {kind!r}")
-    if kind not in _modules:
-        load_kind(kind)
-    return module(kind).ARRAYS
+    return cls()

@@ -8,10 +8,11 @@ import ale_py
 import numpy as np
 
 from rlstash.errors import UnsupportedState
-from rlstash.tree.adapter import Adapter, Refuse, Saved, Value
+from rlstash.tree.adapter import Adapter, Saved
+from rlstash.tree.general import Refuse, Value
 
 # With sticky actions, the action being held is missing from an emulator's saved state. A replay brings it back.
-# These are the tapes that will see to that, by the id of their emulator.
+# These are the episode logs that will see to that, by the id of their emulator.
 replayed: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
@@ -26,6 +27,7 @@ def stickiness(ale: Any) -> float:
 class Emulator(Adapter):
     kind = "ale_py.ALEInterface"
     opaque = True
+    holds_weights = False
 
     def info(self, obj: Any) -> Any:
         return stickiness(obj)

@@ -11,19 +11,23 @@ from gymnasium.envs.registration import EnvSpec, WrapperSpec
 
 from rlstash.errors import UnsupportedState
 from rlstash.tree import registry
-from rlstash.tree.adapter import Adapter, Code, Saved, attributes, methods_of, set_attributes
-from rlstash.tree.memory import Arrays
+from rlstash.tree.adapter import Adapter, Extra, Saved, attributes, set_attributes
+from rlstash.tree.array_adapter import Arrays
+from rlstash.tree.general import Code, methods_of
 
-TAPE = "_rlstash_tape"  # what `rlstash.gym.Resumable` attaches to the innermost environment
+EPISODE_LOG = "_rlstash_tape"  # the attribute that `rlstash.gym.Resumable` gives the innermost environment
+LOGGED_METHODS = ("reset", "step", "render")  # which the log takes over
+_LOG_KEY = "tape"  # of the log in what is stored
 WRAP = "Wrap the environment in rlstash.gym.Resumable(env)"
 FRESH = 'To go on with a fresh episode after a resume, use rlstash.gym.Resumable(env, method="fresh")'
 # How the environment was made and is shown, not where it stands.
 SETTINGS = frozenset(
     {"spec", "_cached_spec", "metadata", "_metadata", "_saved_kwargs", "_ezpickle_args", "_ezpickle_kwargs"}
-    | {"render_mode", "_rlstash_rng", TAPE}
+    | {"render_mode", "_rlstash_rng", EPISODE_LOG}
 )
 # What Gymnasium keeps for an environment, which its own `get_state` seldom covers.
-BASE = ("_np_random", "_np_random_seed", "action_space", "observation_space", "env")
+PARTS = ("action_space", "observation_space", "env")
+BASE = ("_np_random", "_np_random_seed", *PARTS)
 DISPLAY = {"screen", "surf", "surface", "canvas", "clock", "window", "window_surface", "font"}
 
 
@@ -32,7 +36,7 @@ def comes_from(cls: type, *modules: str) -> bool:
 
 
 def why_inexact(env: Any) -> str | None:
-    """Why neither saving nor replay can bring this environment back, where that is known beforehand."""
+    """Say why neither saving nor replay can bring this environment back, where that is known beforehand."""
     if comes_from(type(env), "gymnasium.envs.box2d.bipedal_walker", "gymnasium.envs.box2d.car_racing"):
         why = "its Box2D world outlives its episodes, and cannot be saved"
         return f"an exact resume is not possible for {type(env).__name__}: {why}. {FRESH}"
@@ -41,7 +45,9 @@ def why_inexact(env: Any) -> str | None:
 
 class Space(Adapter):
     kind = "gymnasium.Space"
-    rebuilds = rebinds = True
+    rebuilds = True
+    rebinds = True
+    holds_weights = False
 
 
 class Walked(Adapter):
@@ -55,7 +61,9 @@ class Walked(Adapter):
         self.skip = SETTINGS | {"P", "isopen"} if self.bundled else SETTINGS
         self.methods = methods_of(cls)
         if self.methods:
-            self.kind, self.opaque, self.strict = self.methods.kind, True, self.methods.strict
+            self.kind = self.methods.kind
+            self.strict = self.methods.strict
+            self.opaque = True
 
     def is_display(self, name: str, value: Any) -> bool:
         cls = type(_first(value))
@@ -63,7 +71,8 @@ class Walked(Adapter):
         return drawn and (self.bundled or name.lstrip("_") in DISPLAY)
 
     def attributes(self, obj: Any) -> dict[str, Any]:
-        found = attributes(obj, self.skip | {"step", "reset", "render"} if TAPE in vars(obj) else self.skip)
+        skip = self.skip.union(LOGGED_METHODS) if EPISODE_LOG in vars(obj) else self.skip
+        found = attributes(obj, skip)
         return {name: None if self.is_display(name, value) else value for name, value in found.items()}
 
     def assign(self, obj: Any, values: dict[str, Any]) -> None:
@@ -74,7 +83,10 @@ class Walked(Adapter):
         set_attributes(obj, {name: values[name] for name in values if name not in kept})
 
     def info(self, obj: Any) -> Any:
-        return None if self.methods else [name for name, value in self.attributes(obj).items() if _is_unmakeable(value)]
+        """Return the names of the parts that a checkpoint cannot make."""
+        if self.methods:
+            return None
+        return [name for name, value in self.attributes(obj).items() if _is_unmakeable(value)]
 
     def get(self, obj: Any) -> Any:
         return self.methods.read(obj) if self.methods else self.attributes(obj)
@@ -82,7 +94,7 @@ class Walked(Adapter):
     def base(self, obj: Any) -> dict[str, Any]:
         return {name: value for name, value in attributes(obj, self.skip).items() if name in BASE}
 
-    def extra(self, obj: Any) -> dict[str, Any] | None:
+    def extra(self, obj: Any) -> Extra | None:
         return self.base(obj) if self.methods else None
 
     def prepare(self, obj: Any, saved: Saved) -> None:
@@ -95,50 +107,57 @@ class Walked(Adapter):
             self.methods.write(obj, state)
             return
         self.assign(obj, state)
+        own = vars(obj)
         for name in self.attributes(obj).keys() - state.keys():
-            if hasattr(type(obj), name) and not callable(vars(obj).get(name, print)):  # it fell back on its class
-                del vars(obj)[name]
+            if hasattr(type(obj), name) and name in own and not callable(own[name]):  # it fell back on its class
+                del own[name]
 
-    def set_extra(self, obj: Any, extra: dict[str, Any]) -> None:
+    def set_extra(self, obj: Any, extra: Extra) -> None:
         set_attributes(obj, {name: value for name, value in extra.items() if name in BASE})
 
 
 class Env(Walked):
-    """While a tape records the environment, that stands in for its attributes."""
+    """While an episode log records the environment, that stands in for its attributes."""
 
-    # Ends the error when something inside the environment cannot be saved.
-    advice = f". Is it a simulator that repeats itself, given the same actions? {WRAP}. {FRESH}"
+    def advice(self, error: str) -> str:
+        if "Resumable" in error:  # it has better advice already
+            return ""
+        return f". Is it a simulator that repeats itself, given the same actions? {WRAP}. {FRESH}"
 
-    def tape(self, obj: Any) -> Any:
-        tape = vars(obj).get(TAPE)
-        return tape if tape is not None and tape.in_use() else None
+    def log_in_use(self, obj: Any) -> Any:
+        log = vars(obj).get(EPISODE_LOG)
+        return log if log is not None and log.in_use() else None
 
     def info(self, obj: Any) -> Any:
-        return None if self.tape(obj) else super().info(obj)
+        return None if self.log_in_use(obj) else super().info(obj)
 
     def get(self, obj: Any) -> Any:
-        if self.tape(obj):
+        if self.log_in_use(obj):
             return {}
         if not self.methods and (why := why_inexact(obj)):
             raise UnsupportedState(why)
         return super().get(obj)
 
-    def extra(self, obj: Any) -> dict[str, Any] | None:
-        if tape := self.tape(obj):
-            return self.base(obj) | ({} if tape.busy else {"tape": tape.save()})
-        return super().extra(obj)
+    def extra(self, obj: Any) -> Extra | None:
+        log = self.log_in_use(obj)
+        if log is None:
+            return super().extra(obj)
+        extra = self.base(obj)
+        if not log.busy:
+            extra[_LOG_KEY] = log.save()
+        return extra
 
     def check(self, obj: Any, saved: Saved) -> Iterator[str]:
-        if TAPE not in vars(obj) and saved.extra("tape"):
+        if EPISODE_LOG not in vars(obj) and saved.extra(_LOG_KEY):
             yield f"it was saved inside rlstash.gym.Resumable, but the target is not. {WRAP}"
 
     def prepare(self, obj: Any, saved: Saved) -> None:
-        if TAPE in vars(obj):
-            vars(obj)[TAPE].load(saved.extra("tape"))
+        if EPISODE_LOG in vars(obj):
+            vars(obj)[EPISODE_LOG].load(saved.extra(_LOG_KEY))
         super().prepare(obj, saved)
 
     def set(self, obj: Any, state: Any) -> None:
-        if not self.tape(obj):
+        if not self.log_in_use(obj):
             super().set(obj, state)
 
 
@@ -172,6 +191,7 @@ class AsyncVector(Adapter):
 
     kind = "gymnasium.AsyncVectorEnv"
     opaque = True
+    holds_weights = False
     skip = SETTINGS | {"env_fns", "shared_memory", "copy", "context", "daemon", "worker", "max_concurrency", "closed"}
     skip |= {"observations", "parent_pipes", "processes", "error_queue", "_state", "autoreset_mode", "observation_mode"}
 
@@ -203,7 +223,7 @@ class AsyncVector(Adapter):
             "observations": list(observations),
         }
 
-    def extra(self, obj: Any) -> dict[str, Any] | None:
+    def extra(self, obj: Any) -> Extra | None:
         return attributes(obj, self.skip)
 
     def set(self, obj: Any, state: Any) -> None:
@@ -214,25 +234,31 @@ class AsyncVector(Adapter):
             self.call(obj, "_rlstash_fake_step", state["observations"], flags)
             self.send(obj, [("step", None)] * obj.num_envs)
 
-    def set_extra(self, obj: Any, extra: dict[str, Any]) -> None:
+    def set_extra(self, obj: Any, extra: Extra) -> None:
         set_attributes(obj, extra)
 
     def call(self, obj: Any, name: str, *columns: Any) -> list[Any]:
-        """As `obj.call`, but each worker gets its own arguments."""
-        return self.send(obj, [("_call", (name, [each[i] for each in columns], {})) for i in range(obj.num_envs)])
+        """As `obj.call`, but each worker gets its own arguments: one from each column."""
+        messages: list[Any] = []
+        for worker in range(obj.num_envs):
+            arguments = [column[worker] for column in columns]
+            messages.append(("_call", (name, arguments, {})))
+        return self.send(obj, messages)
 
     def send(self, obj: Any, messages: list[Any]) -> list[Any]:
         for pipe, message in zip(obj.parent_pipes, messages, strict=True):
             pipe.send(message)
-        results, successes = zip(*[pipe.recv() for pipe in obj.parent_pipes], strict=True)
-        obj._raise_if_errors(successes)
+        answers = [pipe.recv() for pipe in obj.parent_pipes]
+        obj._raise_if_errors([succeeded for _, succeeded in answers])
+        results = [result for result, _ in answers]
         for index, result in enumerate(results):
             if isinstance(result, Exception):
                 raise type(result)(f"in worker {index}, {result}")
-        return list(results)
+        return results
 
 
 def _first(value: Any) -> Any:
+    """Return the first leaf of nested lists, tuples and dicts, which stands for them all."""
     while type(value) in (list, tuple, dict) and value:
         value = next(iter(value.values() if type(value) is dict else value))
     return value
@@ -246,6 +272,10 @@ def _is_unmakeable(value: Any) -> bool:
     return not (adapter.rebuilds or isinstance(adapter, Code | Arrays))
 
 
+def _records_statistics(cls: type) -> bool:
+    return cls.__name__ == "RecordEpisodeStatistics" and comes_from(cls, "gymnasium.wrappers")
+
+
 def adapter_for(cls: type) -> Adapter | None:
     if issubclass(cls, gymnasium.Space):
         return Space()
@@ -255,9 +285,7 @@ def adapter_for(cls: type) -> Adapter | None:
         return AsyncVector()
     if issubclass(cls, gymnasium.vector.SyncVectorEnv):
         return SyncVector(cls)
-    if any(
-        base.__name__ == "RecordEpisodeStatistics" and comes_from(base, "gymnasium.wrappers") for base in cls.__mro__
-    ):
+    if any(map(_records_statistics, cls.__mro__)):
         return Statistics(cls)
     if issubclass(cls, gymnasium.Wrapper | gymnasium.vector.VectorEnv):
         return Wrapper(cls)

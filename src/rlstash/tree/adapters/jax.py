@@ -8,33 +8,38 @@ import jax
 import numpy as np
 
 from rlstash.errors import UnsupportedState
-from rlstash.tree import memory
-from rlstash.tree.adapter import Adapter, Code, Frozen
+from rlstash.tree import general, memory
+from rlstash.tree.adapter import Adapter, Framework
+from rlstash.tree.array_adapter import NUMPY, Arrays
+from rlstash.tree.dtypes import DType
+from rlstash.tree.general import Code, FrozenDataclass
+from rlstash.tree.nodes import Flags
 
+# Classes are known by (package, name), since flax may not be installed, and JAX moves its own between modules.
+_ARRAYS = {("jax", "Array"), ("jaxlib", "ArrayImpl"), ("jax", "PRNGKeyArray"), ("jax", "Tracer")}
+_NNX_OBJECTS = {("flax", "Pytree"), ("flax", "Object")}
 _SETTINGS = {"Device", "Mesh", "AbstractMesh", "Sharding", "PartitionSpec", "P", "PyTreeDef", "AbstractValue"}
+_ALIGNMENT = 64  # on the CPU, JAX adopts memory that is aligned like this, and copies any other
 
 
 def _is_key(array: Any) -> bool:
     return bool(jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key))
 
 
-def _data(array: Any) -> Any:
-    return jax.random.key_data(array) if _is_key(array) else array
-
-
-class Arrays(memory.Arrays):
+class JaxArrays(Arrays):
     """They are immutable, so a restore reads into NumPy and hands that to JAX."""
 
     kind = "jax"
     immutable = True
+    scalars_change_dtype = True  # in the first step, when a weak type meets a strong one
 
-    def dtype(self, array: Any) -> np.dtype[Any]:
+    def dtype(self, array: Any) -> DType:
         return np.dtype(np.uint32 if _is_key(array) else array.dtype)
 
     def shape(self, array: Any) -> tuple[int, ...]:
         return tuple(jax.eval_shape(jax.random.key_data, array).shape if _is_key(array) else array.shape)
 
-    def flags(self, array: Any) -> dict[str, Any]:
+    def flags(self, array: Any) -> Flags:
         if isinstance(array, jax.core.Tracer):
             raise UnsupportedState("it is a tracer. Save outside jit, grad and vmap")
         if array.is_deleted():
@@ -46,7 +51,8 @@ class Arrays(memory.Arrays):
         return {"kind": "jax", "weak": True} if array.weak_type else {"kind": "jax"}
 
     def host(self, array: Any) -> Any:
-        array = _data(array) if _is_key(array) else array
+        if _is_key(array):
+            array = jax.random.key_data(array)
         if array.nbytes > memory.WINDOW and [device.platform for device in array.devices()] != ["cpu"]:
             return None  # a whole copy on the host would stay cached on the array
         return np.asarray(array)
@@ -60,26 +66,38 @@ class Arrays(memory.Arrays):
     def writable(self, array: Any) -> bool:
         return False
 
-    def empty(self, dtype: np.dtype[Any], shape: tuple[int, ...], flags: dict[str, Any], target: Any) -> Any:
+    def read_block(self, block: Any, out: np.ndarray) -> None:
+        out[...] = block
+
+    def to_numpy(self, array: Any) -> np.ndarray:
+        if isinstance(array, jax.ShapeDtypeStruct):  # it has no values
+            return np.zeros(array.shape, self.dtype(array))
+        return super().to_numpy(array)
+
+    def empty(self, dtype: DType, shape: tuple[int, ...], flags: Flags, target: Any) -> Any:
         if jax.dtypes.canonicalize_dtype(dtype) != dtype and flags.get("kind") == "jax":
             raise UnsupportedState(
                 f"JAX would narrow a stored {dtype} array. Turn on jax_enable_x64, as when it was saved"
             )
         if "axes" in flags:
-            return super().empty(dtype, shape, flags, target)
-        # On the CPU, JAX adopts memory that is aligned like this, and copies any other.
+            return NUMPY.empty(dtype, shape, flags, target)
         size = int(np.prod(shape)) * dtype.itemsize
-        raw = np.empty(size + 64, np.uint8)
-        start = -raw.ctypes.data % 64
+        raw = np.empty(size + _ALIGNMENT, np.uint8)
+        start = -raw.ctypes.data % _ALIGNMENT
         return raw[start : start + size].view(dtype).reshape(shape)
 
-    def finish(self, array: Any, flags: dict[str, Any], target: Any, grad: Any) -> Any:
-        placed = getattr(target, "committed", isinstance(target, jax.ShapeDtypeStruct))
+    def finish(self, array: Any, flags: Flags, target: Any, grad: Any) -> Any:
         if "key" in flags or (target is not None and _is_key(target) and "kind" not in flags):
             array = jax.random.wrap_key_data(array, impl=flags.get("key") or jax.random.key_impl(target))
         elif flags.get("weak"):
             array = _weak(array) if array.ndim else jax.numpy.asarray(array.item())
-        return jax.device_put(array, target.sharding if placed and target.shape == array.shape else None)
+        return jax.device_put(array, _chosen_sharding(target, array.shape))
+
+
+def _chosen_sharding(target: Any, shape: tuple[int, ...]) -> Any:
+    """Return None unless the target was put somewhere on purpose."""
+    placed = getattr(target, "committed", isinstance(target, jax.ShapeDtypeStruct))
+    return target.sharding if placed and target.shape == shape else None
 
 
 def _weak(array: np.ndarray) -> Any:
@@ -88,14 +106,8 @@ def _weak(array: np.ndarray) -> Any:
     return _convert_element_type(array, array.dtype, weak_type=True)
 
 
-ARRAYS = Arrays()
-
-
-class Pytree(Adapter):
+class Pytree(general.Pytree):
     """A registered node. The target supplies the static part."""
-
-    kind = "pytree"
-    immutable = strict = True
 
     def flatten(self, obj: Any) -> tuple[dict[Any, Any], Any]:
         calls = itertools.count()  # the first is for `obj` itself, and all that lies below counts as a leaf
@@ -103,17 +115,21 @@ class Pytree(Adapter):
         return {_name(path[0]): child for path, child in pairs}, treedef
 
     def get(self, obj: Any) -> Any:
-        return {name: child for name, child in self.flatten(obj)[0].items() if name not in self.skip}
+        children, _ = self.flatten(obj)
+        return {name: child for name, child in children.items() if name not in self.skip}
 
     def set(self, obj: Any, state: Any) -> Any:
         if self.rebuilds and dataclasses.is_dataclass(obj) and not getattr(obj, "__dict__", True):
-            return Frozen().set(obj, state)  # a blank instance, which cannot be flattened
+            return FrozenDataclass().set(obj, state)  # a blank instance, which cannot be flattened
         children, treedef = self.flatten(obj)
         return treedef.unflatten([state.get(name, child) for name, child in children.items()])
 
 
 def _name(key: Any) -> Any:
-    return next((getattr(key, field) for field in ("name", "key", "idx") if hasattr(key, field)), str(key))
+    for field in "name", "key", "idx":
+        if hasattr(key, field):
+            return getattr(key, field)
+    return str(key)
 
 
 class Nnx(Adapter):
@@ -131,6 +147,7 @@ class Nnx(Adapter):
 class Variable(Adapter):
     kind = "flax.Variable"
     strict = True
+    holds_settings = False
 
     def get(self, obj: Any) -> Any:
         return obj.get_raw_value() if hasattr(type(obj), "get_raw_value") else obj.raw_value
@@ -144,19 +161,51 @@ class Variable(Adapter):
 
 def adapter_for(cls: type) -> Adapter | None:
     names = {(base.__module__.partition(".")[0], base.__name__) for base in cls.__mro__}
-    if names & {("jax", "Array"), ("jaxlib", "ArrayImpl"), ("jax", "PRNGKeyArray"), ("jax", "Tracer")}:
-        return ARRAYS
-    if cls is jax.ShapeDtypeStruct:
-        return ARRAYS
-    nnx = any(base.__module__.startswith("flax.nnx") for base in cls.__mro__)
-    if nnx and ("flax", "Variable") in names:
-        return Variable()
-    if nnx and names & {("flax", "Pytree"), ("flax", "Object")}:
-        return Nnx()
-    if ("flax", "Module") in names:  # a linen module holds settings only
-        return Code()
-    params = getattr(cls, "__dataclass_params__", None)
-    if jax.tree_util.is_tree_node(cls) and not (params and not params.frozen):
+    if names & _ARRAYS or cls is jax.ShapeDtypeStruct:
+        return JaxArrays()
+    if adapter := _flax_adapter(cls, names):
+        return adapter
+    if jax.tree_util.is_tree_node(cls) and not _is_mutable_dataclass(cls):
         return Pytree()
+    return Code() if _is_setting_or_function(cls, names) else None
+
+
+def _flax_adapter(cls: type, names: set[tuple[str, str]]) -> Adapter | None:
+    is_nnx = any(base.__module__.startswith("flax.nnx") for base in cls.__mro__)
+    if is_nnx and ("flax", "Variable") in names:
+        return Variable()
+    if is_nnx and names & _NNX_OBJECTS:
+        return Nnx()
+    return Code() if ("flax", "Module") in names else None  # a linen module holds settings only
+
+
+def _is_mutable_dataclass(cls: type) -> bool:
+    params = getattr(cls, "__dataclass_params__", None)
+    return params is not None and not params.frozen
+
+
+def _is_setting_or_function(cls: type, names: set[tuple[str, str]]) -> bool:
     own = {name for package, name in names if package in ("jax", "jaxlib")}
-    return Code() if own & _SETTINGS or (own and any("__call__" in vars(base) for base in cls.__mro__)) else None
+    if not own:
+        return False
+    return bool(own & _SETTINGS) or any("__call__" in vars(base) for base in cls.__mro__)
+
+
+class Jax(Framework):
+    related_packages = "jaxlib", "flax", "equinox"
+
+    def adapter_for(self, cls: type) -> Adapter | None:
+        return adapter_for(cls)  # any class can be registered as a pytree
+
+    def to_device(self, policy: Any, device: Any) -> Any:
+        if isinstance(device, str):
+            platform, _, index = device.partition(":")
+            device = jax.devices(platform)[int(index or 0)]
+
+        def move(leaf: Any) -> Any:
+            return jax.device_put(leaf, device) if isinstance(leaf, jax.Array) else leaf
+
+        return jax.tree.map(move, policy)
+
+
+FRAMEWORK = Jax()

@@ -4,33 +4,47 @@ Every array is kept, not only the integrator's state: environments read derived 
 (Ant's and Humanoid's rewards do), and domain randomisation writes into the model.
 """
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 import mujoco
 import numpy as np
 
-from rlstash.tree.adapter import Adapter, Code, Saved
+from rlstash.tree.adapter import Adapter, Saved
+from rlstash.tree.general import Code
 
 SIZES = ("nq", "nv", "nu", "na", "nbody", "ngeom", "nsensordata")
 _POINTERS = ("plugin", "plugin_data")
-_fields: dict[type, list[str]] = {}
-_names: dict[type, list[str]] = {}
+_array_names: dict[type, list[str]] = {}
 
 
 def _arrays(obj: Any) -> dict[str, np.ndarray]:
-    """The struct's arrays of fixed size. Those of the arena, which each step makes anew, come as new objects."""
-    if type(obj) not in _names:
-        fields = ((name, getattr(obj, name)) for name in _properties(obj) if name not in _POINTERS)
-        _names[type(obj)] = [name for name, x in fields if isinstance(x, np.ndarray) and x is getattr(obj, name)]
-    return {name: array for name in _names[type(obj)] if (array := getattr(obj, name)).size}
+    if type(obj) not in _array_names:
+        _array_names[type(obj)] = [name for name in _properties(obj) if _is_fixed_array(obj, name)]
+    return {name: array for name in _array_names[type(obj)] if (array := getattr(obj, name)).size}
+
+
+def _is_fixed_array(obj: Any, name: str) -> bool:
+    """The arrays of the arena, which each step makes anew, come as a new object each time."""
+    if name in _POINTERS:
+        return False
+    value = getattr(obj, name)
+    return isinstance(value, np.ndarray) and value is getattr(obj, name)
 
 
 def _properties(obj: Any) -> list[str]:
-    cls = type(obj)
-    if cls not in _fields:
-        _fields[cls] = [name for name in dir(cls) if name[0] != "_" and isinstance(getattr(cls, name), property)]
-    return _fields[cls]
+    cls: type = type(obj)
+    return _properties_of(cls)
+
+
+@functools.cache
+def _properties_of(cls: type) -> list[str]:
+    return [name for name in dir(cls) if not name.startswith("_") and isinstance(getattr(cls, name), property)]
+
+
+def _values(obj: Any) -> dict[str, Any]:
+    return {name: getattr(obj, name) for name in _properties(obj)}
 
 
 def _flags(obj: Any) -> dict[str, Any]:
@@ -39,7 +53,8 @@ def _flags(obj: Any) -> dict[str, Any]:
 
 def _write(obj: Any, values: dict[str, Any]) -> None:
     for name in values.keys() & _properties(obj):
-        value, own = values[name], getattr(obj, name)
+        value = values[name]
+        own = getattr(obj, name)
         if isinstance(value, dict):
             _write(own, value)
         elif isinstance(own, np.ndarray):
@@ -51,6 +66,7 @@ def _write(obj: Any, values: dict[str, Any]) -> None:
 
 class Model(Adapter):
     kind = "mujoco.MjModel"
+    holds_weights = False
 
     def info(self, obj: Any) -> Any:
         return {name: getattr(obj, name) for name in SIZES}
@@ -60,9 +76,7 @@ class Model(Adapter):
             yield f"stored a MuJoCo model with {saved.info}, but the target has {self.info(obj)}"
 
     def get(self, obj: Any) -> Any:
-        parts = {"opt": obj.opt, "stat": obj.stat}
-        settings = {key: {name: getattr(x, name) for name in _properties(x)} for key, x in parts.items()}
-        return _arrays(obj) | _flags(obj) | settings
+        return _arrays(obj) | _flags(obj) | {"opt": _values(obj.opt), "stat": _values(obj.stat)}
 
     def set(self, obj: Any, state: Any) -> None:
         _write(obj, state)
@@ -70,15 +84,19 @@ class Model(Adapter):
 
 class Data(Adapter):
     kind = "mujoco.MjData"
+    holds_weights = False
 
     def get(self, obj: Any) -> Any:
         contacts = {"count": obj.ncon, "forces": obj.efc_force.copy()}
         return {"model": obj.model, "contacts": contacts, "time": obj.time} | _arrays(obj) | _flags(obj)
 
     def set(self, obj: Any, state: Any) -> None:
-        model, contacts = obj.model, state["contacts"]
-        fields = {name: value for name, value in state.items() if name not in ("model", "contacts")}
-        fields = {name: value.copy() if isinstance(value, np.ndarray) else value for name, value in fields.items()}
+        model = obj.model
+        contacts = state["contacts"]
+        fields = {}
+        for name, value in state.items():
+            if name not in ("model", "contacts"):  # the arrays are the target's own, which the calls below overwrite
+                fields[name] = value.copy() if isinstance(value, np.ndarray) else value
         # Contacts and constraints live in the arena, so they are computed again: first for the present positions...
         _write(obj, fields)
         mujoco.mj_fwdPosition(model, obj)

@@ -4,7 +4,7 @@ from typing import Any
 
 from pettingzoo import AECEnv, ParallelEnv
 
-from rlstash.tree.adapter import Adapter
+from rlstash.tree.adapter import Adapter, Extra
 from rlstash.tree.adapters.gymnasium import Walked
 
 
@@ -12,7 +12,7 @@ class Env(Walked):
     def info(self, obj: Any) -> Any:
         return super().info(obj) if obj.unwrapped is obj else None
 
-    def extra(self, obj: Any) -> dict[str, Any] | None:
+    def extra(self, obj: Any) -> Extra | None:
         found = super().extra(obj) or {}
         # Spaces hold generators, and are often kept in the `lru_cache` of a method, not in an attribute.
         if obj.unwrapped is obj or hasattr(type(obj).action_space, "cache_info"):
@@ -23,7 +23,8 @@ class Env(Walked):
 class Part(Adapter):
     """A board, a turn order and the like, which `reset` makes."""
 
-    rebuilds = rebinds = True
+    rebuilds = True
+    rebinds = True
 
 
 def adapter_for(cls: type) -> Adapter | None:

@@ -10,11 +10,14 @@ from stable_baselines3.common import base_class, buffers, callbacks, distributio
 from stable_baselines3.her import HerReplayBuffer
 
 from rlstash.errors import Error, UnsupportedState
-from rlstash.tree.adapter import Adapter, Code, Saved, attributes, set_attributes
+from rlstash.tree.adapter import Adapter, Extra, Saved, attributes, set_attributes
+from rlstash.tree.general import Code
 from rlstash.tree.generators import global_rng
 from rlstash.tree.packed import pack, unpack
 
 _CALL = "_rlstash_call"
+_SCHEDULES = ("ConstantSchedule", "LinearSchedule")
+_SETTINGS = ("class_attributes", "metadata", "render_mode")
 
 
 class Hook(functools.partial[Any]):
@@ -25,7 +28,8 @@ class Hook(functools.partial[Any]):
 
 def hook(obj: Any, name: str, around: Callable[..., Any]) -> Hook:
     new = Hook(around, getattr(obj, name))
-    new.hidden, vars(obj)[name] = vars(obj).get(name), new
+    new.hidden = vars(obj).get(name)
+    vars(obj)[name] = new
     return new
 
 
@@ -90,7 +94,8 @@ class Buffer(Attributes):
 
     def check(self, obj: Any, saved: Saved) -> Iterable[str]:
         if saved.info not in (None, self.info(obj)):
-            yield "stored {} rows of {} envs, but the target's buffer has {} of {}".format(*saved.info, *self.info(obj))
+            rows, envs = saved.info
+            yield f"stored {rows} rows of {envs} envs, but the target's buffer has {obj.buffer_size} of {obj.n_envs}"
 
     def rings(self, obj: Any) -> Iterable[tuple[Any, int]]:
         count = getattr(vars(obj).get("add"), "func", None)
@@ -107,7 +112,7 @@ class Monitor(Attributes):
 
     CLOCK = ("t_start", "episode_times")
 
-    def extra(self, obj: Any) -> dict[str, Any] | None:
+    def extra(self, obj: Any) -> Extra | None:
         extra = {name: vars(obj)[name] for name in self.CLOCK if name in vars(obj)} | {"file": None}
         if file := self.file(obj):
             try:
@@ -117,8 +122,9 @@ class Monitor(Attributes):
                 pass
         return extra
 
-    def set_extra(self, obj: Any, extra: dict[str, Any]) -> None:
-        text, file = extra.pop("file"), self.file(obj)
+    def set_extra(self, obj: Any, extra: Extra) -> None:
+        text = extra.pop("file")
+        file = self.file(obj)
         set_attributes(obj, extra)
         if text is not None and file:
             file.seek(0)
@@ -143,10 +149,10 @@ class VecEnv(Attributes):
 class SubprocVecEnv(VecEnv):
     """Each worker captures its own env and its own global generators."""
 
-    def extra(self, obj: Any) -> dict[str, Any] | None:
+    def extra(self, obj: Any) -> Extra | None:
         return {"workers": in_workers(obj, _capture, [None] * obj.num_envs)}
 
-    def set_extra(self, obj: Any, extra: dict[str, Any]) -> None:
+    def set_extra(self, obj: Any, extra: Extra) -> None:
         in_workers(obj, _restore, extra["workers"])
 
 
@@ -193,6 +199,10 @@ def adapter_for(cls: type) -> Adapter | None:
         return Buffer("env")
     if issubclass(cls, distributions.Distribution):  # all but gSDE's noise is left over from the last forward pass
         return Attributes("distribution", "weights_dist", "gaussian_actions", "_latent_sde")
+    return _env_adapter(cls)
+
+
+def _env_adapter(cls: type) -> Adapter | None:
     if issubclass(cls, monitor.Monitor | vec_env.VecMonitor):
         return Monitor(*Monitor.CLOCK, "results_writer", *_SETTINGS, "_cached_spec", "_metadata")
     if issubclass(cls, vec_env.SubprocVecEnv):
@@ -200,7 +210,3 @@ def adapter_for(cls: type) -> Adapter | None:
     if issubclass(cls, vec_env.VecVideoRecorder):
         return VecEnv(*_SETTINGS, "recorded_frames", "recording", "video_folder", "video_path", "video_name")
     return VecEnv(*_SETTINGS) if issubclass(cls, vec_env.VecEnv) else None
-
-
-_SCHEDULES = ("ConstantSchedule", "LinearSchedule")
-_SETTINGS = ("class_attributes", "metadata", "render_mode")

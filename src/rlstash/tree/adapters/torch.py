@@ -1,29 +1,39 @@
 """torch: tensors, modules, optimizers and generators. Schedulers need only their `state_dict`."""
 
 import functools
+import operator
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator
-from operator import methodcaller
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from rlstash.errors import InexactWarning, UnsupportedState, warn
-from rlstash.tree import memory, registry
-from rlstash.tree.adapter import Adapter, Code, Methods, Saved, Value, attributes, set_attributes
-from rlstash.tree.nodes import decode_dtype
+from rlstash.tree import memory, parts, registry
+from rlstash.tree.adapter import Adapter, Extra, Framework, Saved, WeightViews, attributes, set_attributes
+from rlstash.tree.array_adapter import Arrays
+from rlstash.tree.dtypes import DType, decode_dtype, is_extension
+from rlstash.tree.general import Code, OwnMethods, Value
+from rlstash.tree.generators import RandomAdapter
+from rlstash.tree.nodes import Flags, class_name
+from rlstash.tree.spans import Span, span_of
 
+# The attributes that every module has, which are no state.
 _MACHINERY = frozenset(vars(torch.nn.Module())) - {"training"} | {"_compiled_call_impl", "_flat_weight_refs"}
 _WRAPPERS = ("torch._dynamo", "torch.jit", "torch.nn.parallel", "torch.distributed", "torch.fx", "torch.ao")
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size
 _pinned = threading.local()
 
 
+def _dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 @functools.cache
-def _numpy_dtype(dtype: Any) -> np.dtype[Any]:
-    name = str(dtype).removeprefix("torch.")
+def _numpy_dtype(dtype: Any) -> DType:
+    name = _dtype_name(dtype)
     try:
         return decode_dtype(name) if name.startswith(("bfloat", "float8")) else np.dtype(name)
     except (KeyError, TypeError):
@@ -38,13 +48,10 @@ def _torch_dtype(name: str) -> Any:
 
 
 def as_tensor(array: np.ndarray) -> Any:
-    """A tensor on the array's own memory."""
-    if array.dtype.isbuiltin == 2:  # one of ml_dtypes
+    """Return a tensor on the array's own memory."""
+    if is_extension(array.dtype):
         return torch.from_numpy(array.view(f"i{array.itemsize}")).view(_torch_dtype(array.dtype.name))
     return torch.from_numpy(array)
-
-
-_tensor = as_tensor
 
 
 def _is_parameter(tensor: Any) -> bool:
@@ -52,23 +59,30 @@ def _is_parameter(tensor: Any) -> bool:
 
 
 def _device(name: str) -> Any:
-    """The stored device, or the CPU if this machine lacks it."""
+    """Return the stored device, or the CPU if this machine lacks it."""
     kind, _, index = name.partition(":")
     if kind == "cuda" and int(index or 0) < torch.cuda.device_count():
         return torch.device(name)
-    return torch.device(name if kind == "mps" and torch.backends.mps.is_available() else "cpu")
+    if kind == "mps" and torch.backends.mps.is_available():
+        return torch.device(name)
+    return torch.device("cpu")
 
 
-class Tensors(memory.Arrays):
+class Tensors(Arrays):
     kind = "torch"
+    training_flags = "parameter", "requires_grad"
+    held_by_models = True
 
-    def dtype(self, array: Any) -> np.dtype[Any]:
+    def shape(self, array: Any) -> tuple[int, ...]:
+        return tuple(array.shape)
+
+    def dtype(self, array: Any) -> DType:
         return _numpy_dtype(array.dtype)
 
-    def flags(self, array: Any) -> dict[str, Any]:
+    def flags(self, array: Any) -> Flags:
         if array.layout is not torch.strided or array.is_meta or array.is_nested:
             raise UnsupportedState("only dense tensors that hold data can be stored. Keep tensor.to_dense() instead")
-        flags: dict[str, Any] = {"kind": "torch"}
+        flags: Flags = {"kind": "torch"}
         if not array.is_cpu:
             flags["device"] = str(array.device)
         if array.requires_grad and array.is_leaf:
@@ -87,7 +101,7 @@ class Tensors(memory.Arrays):
         if not array.is_cpu:
             return None
         dtype = _numpy_dtype(array.dtype)
-        if dtype.isbuiltin == 2:
+        if is_extension(dtype):
             return array.detach().view(_INTEGERS[dtype.itemsize]).numpy().view(dtype)
         return array.numpy(force=array.requires_grad or array.is_conj() or array.is_neg())
 
@@ -97,9 +111,9 @@ class Tensors(memory.Arrays):
     def address(self, array: Any) -> int:
         return int(array.data_ptr())
 
-    def span(self, array: Any) -> memory.Span | None:
+    def span(self, array: Any) -> Span | None:
         size = array.element_size()
-        return memory.span(array.data_ptr(), array.shape, [step * size for step in array.stride()], size)
+        return span_of(array.data_ptr(), array.shape, [step * size for step in array.stride()], size)
 
     def writable(self, array: Any) -> bool:
         plain = array.layout is torch.strided and not (array.is_meta or array.is_conj() or array.is_neg())
@@ -107,6 +121,15 @@ class Tensors(memory.Arrays):
 
     def is_parameter(self, array: Any) -> bool:
         return _is_parameter(array) or bool(array.requires_grad and array.is_leaf)
+
+    def why_no_values(self, array: Any) -> str | None:
+        return "is on the meta device. Call to_empty() on the module first" if array.is_meta else None
+
+    def nbytes(self, array: Any) -> int:
+        return int(array.nbytes)
+
+    def transposed(self, array: Any, axes: Sequence[int]) -> Any:
+        return array.permute(*axes)
 
     def scratch(self, size: int) -> np.ndarray:
         if len(getattr(_pinned, "bytes", ())) < size:
@@ -120,24 +143,34 @@ class Tensors(memory.Arrays):
     def write_block(self, block: Any, data: np.ndarray) -> None:
         block.detach().copy_(as_tensor(data))
 
-    def empty(self, dtype: np.dtype[Any], shape: tuple[int, ...], flags: dict[str, Any], target: Any) -> Any:
+    def host_copy(self, array: Any) -> Any:
+        return array.to("cpu", copy=True)
+
+    def write_all(self, arrays: list[Any], copies: list[Any]) -> None:
+        torch._foreach_copy_(arrays, copies)
+
+    def empty(self, dtype: DType, shape: tuple[int, ...], flags: Flags, target: Any) -> Any:
         device = _device(flags.get("device", "cpu")) if target is None or target.is_meta else target.device
         axes = flags.get("axes", range(len(shape)))
         return torch.empty_permuted(shape, list(axes), dtype=_torch_dtype(dtype.name), device=device)
 
-    def finish(self, array: Any, flags: dict[str, Any], target: Any, grad: Any) -> Any:
+    def finish(self, array: Any, flags: Flags, target: Any, grad: Any) -> Any:
         wanted = bool(flags.get("requires_grad"))
         if array is not target and flags.get("parameter"):
             array = torch.nn.Parameter(array, wanted)
         elif array is target:
             torch.autograd.graph.increment_version(array)  # it was written behind autograd's back
         # A bare state_dict or another tool's array says nothing of training, so a parameter keeps its own setting.
-        if flags.get("parameter") or (flags.get("kind") == "torch" and not _is_parameter(array)):
+        if flags.get("parameter") or (flags.get("kind") == self.kind and not _is_parameter(array)):
             array.requires_grad_(wanted)
-            if isinstance(grad, tuple):
-                grad = torch.sparse_coo_tensor(*grad, array.shape, check_invariants=True)
-            array.grad = grad if grad is None else grad.to(array.device)
+            array.grad = None if grad is None else _as_grad(grad, array)
         return array
+
+
+def _as_grad(stored: Any, tensor: Any) -> Any:
+    if isinstance(stored, tuple):
+        stored = torch.sparse_coo_tensor(*stored, tensor.shape, check_invariants=True)
+    return stored.to(tensor.device)
 
 
 ARRAYS = Tensors()
@@ -146,7 +179,7 @@ ARRAYS = Tensors()
 class LazyTensors(Tensors):
     """A lazy module's parameter before its first forward. It takes the stored shape."""
 
-    def flags(self, array: Any) -> dict[str, Any]:
+    def flags(self, array: Any) -> Flags:
         raise UnsupportedState("this lazy parameter has no value yet. Run one forward pass before the first save")
 
     def grad(self, array: Any) -> Any:
@@ -154,7 +187,8 @@ class LazyTensors(Tensors):
 
     def prepare(self, array: Any, saved: Saved) -> None:
         if torch.nn.parameter.is_lazy(array):  # a tied one is met twice
-            array.materialize(saved.info[0])
+            shape, _dtype = saved.info
+            array.materialize(shape)
 
 
 class Module(Adapter):
@@ -162,37 +196,45 @@ class Module(Adapter):
 
     kind = "torch.Module"
     strict = True
+    accepts = "any class"
+    accepts_dict = True
+    when_registered = "copy"
+    is_model = True
 
     def get(self, obj: Any) -> Any:
-        module = _unwrap(obj)
-        try:
-            state = module.state_dict(keep_vars=True)  # the parameters themselves, so that sharing shows
-        except TypeError:
-            state = module.state_dict()
-        return {name: value for name, value in state.items() if not self.skips(name)} if self.skip else dict(state)
+        state = self.get_weights(obj)
+        if not self.skip:
+            return dict(state)
+        return {name: value for name, value in state.items() if not self.skips(name)}
 
     def skips(self, name: str) -> bool:
         return name in self.skip or name.partition(".")[0] in self.skip
 
     def modules(self, obj: Any) -> Iterator[tuple[str, Any]]:
+        """Yield the module and those in it, each with the start of its entries' names."""
         for name, module in _unwrap(obj).named_modules():
             if not (self.skip and self.skips(name)):
-                yield name and name + ".", module
+                yield f"{name}." if name else "", module
 
-    def extra(self, obj: Any) -> dict[str, Any] | None:
+    def extra(self, obj: Any) -> Extra | None:
         found = {}
         for prefix, module in self.modules(obj):
-            own, cls = vars(module), type(module)
-            if cls.__module__.startswith(_WRAPPERS):
+            if _is_wrapper(module):
                 found[prefix + "training"] = module.training
                 continue
-            skip = registry.adapter_for(cls).skip
-            for name, value in own.items():
+            skip = registry.adapter_for(type(module)).skip
+            for name, value in vars(module).items():
                 if name not in _MACHINERY and name not in skip:
                     found[prefix + name] = value
             for name in sorted(module._non_persistent_buffers_set - skip):
                 found[prefix + name] = module._buffers.get(name)
         return found
+
+    def extra_for_playing(self, extra: Extra) -> Extra:
+        return {name: value for name, value in extra.items() if name.rpartition(".")[2] != "training"}
+
+    def extra_of_part(self, extra: Extra, prefix: str) -> Extra | None:
+        return parts.starting_with(prefix, list(extra.items()))
 
     def check(self, obj: Any, saved: Saved) -> Iterator[str]:
         if any(parameter.is_meta for parameter in obj.parameters()):
@@ -201,22 +243,27 @@ class Module(Adapter):
     def expected(self, obj: Any, state: dict[Any, Any], keys: list[Any]) -> dict[Any, Any]:
         if len(state) == len(keys):
             return state
-        unset = (prefix + name for prefix, m in self.modules(obj) for name in m._buffers if m._buffers[name] is None)
-        return state | {name: None for name in unset if name in keys}
+        return state | {name: None for name, _, _ in self.unset_buffers(obj) if name in keys}
+
+    def unset_buffers(self, obj: Any) -> Iterator[tuple[str, dict[str, Any], str]]:
+        """Yield (its full name, its module's buffers, its name among those) for each buffer that is None."""
+        for prefix, module in self.modules(obj):
+            for name, value in list(module._buffers.items()):
+                if value is None:
+                    yield prefix + name, module._buffers, name
 
     def set(self, obj: Any, state: Any) -> None:
         module = _unwrap(obj)
-        for prefix, child in self.modules(obj):
-            for name, value in list(child._buffers.items()):
-                if value is None and prefix + name in state:
-                    child._buffers[name] = state[prefix + name]
+        for full_name, buffers, name in self.unset_buffers(obj):
+            if full_name in state:
+                buffers[name] = state[full_name]
         # Its own tensors are filled already and copy onto themselves for free. This runs its hooks for the rest.
         own = module.state_dict()
         full: Any = OrderedDict(own | state)
         full._metadata = getattr(own, "_metadata", None)
         module.load_state_dict(full)
 
-    def set_extra(self, obj: Any, extra: dict[str, Any]) -> None:
+    def set_extra(self, obj: Any, extra: Extra) -> None:
         modules = dict(self.modules(obj))
         for key, value in extra.items():
             name = key.rpartition(".")[2]
@@ -225,26 +272,107 @@ class Module(Adapter):
                 continue
             if name == "training":
                 module.training = value
-            elif not type(module).__module__.startswith(_WRAPPERS):
-                (module._buffers if name in module._buffers else vars(module))[name] = value
+            elif not _is_wrapper(module):
+                table = module._buffers if name in module._buffers else vars(module)
+                table[name] = value
+
+    def get_weights(self, obj: Any) -> Any:
+        module = _unwrap(obj)
+        try:
+            return module.state_dict(keep_vars=True)  # the parameters themselves, so that ties show
+        except TypeError:
+            return module.state_dict()
+
+    def set_weights(self, obj: Any, old: Any, new: Any) -> None:
+        """`load_state_dict` runs the module's hooks, and gives lazy parameters their shapes."""
+        changed = {id(old[name]): tensor for name, tensor in new.items() if tensor is not old[name]}
+        for name, tensor in old.items():  # a tied weight that is given once must not get its old value back
+            if isinstance(tensor, torch.Tensor):
+                new[name] = changed.get(id(tensor), tensor)
+        _unwrap(obj).load_state_dict(new)
+
+    def weight_views(self, obj: Any) -> WeightViews:
+        held = _Held(obj)
+        state = self.get_weights(obj)
+        if not held.includes(state) or not all(map(_is_ordinary, state.values())) or _loads_itself(obj):
+            return WeightViews({}, held.is_current)
+        held.watch_addresses(list(state.values()))
+        # The views also keep those addresses from being used again.
+        return WeightViews({name: tensor.detach() for name, tensor in state.items()}, held.is_current)
+
+
+class _Held:
+    """The submodules and tensors that a module holds, and the means to tell that it still does."""
+
+    def __init__(self, module: Any) -> None:
+        self._tables: list[dict[str, Any]] = []
+        for each in module.modules():
+            self._tables += each._modules, each._parameters, each._buffers
+        self._values = self._current_values()
+        self._tensors: list[Any] = []
+        self._addresses: list[int] = []
+
+    def includes(self, state: dict[str, Any]) -> bool:
+        return set(map(id, state.values())) <= set(map(id, self._values))
+
+    def watch_addresses(self, tensors: list[Any]) -> None:
+        self._tensors = tensors
+        self._addresses = list(map(torch.Tensor.data_ptr, tensors))
+
+    def is_current(self) -> bool:
+        values = self._current_values()
+        if len(values) != len(self._values) or not all(map(operator.is_, values, self._values)):
+            return False
+        return list(map(torch.Tensor.data_ptr, self._tensors)) == self._addresses
+
+    def _current_values(self) -> list[Any]:
+        return [value for table in self._tables for value in table.values()]
+
+
+def _is_ordinary(tensor: Any) -> bool:
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor.layout == torch.strided
+        and not tensor.is_quantized
+    )
+
+
+def _loads_itself(model: Any) -> bool:
+    """Say whether loading may do more than copy. Torch's own layers only convert old state dicts."""
+    for module in model.modules():
+        if module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks:
+            return True
+        methods = type(module).load_state_dict, type(module)._load_from_state_dict
+        if not all(method.__module__.startswith("torch.") for method in methods):
+            return True
+    return False
+
+
+def _is_wrapper(module: Any) -> bool:
+    """Say whether its attributes are the workings of a compiler, or of distributed training."""
+    return type(module).__module__.startswith(_WRAPPERS)
 
 
 def _unwrap(module: Any) -> Any:
-    """Past `torch.compile`, so that compiled and plain models take each other's checkpoints."""
+    """Look past `torch.compile`, so that compiled and plain models take each other's checkpoints."""
     return module._orig_mod if type(module).__name__ == "OptimizedModule" else module
 
 
 class Optimizer(Adapter):
     kind = "torch.Optimizer"
+    accepts = "same class"
+    accepts_dict = True
+    when_registered = "never"
+    holds_weights = False
 
     def info(self, obj: Any) -> Any:
-        lazy = torch.nn.parameter.is_lazy
-        return [[None if lazy(p) else list(p.shape) for p in group["params"]] for group in obj.param_groups]
+        """Return the shapes of the parameters, group by group."""
+        return [list(map(_known_shape, group["params"])) for group in obj.param_groups]
 
     def get(self, obj: Any) -> Any:
         return obj.state_dict()
 
-    def extra(self, obj: Any) -> dict[str, Any] | None:
+    def extra(self, obj: Any) -> Extra | None:
         """The attributes of a home-made optimizer, such as a count of steps."""
         if type(obj).__module__.startswith("torch.") or type(obj).state_dict is not torch.optim.Optimizer.state_dict:
             return None
@@ -252,18 +380,10 @@ class Optimizer(Adapter):
         return {name: value for name, value in own.items() if not name.startswith("_optimizer_")}
 
     def check(self, obj: Any, saved: Saved) -> Iterator[str]:
-        stored, mine = saved.info, self.info(obj)
-        if stored is None:  # a bare state_dict
-            if not {"state", "param_groups"} <= set(saved.keys):
-                yield f"stored a dict that is no optimizer's state, but the target has a {type(obj).__name__}"
-            return
-        if list(map(len, stored)) != list(map(len, mine)):
-            yield f"stored groups of {list(map(len, stored))} parameters, but the target has {list(map(len, mine))}"
-            return
-        for group, pair in enumerate(zip(stored, mine, strict=True)):
-            for index, (old, new) in enumerate(zip(*pair, strict=True)):
-                if old != new and None not in (old, new):
-                    yield f"parameter {index} of group {group} had shape {tuple(old)}, not {tuple(new)}"
+        if saved.info is not None:
+            yield from _shape_differences(saved.info, self.info(obj))
+        elif not {"state", "param_groups"} <= set(saved.keys):  # a bare state_dict has no info
+            yield f"stored a dict that is no optimizer's state, but the target has a {type(obj).__name__}"
 
     def set(self, obj: Any, state: Any) -> None:
         moments = state.get("state", {})
@@ -276,19 +396,41 @@ class Optimizer(Adapter):
                 old.clear()
                 old.update(new)
             for index, parameter in zip(stored["params"], new["params"], strict=True):
-                for name, value in moments.get(index, {}).items():  # loading casts them to the parameter's dtype
-                    loaded = obj.state[parameter].get(name)
-                    if torch.is_tensor(value) and torch.is_tensor(loaded) and loaded.dtype != value.dtype:
-                        obj.state[parameter][name] = value.to(loaded.device)
+                if moments.get(index):
+                    _undo_casts(obj.state[parameter], moments[index])
         obj.param_groups[:] = groups
 
-    def set_extra(self, obj: Any, extra: dict[str, Any]) -> None:
+    def set_extra(self, obj: Any, extra: Extra) -> None:
         set_attributes(obj, extra)
 
 
-class Generator(Adapter):
+def _known_shape(parameter: Any) -> list[int] | None:
+    return None if torch.nn.parameter.is_lazy(parameter) else list(parameter.shape)
+
+
+def _shape_differences(stored: list[list[Any]], own: list[list[Any]]) -> Iterator[str]:
+    stored_sizes = list(map(len, stored))
+    own_sizes = list(map(len, own))
+    if stored_sizes != own_sizes:
+        yield f"stored groups of {stored_sizes} parameters, but the target has {own_sizes}"
+        return
+    for group, (stored_shapes, own_shapes) in enumerate(zip(stored, own, strict=True)):
+        for index, (old, new) in enumerate(zip(stored_shapes, own_shapes, strict=True)):
+            if old != new and None not in (old, new):
+                yield f"parameter {index} of group {group} had shape {tuple(old)}, not {tuple(new)}"
+
+
+def _undo_casts(loaded: dict[str, Any], stored: dict[str, Any]) -> None:
+    """Loading casts a parameter's moments to the parameter's own dtype."""
+    for name, value in stored.items():
+        cast: Any = loaded.get(name)
+        if torch.is_tensor(value) and torch.is_tensor(cast) and cast.dtype != value.dtype:
+            loaded[name] = value.to(cast.device)
+
+
+class Generator(RandomAdapter):
     kind = "torch.Generator"
-    rebuilds = opaque = True
+    accepts_dict = True
 
     def info(self, obj: Any) -> Any:
         return str(obj.device)
@@ -310,7 +452,10 @@ class Generator(Adapter):
             )
 
 
-class Scaler(Methods):
+class Scaler(OwnMethods):
+    def __init__(self) -> None:
+        super().__init__("state_dict", "load_state_dict")
+
     def check(self, obj: Any, saved: Saved) -> Iterator[str]:
         if obj.is_enabled() and not saved.keys:
             yield "stored a disabled GradScaler, but the target's is enabled"
@@ -321,35 +466,59 @@ class Distribution(Adapter):
 
     kind = "torch.Distribution"
     rebuilds = True
+    accepts_dict = True
+    holds_weights = False
 
 
-def get_global_rng() -> dict[str, Any]:
-    state: dict[str, Any] = {"torch": torch.get_rng_state().numpy().tobytes()}
-    if torch.cuda.is_initialized():
-        state["cuda"] = [each.numpy().tobytes() for each in torch.cuda.get_rng_state_all()]
-    return state
+class Torch(Framework):
+    whole_weights = ("_extra_state",)
+    optional_code = ("RemovableHandle",)
+
+    def get_global_rng(self) -> dict[str, Any]:
+        state: dict[str, Any] = {"torch": torch.get_rng_state().numpy().tobytes()}
+        if torch.cuda.is_initialized():
+            state["cuda"] = [each.numpy().tobytes() for each in torch.cuda.get_rng_state_all()]
+        return state
+
+    def set_global_rng(self, state: dict[str, Any]) -> None:
+        if "torch" not in state:
+            return
+        torch.set_rng_state(_byte_tensor(state["torch"]))
+        stored = state.get("cuda", [])
+        devices = torch.cuda.device_count() if stored else 0
+        for index, raw in enumerate(stored[:devices]):
+            torch.cuda.set_rng_state(_byte_tensor(raw), index)
+        if len(stored) > devices:
+            warn(
+                f"The checkpoint has the generator state of {len(stored)} CUDA device(s), but this machine has "
+                f"{devices}. The rest is unused, so the run will not go on bit for bit.",
+                InexactWarning,
+            )
+
+    def is_model_state(self, entries: dict[Any, Any]) -> bool:
+        return hasattr(entries, "_metadata")
 
 
-def set_global_rng(state: dict[str, Any]) -> None:
-    torch.set_rng_state(torch.frombuffer(bytearray(state["torch"]), dtype=torch.uint8))
-    stored = state.get("cuda", [])
-    devices = torch.cuda.device_count() if stored else 0
-    for index, raw in enumerate(stored[:devices]):
-        torch.cuda.set_rng_state(torch.frombuffer(bytearray(raw), dtype=torch.uint8), index)
-    if len(stored) > devices:
-        warn(
-            f"The checkpoint has the generator state of {len(stored)} CUDA device(s), but this machine has {devices}. "
-            "The rest is unused, so the run will not go on bit for bit.",
-            InexactWarning,
-        )
+def _byte_tensor(raw: bytes) -> Any:
+    return torch.frombuffer(bytearray(raw), dtype=torch.uint8)
 
+
+FRAMEWORK = Torch()
 
 _VALUES: dict[type, Adapter] = {
     torch.Size: Value("torch.Size", tuple, lambda sizes, _: torch.Size(sizes)),
-    torch.dtype: Value("torch.dtype", lambda dtype: str(dtype)[6:], lambda name, _: _torch_dtype(name)),
+    torch.dtype: Value("torch.dtype", _dtype_name, lambda name, _: _torch_dtype(name)),
     # Where things run is the target's choice.
     torch.device: Value("torch.device", str, lambda name, own: torch.device(name) if own is None else own),
 }
+_SUMMARY_WRITER = "torch.utils.tensorboard.writer:SummaryWriter"  # by name, since its import needs TensorBoard
+_CODE = (
+    torch.utils.hooks.RemovableHandle,
+    torch.jit.ScriptFunction,
+    torch.layout,
+    torch.memory_format,
+    torch.distributions.constraints.Constraint,
+)
 
 
 def adapter_for(cls: type) -> Adapter | None:
@@ -364,10 +533,13 @@ def adapter_for(cls: type) -> Adapter | None:
     if issubclass(cls, torch.optim.Optimizer):
         return Optimizer()
     if issubclass(cls, torch.amp.GradScaler):
-        return Scaler("state_dict", methodcaller("state_dict"), lambda obj, state: obj.load_state_dict(state))
+        return Scaler()
     if issubclass(cls, torch.Generator):
         return Generator()
     if issubclass(cls, torch.distributions.Distribution | torch.distributions.Transform):
         return Distribution()
-    code = (torch.utils.hooks.RemovableHandle, torch.jit.ScriptFunction, torch.layout, torch.memory_format)
-    return Code() if issubclass(cls, (*code, torch.distributions.constraints.Constraint)) else None
+    return Code() if _is_code(cls) else None
+
+
+def _is_code(cls: type) -> bool:
+    return issubclass(cls, _CODE) or _SUMMARY_WRITER in map(class_name, cls.__mro__)

@@ -1,0 +1,195 @@
+"""The interface through which the engine knows a framework's arrays, and NumPy's own adapter."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from rlstash.tree.adapter import Adapter
+from rlstash.tree.dtypes import DType
+from rlstash.tree.nodes import Flags
+from rlstash.tree.spans import Span, span_of
+
+T = TypeVar("T")
+
+_scratch = threading.local()
+
+
+class Arrays(Adapter):
+    """Arrays whose memory NumPy can view need only `kind`, `host` and `empty`.
+
+    A restore fills the target's array if it is `writable` and fits, or else one from `empty`, and then calls `finish`.
+    If the arrays are `immutable`, `empty` gives a NumPy array, and `finish` converts it.
+    """
+
+    rebuilds = True
+    training_flags: tuple[str, ...] = ()  # those of `flags` that a pool's member goes without
+    held_by_models = False  # in a strict adapter's state, even one that is no parameter must be filled in place
+    scalars_change_dtype = False  # in training, so a strict adapter lets that pass
+
+    def host(self, array: Any) -> np.ndarray | None:
+        """Return a NumPy view of the array's own memory, or None if that is on a device."""
+        raise NotImplementedError
+
+    def empty(self, dtype: DType, shape: tuple[int, ...], flags: Flags, target: Any) -> Any:
+        """Return a new array to be filled, in the order in memory that `flags["axes"]` gives, if it can be."""
+        raise NotImplementedError
+
+    def finish(self, array: Any, flags: Flags, target: Any, grad: Any) -> Any:
+        """Return the value to hand back for a filled array, which is `target` or came from `empty`."""
+        return array
+
+    def dtype(self, array: Any) -> DType:
+        return self._view(array).dtype
+
+    def shape(self, array: Any) -> tuple[int, ...]:
+        return self._view(array).shape
+
+    def flags(self, array: Any) -> Flags:
+        """Return what to store besides dtype, shape and bytes."""
+        return {"kind": self.kind}
+
+    def grad(self, array: Any) -> Any:
+        return None
+
+    def holds_objects(self, array: Any) -> bool:
+        return False
+
+    def is_parameter(self, array: Any) -> bool:
+        """Say whether others count on its identity, so that it must be filled and never replaced."""
+        return False
+
+    def why_no_values(self, array: Any) -> str | None:
+        """Say why the array cannot take weights, in words that follow its name."""
+        return None
+
+    # Its memory.
+
+    def contiguous(self, array: Any) -> bool:
+        return self._view(array).flags.c_contiguous
+
+    def writable(self, array: Any) -> bool:
+        return self._view(array).flags.writeable
+
+    def address(self, array: Any) -> int:
+        address, _ = self._view(array).__array_interface__["data"]
+        return int(address)
+
+    def span(self, array: Any) -> Span | None:
+        view = self._view(array)
+        return span_of(self.address(array), view.shape, view.strides, view.itemsize)
+
+    def bounds(self, array: Any) -> tuple[int, int]:
+        """Return the start and the end of its span, which are equal if it has none."""
+        if self.contiguous(array):
+            low = self.address(array)
+            return low, low + self.nbytes(array)
+        span = self.span(array)
+        return (span.low, span.high) if span else (0, 0)
+
+    def nbytes(self, array: Any) -> int:
+        return self._view(array).nbytes
+
+    # Copying. A block is an array, or a slice of one.
+
+    def transposed(self, array: Any, axes: Sequence[int]) -> Any:
+        return array.transpose(axes)
+
+    def scratch(self, size: int) -> np.ndarray:
+        """Return bytes for blocks to pass through, which are good until this thread's next call."""
+        if len(getattr(_scratch, "bytes", ())) < size:
+            _scratch.bytes = np.empty(size, np.uint8)
+        return np.asarray(_scratch.bytes[:size])
+
+    def read_block(self, block: Any, out: np.ndarray) -> None:
+        out[...] = self._view(block)
+
+    def write_block(self, block: Any, data: np.ndarray) -> None:
+        self._view(block)[...] = data
+
+    def to_numpy(self, array: Any) -> np.ndarray:
+        """Return a copy."""
+        host = self.host(array)
+        if host is not None:
+            return np.array(host)
+        copy = np.empty(self.shape(array), self.dtype(array))
+        self.read_block(array, copy)
+        return copy
+
+    def host_copy(self, array: Any) -> Any:
+        """Return a copy off the device, in the form that `write_all` takes."""
+        return self.to_numpy(array)
+
+    def write_all(self, arrays: list[Any], copies: list[Any]) -> None:
+        for array, copy in zip(arrays, copies, strict=True):
+            self.write_block(array, copy)
+
+    def _view(self, array: Any) -> np.ndarray:
+        host = self.host(array)
+        if host is None:
+            raise NotImplementedError(f"{type(self).__name__} must override this method for arrays on a device")
+        return host
+
+
+class NumpyArrays(Arrays):
+    kind = "numpy"
+    _SUBCLASSES = {"recarray": np.recarray, "matrix": np.matrix}  # noqa: RUF012
+    _view: Any = staticmethod(np.asarray)  # no Python call, since a state may have very many arrays
+
+    def host(self, array: Any) -> np.ndarray:
+        return np.asarray(array)
+
+    def empty(self, dtype: DType, shape: tuple[int, ...], flags: Flags, target: Any) -> np.ndarray:
+        axes = flags.get("axes")
+        if axes is None:
+            return np.empty(shape, dtype)
+        return np.empty([shape[axis] for axis in axes], dtype).transpose(np.argsort(axes))
+
+    def finish(self, array: Any, flags: Flags, target: Any, grad: Any) -> Any:
+        if array is not target and "as" in flags:
+            return array.view(self._SUBCLASSES[flags["as"]])
+        return array
+
+    def flags(self, array: Any) -> Flags:
+        return {"as": type(array).__name__} if isinstance(array, np.recarray | np.matrix) else {}
+
+    def holds_objects(self, array: Any) -> bool:
+        return bool(array.dtype.kind == "O")
+
+
+NUMPY = NumpyArrays()
+
+
+def overlaps(items: list[tuple[Arrays, Any, T]]) -> list[list[tuple[Span, T]]]:
+    """Of (adapter, array, label), return the groups of two or more whose memory overlaps, each in order of address."""
+    if _have_separate_owners([array for _, array, _ in items]):
+        return []
+    found = []
+    for indices in _overlapping([arrays.bounds(array) for arrays, array, _ in items]):
+        members = [items[index] for index in indices]
+        found.append([(span, label) for arrays, array, label in members if (span := arrays.span(array))])
+    return found
+
+
+def _have_separate_owners(arrays: list[Any]) -> bool:
+    """The usual case, which needs no addresses: each is, or is a view of, another NumPy array that owns its memory."""
+    owners = set()
+    for array in arrays:
+        if type(array) is np.ndarray and array.base is not None:
+            array = array.base
+        if type(array) is not np.ndarray or array.base is not None:
+            return False
+        owners.add(id(array))
+    return len(owners) == len(arrays)
+
+
+def _overlapping(bounds: list[tuple[int, int]]) -> list[list[int]]:
+    groups: list[list[int]] = []
+    end = 0
+    for low, high, index in sorted((low, high, index) for index, (low, high) in enumerate(bounds) if low < high):
+        if not groups or low >= end:
+            groups.append([])
+        groups[-1].append(index)
+        end = max(end, high)
+    return [group for group in groups if len(group) > 1]
