@@ -117,8 +117,8 @@ def test_objects_become_placeholders_with_readable_fields(opened):
     assert type_name(pickle.loads(pickle.dumps(settings))) == type_name(copy.deepcopy(settings)) == "__main__.Settings"
 
 
-def test_out_of_band_buffers_are_not_called_damage(opened):
-    with pytest.raises(rlstash.UnsupportedFormat, match="out-of-band buffers"):
+def test_missing_out_of_band_buffers_are_named_as_the_cause(opened):
+    with pytest.raises(rlstash.CorruptCheckpoint, match="out-of-band buffers"):
         opened(pickle.dumps({"w": WEIGHTS}, 5, buffer_callback=lambda buffer: None))
 
 

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlstash.errors import UnsupportedFormat
 from rlstash.foreign.files import InputFile, Stream
 from rlstash.foreign.limits import MAX_DEPTH, OverLimit, check_depth
 
@@ -334,7 +333,7 @@ class _Parser:
         """Frames only help a reader to buffer."""
 
     def op_next_buffer(self, _: None) -> None:
-        raise UnsupportedFormat(f"{self.file.where} was pickled with out-of-band buffers, which are not in the file.")
+        raise ValueError("its pickle refers to out-of-band buffers, which are not in the file")
 
     def op_readonly_buffer(self, _: None) -> None:
         """Every array that is returned is a copy."""
