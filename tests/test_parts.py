@@ -10,6 +10,8 @@ import torch
 
 import rlstash
 from rlstash.cli import main
+from rlstash.sb3 import Resume
+from sb3_runs import small_ppo
 
 SOURCES = ["model.pt", "flat.safetensors", "run", "copied file", "copied run", "pool@whole"]
 
@@ -44,24 +46,51 @@ def assert_same(layer, other):
     torch.testing.assert_close(layer.state_dict(), other.state_dict(), rtol=0, atol=0)
 
 
+def check_every_call(source, part, layer, tmp_path, capsys):
+    def blank():
+        return torch.nn.Linear(layer.in_features, layer.out_features)
+
+    checkpoint = rlstash.open(source)
+    assert sorted(checkpoint.load(part)) == sorted(checkpoint.arrays(part)) == ["bias", "weight"]
+    assert_same(checkpoint.restore(blank(), part), layer)
+    assert_same(rlstash.load_weights(blank(), source, part=part).target, layer)
+    assert_same(rlstash.load_policy(source, blank, part=part), layer)
+    with rlstash.Pool(tmp_path / "layers") as pool:
+        member = pool.add(source, part=part)
+        assert_same(pool.slot(blank()).load(member), layer)
+    assert main(["export", source, str(tmp_path / "layer.npz"), "--part", part]) == 0
+    assert sorted(np.load(tmp_path / "layer.npz")) == ["bias", "weight"]
+    capsys.readouterr()
+    assert main(["show", source, "--part", part]) == 0
+    assert str(tuple(layer.weight.shape)) in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("name", SOURCES)
 @pytest.mark.parametrize("part", ["model/body/2", "model/body.2", "model.body.2", "/model/body/2/"])
 def test_a_submodule_is_a_part_in_every_source_and_call(folder, model, tmp_path, capsys, name, part):
-    source, layer = f"{folder}/{name}", model.body[2]
-    checkpoint = rlstash.open(source)
-    assert sorted(checkpoint.load(part)) == sorted(checkpoint.arrays(part)) == ["bias", "weight"]
-    assert_same(checkpoint.restore(torch.nn.Linear(3, 2), part), layer)
-    assert_same(rlstash.load_weights(torch.nn.Linear(3, 2), source, part=part).target, layer)
-    assert_same(rlstash.load_policy(source, lambda: torch.nn.Linear(3, 2), part=part), layer)
+    check_every_call(f"{folder}/{name}", part, model.body[2], tmp_path, capsys)
+    assert main(["diff", f"{folder}/{name}", f"{folder}/model.pt", "--part", part]) == 0
+
+
+@pytest.mark.parametrize("name", ["model.zip", "copied zip", "run", "pool@zip"])
+def test_a_layer_of_an_sb3_policy_is_a_part_in_every_source_and_call(tmp_path, capsys, name):
+    model = small_ppo()
+    with rlstash.Run(tmp_path / "run") as run:
+        model.learn(0, Resume(run))
+    model.save(tmp_path / "model.zip")
+    assert main(["cp", str(tmp_path / "model.zip"), str(tmp_path / "copied zip")]) == 0
     with rlstash.Pool(tmp_path / "pool") as pool:
-        member = pool.add(source, part=part)
-        assert_same(pool.slot(torch.nn.Linear(3, 2)).load(member), layer)
-    assert main(["export", source, str(tmp_path / "layer.npz"), "--part", part]) == 0
-    assert sorted(np.load(tmp_path / "layer.npz")) == ["bias", "weight"]
-    assert main(["diff", source, f"{folder}/model.pt", "--part", part]) == 0
-    capsys.readouterr()
-    assert main(["show", source, "--part", part]) == 0
-    assert "(2, 3)" in capsys.readouterr().out
+        pool.add(tmp_path / "model.zip", name="zip")
+    source = f"{tmp_path}/{name}"
+    part = "action_net" if name == "pool@zip" else "policy/action_net"  # a member's paths start at what was added
+    check_every_call(source, part, model.policy.action_net, tmp_path, capsys)
+    assert main(["diff", source, str(tmp_path / "model.zip"), "--part", part, "--part", "policy.action_net"]) == 0
+
+
+@pytest.mark.parametrize("name", ["run", "copied file", "copied run"])
+def test_a_follower_has_the_same_parts(folder, model, name):
+    with rlstash.follow(folder / name) as follower:
+        assert_same(follower.poll().restore(torch.nn.Linear(2, 2), "model/head"), model.head)
 
 
 @pytest.mark.parametrize("name", SOURCES)
@@ -73,6 +102,41 @@ def test_a_part_is_whole_words_and_may_be_one_array(folder, model, name):
     for part in ("model/hea", "model/head/bias/0", "head"):
         with pytest.raises(rlstash.StateMismatch, match=f"no part '{part}'"):
             checkpoint.load(part)
+
+
+class Moments:
+    def __init__(self, value):
+        self.mean, self.count = np.full(2, value), value
+
+
+def training_state(value):
+    return {"scale": torch.full((2,), value), "moments": Moments(value), "pair": (torch.full((1,), value), value)}
+
+
+@pytest.mark.parametrize("source", ["old.pt", "copy", "copy of the copy"])
+def test_a_file_fills_tensors_and_objects_in_place_also_after_cp(tmp_path, monkeypatch, source):
+    monkeypatch.chdir(tmp_path)
+    torch.save(training_state(1.0), "old.pt")
+    assert main(["cp", "old.pt", "copy"]) == main(["cp", "copy", "copy of the copy"]) == 0
+    state = training_state(0.0)
+    for part in ("scale", "moments"):
+        assert rlstash.open(source).restore(state[part], part) is state[part]
+    assert (state["scale"].tolist(), state["moments"].mean.tolist()) == ([1, 1], [1, 1])
+
+    state = training_state(0.0)
+    scale = state["scale"]
+    with rlstash.Run("run", global_rng=False) as run:
+        state, _ = run.resume(state, warm_start=source)
+    assert state["scale"] is scale
+    assert (scale.tolist(), state["moments"].count, state["pair"]) == ([1, 1], 1, (torch.ones(1), 1))
+
+
+def test_a_copy_of_a_run_gives_back_the_types_that_were_saved(tmp_path):
+    with rlstash.Run(tmp_path / "run") as run:
+        run.save(0, {"scale": np.ones(2, "f4"), "__type__": "mine"})
+    assert main(["cp", str(tmp_path / "run"), str(tmp_path / "copy")]) == 0
+    state = rlstash.open(tmp_path / "copy").restore({"scale": torch.zeros(2), "__type__": ""})
+    assert (type(state["scale"]), state["__type__"]) == (np.ndarray, "mine")
 
 
 def test_a_live_value_has_the_same_parts(model, tmp_path):

@@ -7,11 +7,12 @@ import xxhash
 
 from rlstash import sources, tree
 from rlstash.arguments import whole_number
+from rlstash.commands import Progress, no_progress
 from rlstash.readers import Reader
 from rlstash.run.config import capture_config
 from rlstash.storage import Folder, Location, Storage, locate
 from rlstash.store import kind_at
-from rlstash.store.copying import ORIGIN, Destination, Progress, copy_checkpoint, copy_run
+from rlstash.store.copying import ORIGIN, Destination, copy_checkpoint, copy_run
 from rlstash.store.writer import Notes
 from rlstash.text import encodable
 
@@ -19,7 +20,7 @@ _HASHED_AT_ONCE = 16 << 20
 
 
 def copy(
-    source: Location, destination: Location, *, step: int | None = None, progress: Progress = lambda done, total: None
+    source: Location, destination: Location, *, step: int | None = None, progress: Progress = no_progress
 ) -> list[int]:
     """Copy a run, one checkpoint, a pool's member, or another tool's file or folder. Return the steps that were new.
 
@@ -47,7 +48,8 @@ def _copy_files(readers: list[Reader], target: Destination, step: int | None, pr
     """Each is read whole, as its format demands, and taken out of `readers` so that it is freed before the next."""
     steps = [each.step or 0 for each in readers] if step is None else [step]
     done = _copied_before(readers, steps, target)
-    del readers[:done], steps[:done]
+    del readers[:done]
+    del steps[:done]
     if readers:
         target.check_room(steps[0], readers[0].where)
         target.keep = None
@@ -61,7 +63,8 @@ def _copied_before(readers: list[Reader], steps: list[int], target: Destination)
     if target.newest is None or target.newest.step not in steps:
         return 0
     index = steps.index(target.newest.step)
-    if target.newest.body.versions.get(ORIGIN) != _digest(tree.capture(readers[index].load())):
+    origin = target.newest.body.versions.get(ORIGIN)
+    if origin != _digest(tree.capture(readers[index].load())):
         return 0
     target.warn_if_lacking(steps[:index])
     return index + 1
@@ -72,7 +75,8 @@ def _copy_file(reader: Reader, target: Destination, step: int) -> None:
     if config := reader.config():
         trees["config"] = capture_config(config)
     metrics = {encodable(name): value for name, value in reader.metrics().items()}
-    target.save(step, trees, Notes(metrics, {ORIGIN: _digest(trees["state"])}, encodable(reader.where)))
+    versions = {ORIGIN: _digest(trees["state"])}  # and no other: by that, readers/run.py knows a copy of a file
+    target.save(step, trees, Notes(metrics, versions, parent=encodable(reader.where)))
 
 
 def _digest(snapshot: tree.Snapshot) -> str:

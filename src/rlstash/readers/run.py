@@ -4,9 +4,10 @@ from argparse import Namespace
 from types import SimpleNamespace
 from typing import Any
 
-from rlstash import tree
+from rlstash import containers, tree
 from rlstash.errors import about
 from rlstash.readers.base import TreeReader
+from rlstash.store.copying import ORIGIN
 from rlstash.store.stored import StoredCheckpoint
 
 
@@ -38,3 +39,32 @@ class RunReader(TreeReader):
 
     def encoded(self) -> tuple[Any, tree.Fill]:
         return self.stored.tree("state")
+
+    def restore(self, target: Any, part: str | None = None) -> Any:
+        """A copy of another tool's file restores as that file does, where the target's types win."""
+        if not self._is_copy_of_a_file():
+            return super().restore(target, part)
+        data = self.load(part)
+        _drop_type_names(data)
+        with about(self.where):
+            return tree.restore_plain(data, target)
+
+    def _is_copy_of_a_file(self) -> bool:
+        """What a `Run` saved has its libraries' versions too, however often it was copied."""
+        return self.stored.body.versions.keys() == {ORIGIN}
+
+
+def _drop_type_names(data: Any) -> None:
+    """Leave only the fields in each dict that stands for a pickled object."""
+    from rlstash.foreign.values import TYPE  # slow to import
+
+    todo = [data]
+    seen = set()
+    while todo:
+        value = todo.pop()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, dict):
+            value.pop(TYPE, None)
+        todo += [child for _, child in containers.children(value) or []]
