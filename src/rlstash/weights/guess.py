@@ -61,7 +61,10 @@ def _parts(whole: StoredWeights) -> Parts:
     for path, entry in whole.entries.items():
         for slash in re.finditer("/+", path):
             below[path[: slash.start()]][path[slash.end() :]] = entry
-    return {"": whole} | {path: StoredWeights(whole.reader, path, entries) for path, entries in below.items()}
+    parts = {"": whole}
+    for path, entries in below.items():
+        parts[path] = StoredWeights(whole.reader, path, entries)
+    return parts
 
 
 def _fits(candidates: Parts, wanted: Shapes, rename: Rename) -> dict[str, _Fit]:
@@ -90,7 +93,8 @@ def _is_named_by_the_format(stored: StoredWeights) -> bool:
     named = stored.reader.weights_part()
     if named is None:
         return False
-    return not named or f"{stored.part}/".startswith(f"{named}/")
+    names_the_whole = named == ""
+    return names_the_whole or f"{stored.part}/".startswith(f"{named}/")
 
 
 def _nearest_by_shapes(parts: Parts, wanted: Shapes) -> StoredWeights:

@@ -88,8 +88,7 @@ def read(reader: Reader, part: str | None = None, rename: Rename = None) -> dict
     stored = guess.likely_model(reader) if part is None else StoredWeights.at(reader, part)
     if not stored.arrays():
         raise StateMismatch(f"{stored.where} holds no arrays. `rlstash show` lists what it holds.")
-    # HDF5 files keep an array with no axes, such as a batch norm's count, as a NumPy number: an "int64", not an "int".
-    entries = {name: each for name, each in stored.entries.items() if each.shape is not None or each.kind[-1].isdigit()}
+    entries = stored.arrays_and_numpy_numbers()
     renamed = names.renamed(entries, rename)
     if renamed.problems:
         raise _refusal(stored.where, renamed.problems)

@@ -43,6 +43,15 @@ class StoredWeights(NamedTuple):
     def arrays(self) -> Entries:
         return {name: entry for name, entry in self.entries.items() if entry.shape is not None}
 
+    def arrays_and_numpy_numbers(self) -> Entries:
+        """HDF5 files keep an array with no axes, such as a batch norm's count, as a NumPy number."""
+        found = {}
+        for name, entry in self.entries.items():
+            is_a_numpy_number = entry.kind[-1].isdigit()  # an "int64", and not an "int"
+            if entry.shape is not None or is_a_numpy_number:
+                found[name] = entry
+        return found
+
     def shape(self, name: str) -> tuple[int, ...]:
         """A plain number has the shape ()."""
         return self.entries[name].shape or ()

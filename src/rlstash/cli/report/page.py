@@ -56,8 +56,12 @@ def escape(value: object) -> Html:
 
 def tag(name: str, *children: object, **attributes: object) -> Html:
     """An empty attribute is left out, and `class_` stands for `class`."""
-    spelled = "".join(f' {key.rstrip("_")}="{escape(value)}"' for key, value in attributes.items() if value)
-    return Html(f"<{name}{spelled}>{''.join(map(escape, children))}</{name}>")
+    opening = name
+    for key, value in attributes.items():
+        if value:
+            opening += f' {key.rstrip("_")}="{escape(value)}"'
+    content = "".join(map(escape, children))
+    return Html(f"<{opening}>{content}</{name}>")
 
 
 def section(title: str, note: str, *children: object) -> Html:
@@ -67,12 +71,15 @@ def section(title: str, note: str, *children: object) -> Html:
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], left: Sequence[int] = (0,)) -> Html:
     flush_left = {index % len(header) for index in left}
 
-    def line(name: str, cells: Sequence[object]) -> Html:
-        classes = ["" if column in flush_left else "number" for column in range(len(cells))]
-        return tag("tr", *(tag(name, cell, class_=each) for cell, each in zip(cells, classes, strict=True)))
+    def line(cell_tag: str, values: Sequence[object]) -> Html:
+        cells = []
+        for column, value in enumerate(values):
+            cells.append(tag(cell_tag, value, class_="" if column in flush_left else "number"))
+        return tag("tr", *cells)
 
+    head = tag("thead", line("th", header))
     body = tag("tbody", *(line("td", row) for row in rows))
-    return tag("div", tag("table", tag("thead", line("th", header)), body), class_="scroll")
+    return tag("div", tag("table", head, body), class_="scroll")
 
 
 def bar(share: float) -> Html:
