@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 
-Progress = Callable[[int, int], None]  # hears of how much is done, and how much there is in all
+from rlstash.store.copying import Progress
+
+__all__ = ["Progress", "counting", "no_progress"]
 
 
 def no_progress(done: int, total: int) -> None:
