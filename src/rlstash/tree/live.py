@@ -52,7 +52,7 @@ class RestorePlanner(Planner):
         self.postponed_steps: dict[Node, slice] = {}
 
     def method_for(self, encoded: Encoded, node: Node, target: Any) -> Method:
-        if has_tag(encoded, "shared") and is_blank(target):
+        if is_blank(target) and has_tag(encoded, "shared"):
             return self.postpone
         if node in self.postponed_steps:
             return self.take_up

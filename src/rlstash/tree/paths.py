@@ -13,6 +13,7 @@ from rlstash.tree import parts
 from rlstash.tree.dtypes import raw_dtype
 from rlstash.tree.nodes import (
     MAX_DEPTH,
+    SCALARS,
     ArrayNode,
     BytesNode,
     CodeNode,
@@ -30,6 +31,7 @@ from rlstash.tree.nodes import (
     distrust,
     has_tag,
     join,
+    no_gc,
     short_name,
 )
 from rlstash.tree.values import MUTABLE_VALUES, VALUES
@@ -59,6 +61,9 @@ def _leaves(root: object, children: parts.ChildrenOf, identity: Callable[[Any], 
     todo: list[tuple[str, object, tuple[int, ...]]] = [("", root, ())]
     while todo:
         path, value, above = todo.pop()
+        if type(value) in SCALARS:
+            yield path, value
+            continue
         branch = identity(value)
         enters = branch not in above and visits[branch] < REPEATS and len(above) <= MAX_DEPTH
         below = children(value) if enters else None
@@ -123,7 +128,7 @@ def node_children(structure: Structure, encoded: Encoded) -> Children | None:
         return [(label(structure, key), value) for key, value in zip(node.keys, node.values, strict=True)]
     if isinstance(node, NamedTupleNode):
         return list(zip(node.fields, node.items, strict=True))
-    if isinstance(node, SequenceNode | ObjectArrayNode):
+    if isinstance(node, (SequenceNode, ObjectArrayNode)):
         return list(enumerate(node.items))
     return None
 
@@ -162,18 +167,19 @@ def is_plain_dict(stored: object) -> bool:
 def outline(stored: object, part: str | None = None) -> list[Entry]:
     """Return every leaf, without reading any blob. Paths start at the part."""
     structure, root, _ = open_part(stored, part)
-    with distrust():
+    with distrust(), no_gc():
         found = _leaves(root, lambda node: node_children(structure, node), lambda node: id(structure.read(node)))
         return [_entry(structure, path, node) for path, node in found]
 
 
 def _entry(structure: Structure, path: str, encoded: Encoded) -> Entry:
     node = structure.content(encoded)
-    match node:
-        case ArrayNode():
-            return Entry(path, _dtype_name(node), node.shape, node.blob, "")
-        case BytesNode():
-            return Entry(path, node.tag, (node.length,), node.blob, "")
+    if not isinstance(node, Node):
+        return Entry(path, type(node).__name__, None, None, _SHORT.repr(node))
+    if isinstance(node, ArrayNode):
+        return Entry(path, _dtype_name(node), node.shape, node.blob, "")
+    if isinstance(node, BytesNode):
+        return Entry(path, node.tag, (node.length,), node.blob, "")
     kind, text = _kind_and_text(structure, node)
     return Entry(path, kind, None, None, text)
 
@@ -183,7 +189,7 @@ def _dtype_name(node: ArrayNode) -> str:
     return str(dtype) if dtype.kind in "SU" or dtype.names else dtype.name
 
 
-def _kind_and_text(structure: Structure, node: object) -> tuple[str, str]:
+def _kind_and_text(structure: Structure, node: Node) -> tuple[str, str]:
     match node:
         case CodeNode():
             return node.tag, node.type_name
@@ -196,6 +202,4 @@ def _kind_and_text(structure: Structure, node: object) -> tuple[str, str]:
             return short_name(node.class_name), label(structure, node)[:_WIDTH]
         case ValueNode():
             return node.kind, _SHORT.repr(label(structure, node))
-        case Node():
-            return node.tag, "(listed above)" if node_children(structure, node) else "(empty)"
-    return type(node).__name__, _SHORT.repr(node)
+    return node.tag, "(listed above)" if node_children(structure, node) else "(empty)"

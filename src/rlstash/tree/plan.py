@@ -75,11 +75,19 @@ def now(value: Any) -> Any:
     return value() if type(value) is Later else value
 
 
-@distrust()  # a stored key may be unhashable
 def as_dict(entries: Entries) -> dict[Any, Any]:
     """An entry is left out if it was code, which the target lacks."""
-    pairs = ((now(key), now(value)) for key, value in entries)
-    return {key: value for key, value in pairs if key is not ABSENT and value is not ABSENT}
+    made = {}
+    try:
+        for key, value in entries:
+            key = now(key)
+            value = now(value)
+            if key is not ABSENT and value is not ABSENT:
+                made[key] = value
+    except Exception:
+        with distrust():  # a stored key may be unhashable. Entering this for every dict would be slow.
+            raise
+    return made
 
 
 def as_list(items: list[Any]) -> list[Any]:
