@@ -139,6 +139,28 @@ def test_a_copy_of_a_run_gives_back_the_types_that_were_saved(tmp_path):
     assert (type(state["scale"]), state["__type__"]) == (np.ndarray, "mine")
 
 
+def normalised(scale):
+    head = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Dropout())
+    head.register_buffer("scale", torch.tensor([scale]), persistent=False)
+    head.updates = scale
+    return head
+
+
+@pytest.mark.parametrize("part", ["model/heads/0", "model.heads.0"])
+def test_a_restored_submodule_gets_its_modes_buffers_and_attributes(tmp_path, part):
+    model = torch.nn.ModuleDict({"heads": torch.nn.ModuleList([normalised(1.0), normalised(2.0)])})
+    model.heads[0][1].eval()
+    with rlstash.Run(tmp_path) as run:
+        run.save(0, {"model": model})
+    head = normalised(0.0).eval()
+    scale = head.scale
+    assert rlstash.open(tmp_path).restore(head, part) is head
+    assert_same(head, model.heads[0])
+    assert [module.training for module in head.modules()] == [True, True, False]
+    assert (head.scale is scale, head.scale.item(), head.updates) == (True, 1.0, 1.0)
+    assert sorted(rlstash.open(tmp_path).restore({}, part)) == ["0.bias", "0.weight"]
+
+
 def test_a_live_value_has_the_same_parts(model, tmp_path):
     target = rlstash.load_weights(torch.nn.Linear(2, 2), {"model": model}, part="model/head").target
     assert_same(target, model.head)

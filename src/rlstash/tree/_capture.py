@@ -327,7 +327,7 @@ class _Capture:
 
     def array_nodes(self) -> list[tuple[list[Any], Any]]:
         """Return (node, array) for each array."""
-        return [(node, value) for node, value in self.met.values() if node[0] == "array"]
+        return [(node, value) for node, value in self.met.values() if has_tag(node, "array")]
 
     def note_views(self) -> None:
         """Record which arrays share memory, and how, so that a restore can tell views from mere aliases."""
