@@ -23,7 +23,8 @@ def start(code, *args, warns=None, **options):
     if warns is not None:
         prelude += f"warnings.filterwarnings('always', {f'.*(?:{warns})'!r}, rlstash.StashWarning)\n"
     command = [sys.executable, "-u", "-c", prelude + textwrap.dedent(code), *map(str, args)]
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
+    folders = [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     return subprocess.Popen(command, text=True, env=environment, **pipes | options)
 

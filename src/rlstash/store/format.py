@@ -166,4 +166,4 @@ def _parse(payload: bytes | bytearray, kind: type[T], where: str) -> T:
 
 
 def _damaged(where: str, why: str) -> CorruptCheckpoint:
-    return CorruptCheckpoint(f"{where} is damaged: {why}. `rlstash verify` lists the undamaged checkpoints.")
+    return CorruptCheckpoint(f"{where} is damaged: {why}. `rlstash verify` shows what else is affected.")
