@@ -162,7 +162,7 @@ def test_a_gap_before_a_killed_collectors_marker_is_passed(tmp_path):
     write(tmp_path, [2, 3])
     (tmp_path / "control" / "000002-00000001.2.manifest").unlink()
     (tmp_path / "control" / "000002-00000002.00.doom").touch()
-    with pytest.warns(UserWarning, match="has missed") as warned:
+    with pytest.warns(rlstash.StashWarning, match="has missed") as warned:
         assert drain(follower) == [3]
     assert len(warned) == 1
 
@@ -254,7 +254,7 @@ def test_a_backlog_lapses_after_an_hour_and_the_gap_warns(tmp_path):
     assert steps_of(tmp_path) == [2, 3]
     age(tmp_path, "cursor", 3700)
     write(tmp_path, [4], keep=Keep(last=1))
-    with pytest.warns(UserWarning, match="missed checkpoints .* before step 4"):
+    with pytest.warns(rlstash.StashWarning, match="missed checkpoints .* before step 4"):
         assert drain(rlstash.follow(tmp_path, name="eval")) == [4]
     with warnings.catch_warnings(action="error"):
         assert drain(rlstash.follow(tmp_path, name="new")) == [4]
@@ -274,7 +274,7 @@ def test_without_write_access_it_works_with_no_hold(tmp_path, monkeypatch, name)
 
     write(tmp_path, [1])
     monkeypatch.setattr(Folder, "create", refuse)
-    with pytest.warns(UserWarning, match="cannot protect"):
+    with pytest.warns(rlstash.StashWarning, match="cannot protect"):
         assert [each.load("step") for each in rlstash.follow(tmp_path, name=name, timeout=0)] == [1]
 
 
@@ -324,7 +324,7 @@ def test_a_damaged_checkpoint_does_not_block_the_evaluator(tmp_path):
 
     finished_run(tmp_path, [1, 2, 3])
     flip(*place_of(tmp_path, 2, "weights"))
-    with pytest.warns(UserWarning, match="Step 2 cannot be scored"):
+    with pytest.warns(rlstash.DamageWarning, match="Step 2 cannot be scored"):
         rlstash.evaluate(tmp_path, lambda each: {"eval": each.load()["step"]})
     assert [each.metrics.get("eval") for each in rlstash.checkpoints(tmp_path)] == [1, None, 3]
 

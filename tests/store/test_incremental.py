@@ -199,7 +199,7 @@ def test_one_wrong_hint_has_all_rings_scanned(tmp_path):
     with rlstash.Run(tmp_path) as run:
         run.save(0, {"replay": replay})
         replay.obs[:300_000] = replay.reward[350_000] = -1
-        with pytest.warns(UserWarning, match="save is exact"):
+        with pytest.warns(rlstash.InexactWarning, match="save is exact"):
             run.save(1, {"replay": replay})
     assert_saved(run, replay)
 

@@ -272,7 +272,7 @@ def test_a_look_alike_stands_in_for_a_namedtuple_that_is_gone():
     stored = Stored(namedtuple("Row", "a")(1))
     stored.structure["root"][1] = "retired:Row"
     for _ in range(2):
-        with pytest.warns(UserWarning, match="look-alike"):
+        with pytest.warns(rlstash.InexactWarning, match="look-alike"):
             assert stored.restore(None).a == 1
 
 
@@ -288,7 +288,7 @@ def test_nested_defaultdicts_keep_their_factories():
 
 @pytest.mark.parametrize(("stored", "own"), [(0.5, abs), (None, abs), (np.ones(2), abs), (abs, 0.5)])
 def test_code_on_one_side_only_is_reported(stored, own):
-    with pytest.warns(UserWarning, match="'x' was .* but the target's .* stays"):
+    with pytest.warns(rlstash.InexactWarning, match="'x' was .* but the target's .* stays"):
         assert again(stored, own) is own
 
 

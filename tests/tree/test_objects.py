@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from rlstash import tree
+from rlstash import InexactWarning, tree
 from rlstash.errors import CorruptCheckpoint, StateMismatch, UnsupportedState
 from tree_helpers import Stored, again
 
@@ -118,7 +118,7 @@ def test_attributes_that_one_side_lacks():
     old.total, old.rows = 1, {"a": np.ones(2)}
     new.total, new.best, new.added_since = 2, 9, 4
     assert new.mean == 2
-    with pytest.warns(UserWarning, match="x/added_since"):
+    with pytest.warns(InexactWarning, match="x/added_since"):
         again(old, new)
     assert (new.mean, new.best, new.added_since, new.rows["a"].sum()) == (1, None, 4, 2)
 
@@ -189,7 +189,7 @@ def test_rebuilding_needs_permission_which_the_first_save_asks_for():
     class Transition:
         reward: float
 
-    with pytest.warns(UserWarning, match=r"rlstash\.register\(Transition\)"):
+    with pytest.warns(InexactWarning, match=r"rlstash\.register\(Transition\)"):
         stored = Stored({"memory": deque([Transition(1.0), Transition(2.0)])})
     with pytest.raises(StateMismatch, match=r"'memory/0'.*rlstash\.register\(Transition\)"):
         stored.restore({"memory": deque()})

@@ -10,10 +10,10 @@ from rlstash import sources, tree
 from rlstash.commands import Progress, counting, no_progress
 from rlstash.compare import ABSENT, differences
 from rlstash.readers import Reader
+from rlstash.tree.dtypes import is_extension
 
 _LARGE_BYTES = 32 << 20  # a stored array above this is never in memory at once
 _BLOCK_ELEMENTS = 1 << 20
-_ADDED_TO_NUMPY = 2  # the `isbuiltin` of a dtype such as bfloat16
 _UNSIGNED_SIZES = (1, 2, 4, 8)
 
 
@@ -170,7 +170,7 @@ class _Tally:
 
 
 def _is_numeric(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind in "biufc" or dtype.isbuiltin == _ADDED_TO_NUMPY
+    return dtype.kind in "biufc" or is_extension(dtype)
 
 
 def _unequal(old: np.ndarray, new: np.ndarray, numeric: bool) -> Any:

@@ -12,6 +12,7 @@ from rlstash.commands.output_file import output_file
 from rlstash.errors import StateMismatch, UnsupportedState, warn
 from rlstash.readers import Reader
 from rlstash.text import encodable, listed
+from rlstash.tree.dtypes import is_extension
 
 Arrays = dict[str, np.ndarray]
 
@@ -20,7 +21,6 @@ _SAFETENSORS_DTYPES = {
     *("float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float32", "float64", "complex64"),
 }
 _DTYPES = {"safetensors": _SAFETENSORS_DTYPES, "torch": _SAFETENSORS_DTYPES | {"complex128"}}
-_ADDED_TO_NUMPY = 2  # the `isbuiltin` of a dtype such as bfloat16
 
 
 class Exported(NamedTuple):
@@ -87,7 +87,7 @@ def _write_safetensors(arrays: Arrays, path: Path) -> None:
 
 def _write_npz(arrays: Arrays, path: Path) -> None:
     """`np.savez` would take an array named "file" for its own argument."""
-    widened = {name for name, array in arrays.items() if array.dtype.isbuiltin == _ADDED_TO_NUMPY}
+    widened = {name for name, array in arrays.items() if is_extension(array.dtype)}
     if widened:
         dtypes = sorted({arrays[name].dtype.name for name in widened})
         warn(f"npz has no {listed(dtypes)}, so those arrays are widened to float32, which is exact.")

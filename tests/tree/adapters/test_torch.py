@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.optim import lr_scheduler as schedules
 
-from rlstash import tree
+from rlstash import InexactWarning, tree
 from rlstash.errors import StateMismatch, UnsupportedState
 from rlstash.tree import memory
 from rlstash.tree.adapters.torch import Tensors
@@ -294,7 +294,7 @@ def test_a_cuda_checkpoint_loads_without_a_gpu(monkeypatch):
         patch.setattr(torch.cuda, "is_initialized", lambda: True)
         patch.setattr(torch.cuda, "get_rng_state_all", lambda: [torch.zeros(16, dtype=torch.uint8)])
         stored = Stored([model, torch.ones(2), tree.global_rng()])
-    with pytest.warns(UserWarning, match="generator state of 1 CUDA"):
+    with pytest.warns(InexactWarning, match="generator state of 1 CUDA"):
         back = stored.restore([mlp(), None, tree.global_rng()])
     assert torch.equal(back[0][0].weight, model[0].weight)
     assert back[1].is_cpu
