@@ -170,6 +170,30 @@ def test_other_targets(pool, make):
         np.testing.assert_equal(plain(target), plain(make(value)))
 
 
+@pytest.mark.parametrize("key", ["net", 0])
+@pytest.mark.parametrize("make", [Keras, Linear, Tabular])
+def test_a_dict_of_live_policies_is_no_table(pool, key, make):
+    policy = make(0)
+    loaded = pool.slot({key: policy}).load(pool.add({key: make(1)}))
+    assert loaded[key] is policy
+    np.testing.assert_equal(vars(policy), vars(make(1)))
+
+
+def test_a_dict_of_torch_modules_by_player(pool):
+    target = {0: nn.Linear(2, 2), 1: nn.Linear(2, 2)}
+    member = {0: nn.Linear(2, 2), 1: nn.Linear(2, 2)}
+    loaded = pool.slot(target).load(pool.add(member))
+    assert [loaded[seat].weight.equal(member[seat].weight) for seat in (0, 1)] == [True, True]
+
+
+def test_a_dict_that_holds_an_nnx_module(pool):
+    from flax import nnx
+
+    own, other = (nnx.Linear(2, 2, rngs=nnx.Rngs(seed)) for seed in (0, 1))
+    loaded = pool.slot({"net": own}).load(pool.add({"net": other}))
+    np.testing.assert_array_equal(loaded["net"](np.ones(2)), other(np.ones(2)))
+
+
 def test_named_weights_go_into_a_nested_object(pool):
     target = Linear(0)
     target.head = Linear(0)

@@ -399,9 +399,16 @@ def test_the_target_keeps_its_own_code(code):
     assert tree.plain(Link(code)) == {}
 
 
-@pytest.mark.parametrize("module", ["torch.utils.tensorboard.writer", "tensorboardX.writer"])
-def test_the_target_keeps_its_own_tensorboard_writer(module):
-    writer = type("SummaryWriter", (), {"__module__": module})  # known by name, so TensorBoard need not be installed
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        ("torch.utils.tensorboard.writer", "SummaryWriter"),
+        ("tensorboardX.writer", "SummaryWriter"),
+        ("numba.core.dispatcher", "Dispatcher"),
+    ],
+)
+def test_the_target_keeps_its_own_tensorboard_writer_or_compiled_function(module, name):
+    writer = type(name, (), {"__module__": module})  # known by name, so their packages need not be installed
     saved, own = writer(), writer()
     saved.events = iter(())  # which cannot be saved
     assert again(Link(saved), Link(own)).below is own

@@ -1,8 +1,8 @@
 """Swapping members into a live model."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
-from types import FunctionType, MethodType, NoneType
+from types import FunctionType, MethodType, NoneType, SimpleNamespace
 from typing import Any
 
 from rlstash import containers, sources, tree, weights
@@ -12,8 +12,10 @@ from rlstash.pool import arguments
 from rlstash.pool.core import PoolCore
 from rlstash.pool.member import Member, entry_of, member_named, member_reader
 from rlstash.readers import MemoryReader, Reader, TreeReader
+from rlstash.tree.array_adapter import ArrayAdapter
 from rlstash.tree.placement import Swapper
 from rlstash.tree.registry import adapter_for
+from rlstash.tree.targets import adapter_of, live_adapter
 
 
 def check_has_state(policy: Any) -> None:
@@ -118,13 +120,24 @@ def _only_arrays(source: Reader) -> bool:
 
 
 def is_table(value: Any) -> bool:
-    """Say whether it is a dict whose keys come and go, as a Q-table's do, and not weights by name."""
+    """Say whether it is plain data whose keys come and go, as a Q-table's do, and not weights or models by name."""
     if not isinstance(value, dict):
         return False
-    return not (all(isinstance(key, str) for key in value) and _has_arrays(value))
+    leaves = list(_leaves(value))
+    if any(map(live_adapter, leaves)):
+        return False
+    has_names = all(isinstance(key, str) for key in value)
+    return not (has_names and any(map(_is_array_with_axes, leaves)))
 
 
-def _has_arrays(value: Any) -> bool:
-    if isinstance(value, Mapping | list | tuple):
-        return any(_has_arrays(child) for _, child in containers.children(value) or ())
-    return bool(getattr(value, "shape", ())) or hasattr(value, "state_dict")
+def _leaves(value: Any) -> Iterator[Any]:
+    children = containers.children(value) if isinstance(value, Mapping | list | tuple | SimpleNamespace) else None
+    if children is None:
+        yield value
+    for _, child in children or ():
+        yield from _leaves(child)
+
+
+def _is_array_with_axes(value: Any) -> bool:
+    adapter = adapter_of(value)
+    return isinstance(adapter, ArrayAdapter) and bool(adapter.shape(value))

@@ -44,7 +44,7 @@ class Autosave:
             for step in range(start, stop):
                 train(state)
                 if step == stop - 1 or autosave.is_due(step):
-                    autosave.save(step, state, last=step == stop - 1)
+                    autosave.save(step, state, final=step == stop - 1)
             run.finish()
         finally:
             autosave.stop()
@@ -81,22 +81,22 @@ class Autosave:
             return True
         return self._due_time is not None and time.monotonic() >= self._due_time
 
-    def save(self, step: int, state: Any, *, last: bool = False) -> None:
+    def save(self, step: int, state: Any, *, final: bool = False) -> None:
         """Save. If a signal has come, wait until the save is durable and deliver it, which normally ends the process.
 
-        A signal after the `last` step finishes the run first.
+        A signal after the `final` step finishes the run first.
         """
         manager = self._manager
-        scans_rings = last or bool(self._signals.pending)
+        trusted_hints = not final and not self._signals.pending
         kept_metrics = manager.own_metrics if step == manager.own_step else None  # the loop saved this step itself
-        manager.save(step, state, kept_metrics, last=last)
+        manager.save(step, state, kept_metrics, final=final)
         self._plan_next(step)
         if not self._signals.pending:
             return
 
-        if not scans_rings:  # the signal came during a save that trusted ring hints
+        if trusted_hints:  # the signal came during that save, and a save before an exit trusts no ring hint
             manager.save(step, state, manager.own_metrics)
-        if last:
+        if final:
             self._finish()
         else:
             self._flush()

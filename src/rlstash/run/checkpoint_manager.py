@@ -89,13 +89,13 @@ class CheckpointManager:
         """Say whether the next checkpoint has a value for this metric yet."""
         return name in self._recorded
 
-    def save(self, step: int, state: Any, metrics: Mapping[str, Any] | None = None, *, last: bool = False) -> None:
-        """A `last` save, like one that follows a signal, trusts no ring hint."""
+    def save(self, step: int, state: Any, metrics: Mapping[str, Any] | None = None, *, final: bool = False) -> None:
+        """A `final` save, like one that follows a signal, trusts no ring hint."""
         self._check_open()
         step = whole_number("step", step)
         given = {} if metrics is None else real_numbers(metrics)
         with no_gc():
-            self._write(step, self._capture(state), given, last)  # the capture may refuse, so it precedes any claim
+            self._write(step, self._capture(state), given, final)  # the capture may refuse, so it precedes any claim
         if self.after_save is not None:
             self.after_save(step, state)
 
@@ -107,7 +107,7 @@ class CheckpointManager:
             trees["config"] = self._config
         return trees
 
-    def _write(self, step: int, trees: dict[str, tree.Snapshot], metrics: dict[str, float], last: bool) -> None:
+    def _write(self, step: int, trees: dict[str, tree.Snapshot], metrics: dict[str, float], final: bool) -> None:
         with self._lock_if_open():
             writer = self._become_writer()
             writer.wait()
@@ -120,7 +120,7 @@ class CheckpointManager:
                 )
             means = {name: total / count for name, (total, count) in self._recorded.items()}
             notes = Notes(means | metrics, versions.current(), self._parent)
-            writer.save(step, trees, notes, scan=last or bool(self.signals.pending))
+            writer.save(step, trees, notes, trust_hints=not final and not self.signals.pending)
             self.own_step = step
             self.own_metrics = notes.metrics
             self._recorded.clear()

@@ -175,7 +175,7 @@ class Run:
             for step in range(start, stop):
                 yield step
                 if step == last or autosave.is_due(step):
-                    autosave.save(step, state, last=step == last)
+                    autosave.save(step, state, final=step == last)
                     forgotten.check(sys._getframe().f_back)
             self.finish()
         finally:

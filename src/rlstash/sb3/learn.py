@@ -120,7 +120,7 @@ class LearnCall:
                 self._phase = self._begin()
             if self._phase is _Phase.TRAINING:
                 if self._saved_step != self._model.num_timesteps:
-                    self.save(last=True)
+                    self.save(final=True)
                 self._run.finish()
             else:
                 self._run.flush()
@@ -128,13 +128,13 @@ class LearnCall:
             self.hooks.remove()
         on_training_end()
 
-    def save(self, *, last: bool = False) -> None:
+    def save(self, *, final: bool = False) -> None:
         returns = [episode["r"] for episode in self._model.ep_info_buffer if "r" in episode]
         if returns and not self._manager.has_recorded("return"):
             self._run.record({"return": float(np.mean(returns))})
         step = self._model.num_timesteps
         self._saved_step = step
-        self._autosave.save(step, self._state.build(self._earlier_calls), last=last)
+        self._autosave.save(step, self._state.build(self._earlier_calls), final=final)
 
     # Before the first rollout
 

@@ -144,26 +144,26 @@ class Writer:
         self._epoch.hints_apply = False  # the caller is about to restore
         return self.history
 
-    def start(self, last: ControlFile | None = None) -> None:
-        """Be ready to save. What `reload` showed after `last` is set aside."""
-        if self._needs_new_epoch(last):
+    def start(self, latest_kept: ControlFile | None = None) -> None:
+        """Be ready to save. What `reload` showed after `latest_kept` is set aside."""
+        if self._needs_new_epoch(latest_kept):
             self._renew()
         if self._state is State.CLAIMED:
-            self._write_base(last)
+            self._write_base(latest_kept)
         elif self._state is State.FINISHED:
             self.storage.delete(self._own_file("done").name, durable=True)
             self._enter(State.WRITING)
 
-    def rewind(self, last: ControlFile) -> None:
-        """`start` from `last`, unless a cleanup is about to delete it. The claim serves as the pin."""
-        if last != self.history.lineage[-1]:
-            in_time = protect(self.history, last, pin=self._renew)
-            if not in_time or last not in self.history.lineage:
-                raise deleted(self.storage, last)
-        self.start(last)
+    def rewind(self, latest_kept: ControlFile) -> None:
+        """`start` from `latest_kept`, unless a cleanup is about to delete it. The claim serves as the pin."""
+        if latest_kept != self.history.lineage[-1]:
+            in_time = protect(self.history, latest_kept, pin=self._renew)
+            if not in_time or latest_kept not in self.history.lineage:
+                raise deleted(self.storage, latest_kept)
+        self.start(latest_kept)
 
-    def save(self, step: int, trees: Mapping[str, Snapshot], notes: Notes, *, scan: bool = False) -> None:
-        """Copy the trees' blobs, and commit them in the background. `scan` ignores ring hints."""
+    def save(self, step: int, trees: Mapping[str, Snapshot], notes: Notes, *, trust_hints: bool = True) -> None:
+        """Copy the trees' blobs, and commit them in the background. Without `trust_hints`, rings are scanned."""
         self.wait()
         self.start()
         blobs: list[Blob] = []
@@ -175,7 +175,7 @@ class Writer:
         epoch = self._epoch
         epoch.saves += 1
         manifest = control_file((epoch.number, epoch.saves), "manifest", step)
-        trust_hints = epoch.hints_apply and not scan
+        trust_hints = trust_hints and epoch.hints_apply
         clean_up = epoch.may_have_orphans
         # It counts as failed until its commit says otherwise.
         epoch.hints_apply = False
@@ -267,11 +267,11 @@ class Writer:
         except FileNotFoundError:
             return False
 
-    def _needs_new_epoch(self, last: ControlFile | None) -> bool:
+    def _needs_new_epoch(self, latest_kept: ControlFile | None) -> bool:
         if self._state in (State.UNCERTAIN, State.REPLACED):
             return True
         # Only a base can set checkpoints aside, and each epoch has just one.
-        return last is not None and self._state is not State.CLAIMED and last != self.history.lineage[-1]
+        return latest_kept is not None and self._state is not State.CLAIMED and latest_kept != self.history.lineage[-1]
 
     def _renew(self) -> None:
         """Move on to the next epoch, or raise `WriterConflict` if another writer has."""
@@ -285,8 +285,8 @@ class Writer:
                 self._enter(State.CLAIMED)
         self._check_epoch()
 
-    def _write_base(self, last: ControlFile | None) -> None:
-        lineage = [each for each in self.history.lineage if last is None or each.id <= last.id]
+    def _write_base(self, latest_kept: ControlFile | None) -> None:
+        lineage = [each for each in self.history.lineage if latest_kept is None or each.id <= latest_kept.id]
         last_save_by_epoch = dict(each.id for each in lineage)
         base = Base(list(last_save_by_epoch.items()), self._keep)
         file = self._own_file("base")

@@ -16,7 +16,7 @@ from rlstash.errors import InexactWarning, UnsupportedState, warn
 from rlstash.text import encodable
 from rlstash.tree import memory, rings
 from rlstash.tree.adapter import HINT, Adapter, Extra
-from rlstash.tree.array_adapter import NUMPY, Arrays, overlaps
+from rlstash.tree.array_adapter import NUMPY, ArrayAdapter, overlaps
 from rlstash.tree.dtypes import DType, DTypeCode, encode_dtype
 from rlstash.tree.general import Code, Value
 from rlstash.tree.generators import GlobalRandom, global_rng, pack_globals, read_globals
@@ -295,26 +295,26 @@ class _Capture:
             _dtype_codes[dtype] = code
         return code
 
-    def array(self, arrays: Arrays, array: Any, path: str) -> Encoded:
-        if arrays.holds_objects(array):
+    def array(self, adapter: ArrayAdapter, array: Any, path: str) -> Encoded:
+        if adapter.holds_objects(array):
             return self.object_array(array, path)
         try:
-            flags = arrays.flags(array)
-            dtype = arrays.dtype(array)
-            host = arrays.host(array)
+            flags = adapter.flags(array)
+            dtype = adapter.dtype(array)
+            host = adapter.host(array)
         except (UnsupportedState, RuntimeError, TypeError) as error:
             raise self.refuse(path, str(error)) from error
         code = _dtype_codes.get(dtype) or self.dtype(dtype, path)
         contiguous = host is not None and host.flags.c_contiguous
-        data = host if contiguous else _in_stored_order(arrays, array, host, flags)
-        node = ["array", len(self.blobs), code, [*arrays.shape(array)], flags]
+        data = host if contiguous else _in_stored_order(adapter, array, host, flags)
+        node = ["array", len(self.blobs), code, [*adapter.shape(array)], flags]
         self.blobs.append(tuple.__new__(Blob, (encodable(path), data, None)))
         self.met[id(array)] = node, array
         self.may_have_views = True
         if self.playing:
-            for name in arrays.training_flags:
+            for name in adapter.training_flags:
                 flags.pop(name, None)
-        elif (grad := arrays.grad(array)) is not None:
+        elif (grad := adapter.grad(array)) is not None:
             flags["grad"] = self.node(grad, join(path, "~grad"))
         return node
 
@@ -357,7 +357,7 @@ class _Capture:
         path, data, _ = self.blobs[met.blob]
         if axes := met.flags.pop("axes", None):  # rows must be contiguous in the blob
             if isinstance(data, Window):
-                data = Window(met.array, data.arrays)
+                data = Window(met.array, data.adapter)
             else:
                 data = Window(data.transpose(np.argsort(axes)))
         self.blobs[met.blob] = Blob(path, data, (len(array), added()))
@@ -399,7 +399,7 @@ def _handler(cls: type) -> Handler:
         handler = _Capture.reference
     elif isinstance(adapter := adapter_for(cls), Code):
         handler = _Capture.code
-    elif isinstance(adapter, Arrays):
+    elif isinstance(adapter, ArrayAdapter):
         handler = _with(_Capture.array, adapter)
     else:
         handler = _with(_Capture.live_object, adapter)
@@ -411,24 +411,24 @@ def _with(method: Callable[[_Capture, Any, Any, str], Encoded], first: object) -
     return lambda walk, value, path: method(walk, first, value, path)
 
 
-def _in_stored_order(arrays: Arrays, array: Any, host: np.ndarray | None, flags: Flags) -> np.ndarray | Window:
+def _in_stored_order(adapter: ArrayAdapter, array: Any, host: np.ndarray | None, flags: Flags) -> np.ndarray | Window:
     """Return the blob's data for an array that is on a device or not C-contiguous. Its order goes into `flags`."""
-    span = arrays.span(array) if host is None else NUMPY.span(host)
-    axes = dense_axes(span, arrays.shape(array), arrays.dtype(array).itemsize) if span else None
+    span = adapter.span(array) if host is None else NUMPY.span(host)
+    axes = dense_axes(span, adapter.shape(array), adapter.dtype(array).itemsize) if span else None
     if axes and axes != sorted(axes):
         flags["axes"] = axes
     if host is None:
         if "axes" in flags:
-            array = arrays.transposed(array, flags["axes"])
-        return Window(array, arrays)
+            array = adapter.transposed(array, flags["axes"])
+        return Window(array, adapter)
     if axes:
         return host.transpose(axes)
     return host.copy() if host.nbytes <= memory.SMALL else Window(host)
 
 
 def _span(array: object) -> Span | None:
-    arrays = adapter_for(type(array))
-    return arrays.span(array) if isinstance(arrays, Arrays) else None
+    adapter = adapter_for(type(array))
+    return adapter.span(array) if isinstance(adapter, ArrayAdapter) else None
 
 
 def _need_no_nodes(items: list[Any]) -> bool:

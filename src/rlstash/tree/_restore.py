@@ -8,11 +8,11 @@ from rlstash.errors import InexactWarning, StateMismatch, UnsupportedState, warn
 from rlstash.text import listed
 from rlstash.tree import memory, paths, placement, rings, roots
 from rlstash.tree._capture import capture
-from rlstash.tree.live import RestorePlanner
 from rlstash.tree.nodes import Encoded, Fill, Snapshot, distrust, no_gc, show
-from rlstash.tree.plan import now
+from rlstash.tree.plan import Plan, now
 from rlstash.tree.planner import load_node
 from rlstash.tree.registry import is_registered
+from rlstash.tree.restore_planner import RestorePlanner
 from rlstash.tree.targets import is_code, live_adapter, live_parts
 
 _PROBLEMS_SHOWN = 30
@@ -60,29 +60,34 @@ def _restore(part: paths.Part, fill: Fill, target: Any, path: str, foreign: bool
         raise TypeError(f"the target must be the state to fill, but {target!r} is code")
     with distrust():
         node = roots.node_for(part, target)
-    prepared = False
-    copy_budget = float(placement.COPY_BUDGET)
-    while True:
+
+    def make_plan(prepared: bool, copy_budget: float = placement.COPY_BUDGET) -> tuple[Plan, Any]:
         planner = RestorePlanner(part.structure, fill, foreign, prepared)
         with distrust(), no_gc():
-            result = _make_plan(planner, node, target, path, copy_budget)
-        plan = planner.plan
-        prepared = True
-        if plan.preparations:  # they change the target, so plan again
-            for prepare in plan.preparations:
-                prepare()
-            continue
-        places = list(plan.places.values())
-        placement.read(places, fill)
-        lent = placement.lent_digests(places)
-        plan.run()
-        result = now(result)
-        if lent == placement.lent_digests(places):
-            break
-        copy_budget = math.inf  # a `load_state_dict` wiped its own array before copying from it: give it copies
+            return planner.plan, _make_plan(planner, node, target, path, copy_budget)
+
+    plan, result = make_plan(prepared=False)
+    if plan.preparations:  # they change the target, so plan again
+        for prepare in plan.preparations:
+            prepare()
+        plan, result = make_plan(prepared=True)
+    lent_arrays_survived = _carry_out(plan, fill)
+    if not lent_arrays_survived:  # a `load_state_dict` wiped its own array before copying from it: give it copies
+        plan, result = make_plan(prepared=True, copy_budget=math.inf)
+        _carry_out(plan, fill)
+    result = now(result)
     if plan.notes:
         warn(f"In this restore, {listed(dict.fromkeys(plan.notes), _NOTES_SHOWN, '; ')}.", InexactWarning)
     return result
+
+
+def _carry_out(plan: Plan, fill: Fill) -> bool:
+    """Read the arrays and run the steps. Say whether the arrays that objects lent us still hold what was read."""
+    places = list(plan.places.values())
+    placement.read(places, fill)
+    digests = placement.lent_digests(places)
+    plan.run()
+    return digests == placement.lent_digests(places)
 
 
 def _make_plan(planner: RestorePlanner, node: Encoded, target: Any, path: str, copy_budget: float) -> Any:

@@ -67,7 +67,7 @@ class Adapter:
 
     # For `load_weights` and a pool's slots.
     holds_weights = True  # the arrays in its state count as weights
-    holds_settings = True  # the plain numbers in its state do not, since they are such as a layer's width
+    holds_settings = True  # the plain numbers in its state are settings, such as a layer's width, and no weights
     is_model = False  # it always takes weights by name, as new arrays that are handed to `set_weights`
 
     def __init_subclass__(cls) -> None:

@@ -16,7 +16,7 @@ T = TypeVar("T")
 _scratch = threading.local()
 
 
-class Arrays(Adapter):
+class ArrayAdapter(Adapter):
     """Arrays whose memory NumPy can view need only `kind`, `host` and `empty`.
 
     A restore fills the target's array if it is `writable` and fits, or else one from `empty`, and then calls `finish`.
@@ -29,12 +29,15 @@ class Arrays(Adapter):
     scalars_change_dtype = False  # in training, so a strict adapter lets that pass
 
     def host(self, array: Any) -> np.ndarray | None:
-        """Return a NumPy view of the array's own memory, or None if that is on a device."""
-        raise NotImplementedError
+        """Return a NumPy view of the array's own memory, or None if that is on a device.
+
+        A restore writes through it, so it must be no copy, unless the arrays are `immutable`.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define `host`")
 
     def empty(self, dtype: DType, shape: tuple[int, ...], flags: Flags, target: Any) -> Any:
         """Return a new array to be filled, in the order in memory that `flags["axes"]` gives, if it can be."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} must define `empty`")
 
     def finish(self, array: Any, flags: Flags, target: Any, grad: Any) -> Any:
         """Return the value to hand back for a filled array, which is `target` or came from `empty`."""
@@ -47,7 +50,7 @@ class Arrays(Adapter):
         return self._view(array).shape
 
     def flags(self, array: Any) -> Flags:
-        """Return what to store besides dtype, shape and bytes."""
+        """Return what to store besides dtype, shape and bytes. Without "kind", it comes back as a NumPy array."""
         return {"kind": self.kind}
 
     def grad(self, array: Any) -> Any:
@@ -132,7 +135,7 @@ class Arrays(Adapter):
         return host
 
 
-class NumpyArrays(Arrays):
+class NumpyArrays(ArrayAdapter):
     kind = "numpy"
     _SUBCLASSES = {"recarray": np.recarray, "matrix": np.matrix}  # noqa: RUF012
     _view: Any = staticmethod(np.asarray)  # no Python call, since a state may have very many arrays
@@ -161,14 +164,14 @@ class NumpyArrays(Arrays):
 NUMPY = NumpyArrays()
 
 
-def overlaps(items: list[tuple[Arrays, Any, T]]) -> list[list[tuple[Span, T]]]:
+def overlaps(items: list[tuple[ArrayAdapter, Any, T]]) -> list[list[tuple[Span, T]]]:
     """Of (adapter, array, label), return the groups of two or more whose memory overlaps, each in order of address."""
     if _have_separate_owners([array for _, array, _ in items]):
         return []
     found = []
-    for indices in _overlapping([arrays.bounds(array) for arrays, array, _ in items]):
+    for indices in _overlapping([adapter.bounds(array) for adapter, array, _ in items]):
         members = [items[index] for index in indices]
-        found.append([(span, label) for arrays, array, label in members if (span := arrays.span(array))])
+        found.append([(span, label) for adapter, array, label in members if (span := adapter.span(array))])
     return found
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rlstash.tree.array_adapter import NUMPY, Arrays
+from rlstash.tree.array_adapter import NUMPY, ArrayAdapter
 from rlstash.tree.nodes import Fill
 
 WINDOW = 32 << 20
@@ -16,10 +16,10 @@ SMALL = 256 << 10  # an array up to this size may be copied freely
 class Window:
     """The bytes of a strided or device array in C order, a piece at a time."""
 
-    def __init__(self, array: Any, arrays: Arrays = NUMPY) -> None:
+    def __init__(self, array: Any, adapter: ArrayAdapter = NUMPY) -> None:
         self.array = array
-        self.arrays = arrays
-        self.dtype = arrays.dtype(array)
+        self.adapter = adapter
+        self.dtype = adapter.dtype(array)
         self.shape = tuple(array.shape)
         self.nbytes = math.prod(self.shape) * self.dtype.itemsize
 
@@ -30,21 +30,21 @@ class Window:
         itemsize = self.dtype.itemsize
         first = start // itemsize
         last = (stop - 1) // itemsize
-        raw = self.arrays.scratch((last + 1 - first) * itemsize)
+        raw = self.adapter.scratch((last + 1 - first) * itemsize)
         if self.dtype.names:
             raw[:] = 0  # a copy leaves the padding between fields as it finds it
         for block, out in self._pieces(raw, first):
-            self.arrays.read_block(block, out)
+            self.adapter.read_block(block, out)
         return raw[start - first * itemsize : stop - first * itemsize]
 
     def fill(self, fill: Fill, blob: int) -> None:
         itemsize = self.dtype.itemsize
         step = max(1, WINDOW // itemsize) * itemsize
         for start in range(0, self.nbytes, step):
-            raw = self.arrays.scratch(min(step, self.nbytes - start))
+            raw = self.adapter.scratch(min(step, self.nbytes - start))
             fill([(blob, start, raw)])
             for block, data in self._pieces(raw, start // itemsize):
-                self.arrays.write_block(block, data)
+                self.adapter.write_block(block, data)
 
     def _pieces(self, raw: np.ndarray, first: int) -> Iterator[tuple[Any, np.ndarray]]:
         """Yield blocks of the array from element `first` on, each with its part of `raw`."""

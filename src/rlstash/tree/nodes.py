@@ -7,6 +7,7 @@ reads them through `Structure.read`, which checks a list and gives it named fiel
 import contextlib
 import gc
 import sys
+import traceback
 from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
@@ -206,7 +207,7 @@ def has_tag(encoded: Encoded, tag: str) -> bool:
 
 @contextlib.contextmanager
 def distrust() -> Iterator[None]:
-    """Report whatever a malformed structure causes as damage."""
+    """Report whatever a malformed structure causes as damage. A framework's own failure is none."""
     try:
         yield
     except Error:
@@ -214,7 +215,15 @@ def distrust() -> Iterator[None]:
     except RecursionError:
         raise UnsupportedState("the tree is too deep for this call stack: raise sys.setrecursionlimit") from None
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, msgspec.ValidationError) as error:
-        raise CorruptCheckpoint(f"the state tree is malformed ({type(error).__name__}: {error})") from error
+        cause = f"{type(error).__name__}: {error}"
+        if _came_through_an_adapter(error):  # a resume would set every checkpoint aside for it
+            raise UnsupportedState(f"rlstash's code for a framework failed on this state ({cause})") from error
+        raise CorruptCheckpoint(f"the state tree is malformed ({cause})") from error
+
+
+def _came_through_an_adapter(error: Exception) -> bool:
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any(module.startswith("rlstash.tree.adapters.") for module in modules)
 
 
 class no_gc:

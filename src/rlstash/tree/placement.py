@@ -14,7 +14,7 @@ import numpy as np
 
 from rlstash.tree import memory
 from rlstash.tree.adapter import WeightViews
-from rlstash.tree.array_adapter import NUMPY, Arrays, NumpyArrays, overlaps
+from rlstash.tree.array_adapter import NUMPY, ArrayAdapter, NumpyArrays, overlaps
 from rlstash.tree.dtypes import raw_dtype
 from rlstash.tree.memory import Window, flat_bytes
 from rlstash.tree.nodes import ArrayNode, Fill, show
@@ -30,7 +30,7 @@ class Offer:
     """An array of the target, at a place where a stored one belongs."""
 
     array: Any
-    arrays: Arrays
+    adapter: ArrayAdapter
     path: str
     pinned: bool  # it must not be replaced
     lent: bool  # it came out of a `state_dict`
@@ -41,11 +41,11 @@ class Place:
     """A stored array and its destination."""
 
     __slots__ = (
-        *("blob", "dtype", "shape", "nbytes", "flags", "arrays"),
+        *("blob", "dtype", "shape", "nbytes", "flags", "adapter"),
         *("offers", "kept", "array", "overlapping", "covered"),
     )
 
-    def __init__(self, node: ArrayNode, arrays: Arrays, path: str) -> None:
+    def __init__(self, node: ArrayNode, adapter: ArrayAdapter, path: str) -> None:
         if node.blob < 0 or (node.shape and min(node.shape) < 0):
             raise ValueError(f"bad shape or blob at {show(path)}")
         if "axes" in node.flags and not _is_permutation(node.flags["axes"], len(node.shape)):
@@ -55,7 +55,7 @@ class Place:
         self.shape = node.shape
         self.nbytes = math.prod(node.shape) * self.dtype.itemsize
         self.flags = node.flags
-        self.arrays = arrays  # of the destination
+        self.adapter = adapter  # of the destination
         self.offers: list[Offer] = []
         self.kept: Offer | None = None  # the one that is filled in place
         self.array: Any = None  # the destination, once it is allocated
@@ -67,7 +67,7 @@ class Place:
         if self.kept:
             return self.kept.array
         for offer in self.offers:
-            if offer.arrays.kind == self.arrays.kind:
+            if offer.adapter.kind == self.adapter.kind:
                 return offer.array
         return None
 
@@ -75,8 +75,8 @@ class Place:
         return self.kept is not None and self.kept.pinned
 
     def compare(self, offer: Offer) -> list[str]:
-        dtype = offer.arrays.dtype(offer.array)
-        shape = offer.arrays.shape(offer.array)
+        dtype = offer.adapter.dtype(offer.array)
+        shape = offer.adapter.shape(offer.array)
         if shape == self.shape and dtype == self.dtype:
             return []
         return [f"{show(offer.path)}: stored {self.dtype} {self.shape}, but the target has {dtype} {shape}"]
@@ -85,17 +85,17 @@ class Place:
         if self.kept:
             self.array = self.kept.array
         else:
-            self.array = self.arrays.empty(self.dtype, self.shape, self.flags, self.target())
+            self.array = self.adapter.empty(self.dtype, self.shape, self.flags, self.target())
 
     def host(self) -> np.ndarray | None:
         """Return the destination as a NumPy array whose C order is the blob's, or None if it is on a device."""
-        host = np.asarray(self.array) if isinstance(self.array, np.ndarray) else self.arrays.host(self.array)
+        host = np.asarray(self.array) if isinstance(self.array, np.ndarray) else self.adapter.host(self.array)
         if host is not None and "axes" in self.flags:
             return host.transpose(self.flags["axes"])
         return host
 
     def finish(self, grad: Any = None) -> Any:
-        return self.arrays.finish(self.array, self.flags, self.target(), grad)
+        return self.adapter.finish(self.array, self.flags, self.target(), grad)
 
 
 def _is_permutation(axes: Any, length: int) -> bool:
@@ -115,7 +115,7 @@ def choose(places: list[Place], rings: set[int], copy_budget: float) -> list[str
                 problems += place.compare(offer)
                 offer.pinned = not offer.lent
         copy_budget = _take_an_offer(place, copy_budget)
-    for group in overlaps([(place.kept.arrays, place.kept.array, place) for place in offered if place.kept]):
+    for group in overlaps([(place.kept.adapter, place.kept.array, place) for place in offered if place.kept]):
         problems += _untangle(group)
     _release_arrays_with_two_roles(offered)
     return problems
@@ -133,8 +133,8 @@ def _take_an_offer(place: Place, copy_budget: float) -> float:
 
 
 def _can_take(place: Place, offer: Offer) -> bool:
-    arrays = offer.arrays
-    if arrays.kind != place.arrays.kind or not arrays.writable(offer.array) or place.compare(offer):
+    adapter = offer.adapter
+    if adapter.kind != place.adapter.kind or not adapter.writable(offer.array) or place.compare(offer):
         return False
     needed = offer.pinned or place.nbytes > memory.SMALL or "view" in place.flags
     if offer.rebinds and not needed and getattr(offer.array, "base", None) is None:
@@ -143,9 +143,9 @@ def _can_take(place: Place, offer: Offer) -> bool:
 
 
 def _layout_fits(place: Place, offer: Offer, needed: bool) -> bool:
-    if offer.arrays.contiguous(offer.array) and "axes" not in place.flags:
+    if offer.adapter.contiguous(offer.array) and "axes" not in place.flags:
         return True
-    span = offer.arrays.span(offer.array)
+    span = offer.adapter.span(offer.array)
     if span is None:
         return True
     axes = place.flags.get("axes", range(len(place.shape)))
@@ -196,7 +196,7 @@ def allocate(places: list[Place]) -> None:
     """Give each place its array. A new NumPy array that was saved as a view of another becomes one again."""
     bases: dict[int, np.ndarray] = {}  # the bytes of each group of views
     for place in sorted(places, key=lambda place: -place.nbytes):
-        if place.flags.get("view") and isinstance(place.arrays, NumpyArrays):
+        if place.flags.get("view") and isinstance(place.adapter, NumpyArrays):
             _allocate_view(place, bases)
         else:
             place.allocate()
@@ -242,8 +242,8 @@ def _window(place: Place, host: np.ndarray | None) -> Window:
     if host is not None:
         return Window(host)
     if axes := place.flags.get("axes"):
-        return Window(place.arrays.transposed(place.array, axes), place.arrays)
-    return Window(place.array, place.arrays)
+        return Window(place.adapter.transposed(place.array, axes), place.adapter)
+    return Window(place.array, place.adapter)
 
 
 def lent_digests(places: list[Place]) -> list[int]:
@@ -256,12 +256,12 @@ def lent_digests(places: list[Place]) -> list[int]:
     return [xxh3_64_intdigest(flat_bytes(host).data) for host in hosts if host is not None and host.flags.c_contiguous]
 
 
-def put(arrays: Arrays, target: Any, values: np.ndarray, in_place: bool) -> Any:
+def put(adapter: ArrayAdapter, target: Any, values: np.ndarray, in_place: bool) -> Any:
     """Return `target` filled with `values`, or a new array like it that holds them."""
-    if arrays.immutable:
-        return arrays.finish(values, {}, target, None)
-    destination = target if in_place else arrays.empty(values.dtype, values.shape, {}, target)
-    arrays.write_block(destination, values)
+    if adapter.immutable:
+        return adapter.finish(values, {}, target, None)
+    destination = target if in_place else adapter.empty(values.dtype, values.shape, {}, target)
+    adapter.write_block(destination, values)
     return destination
 
 
@@ -279,15 +279,15 @@ class Swapper:
         from xxhash import xxh3_128_digest
 
         self._views = list(views.by_name.values())
-        self._arrays = cast(Arrays, adapter_for(type(self._views[0]))) if self._views else NUMPY
-        layout = [(name, self._arrays.shape(view), self._arrays.dtype(view)) for name, view in views.by_name.items()]
+        self._adapter = cast(ArrayAdapter, adapter_for(type(self._views[0]))) if self._views else NUMPY
+        layout = [(name, self._adapter.shape(view), self._adapter.dtype(view)) for name, view in views.by_name.items()]
         self.can_swap = bool(self._views)
-        self.layout = xxh3_128_digest(ascii([self._arrays.kind, layout]).encode())
-        self.size = sum(self._arrays.nbytes(view) + _ARRAY_OVERHEAD for view in self._views)
+        self.layout = xxh3_128_digest(ascii([self._adapter.kind, layout]).encode())
+        self.size = sum(self._adapter.nbytes(view) + _ARRAY_OVERHEAD for view in self._views)
         self.is_current = views.are_current
 
     def copies(self) -> list[Any]:
-        return [self._arrays.host_copy(view) for view in self._views]
+        return [self._adapter.host_copy(view) for view in self._views]
 
     def put(self, copies: list[Any]) -> None:
-        self._arrays.write_all(self._views, copies)
+        self._adapter.write_all(self._views, copies)

@@ -1,7 +1,7 @@
 """The plan of a restore or a load: what will be read, and the steps that will then put it all together.
 
-One walk over the structure and the target makes the plan, and changes nothing (planner.py and live.py). If it finds no
-problem, the arrays are read and the steps run, children before parents.
+One walk over the structure and the target makes the plan, and changes nothing (planner.py and restore_planner.py).
+If it finds no problem, the arrays are read and the steps run, children before parents.
 """
 
 from collections.abc import Callable, Collection

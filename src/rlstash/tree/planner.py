@@ -1,4 +1,4 @@
-"""The walk that plans plain data. With no target, that is all of `load`. live.py adds the rest of a restore."""
+"""The walk that plans plain data, which is all that `load` needs. restore_planner.py adds the rest of a restore."""
 
 import collections
 import enum
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from rlstash.tree import adapters, paths, placement
-from rlstash.tree.array_adapter import NUMPY, Arrays
+from rlstash.tree.array_adapter import NUMPY, ArrayAdapter
 from rlstash.tree.classes import ClassFinder, look_alike
 from rlstash.tree.nodes import (
     FACTORIES,
@@ -165,8 +165,8 @@ class Planner:
 
     # Leaves.
 
-    def add_place(self, node: ArrayNode, arrays: Arrays, path: str) -> Place:
-        place = self.plan.places[node] = Place(node, arrays, path)
+    def add_place(self, node: ArrayNode, adapter: ArrayAdapter, path: str) -> Place:
+        place = self.plan.places[node] = Place(node, adapter, path)
         self.check_size(place.blob, place.nbytes)
         return place
 

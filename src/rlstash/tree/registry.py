@@ -42,14 +42,12 @@ _CODE = (
 _CODE_NAMES = {
     "logging:Logger",
     "logging:LoggerAdapter",
-    "tensorboardX.writer:SummaryWriter",
     "re:Pattern",
     "functools:_lru_cache_wrapper",
     "operator:itemgetter",
     "operator:attrgetter",
     "operator:methodcaller",
     "typing:_Final",
-    "numba.core.dispatcher:Dispatcher",
 }
 _CYTHON_FUNCTIONS = ("cython_function_or_method", "fused_cython_function")  # each Cython has classes of its own
 # Their objects look like plain Python, but stand for something that the operating system holds.

@@ -6,11 +6,11 @@ from typing import Any
 from rlstash.tree import adapters, paths
 from rlstash.tree.adapter import Adapter
 from rlstash.tree.general import DictSubclass
-from rlstash.tree.live import RestorePlanner
 from rlstash.tree.nodes import MAPS, SCALARS, Encoded, MapNode, Node, ObjectHeader, ObjectNode, Structure, class_name
 from rlstash.tree.plan import DEFAULT_MODE
 from rlstash.tree.planner import describe
 from rlstash.tree.registry import data_tag
+from rlstash.tree.restore_planner import RestorePlanner
 from rlstash.tree.targets import entries_of, live_adapter
 
 

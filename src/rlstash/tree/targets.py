@@ -8,7 +8,7 @@ import numpy as np
 
 from rlstash import containers
 from rlstash.tree.adapter import Adapter, attributes
-from rlstash.tree.array_adapter import Arrays
+from rlstash.tree.array_adapter import ArrayAdapter
 from rlstash.tree.general import Code
 from rlstash.tree.nodes import NAMESPACES, QUEUES, SCALARS, join
 from rlstash.tree.registry import adapter_for, data_tag
@@ -39,7 +39,7 @@ def adapter_of(value: object) -> Adapter | None:
 def live_adapter(value: object) -> Adapter | None:
     """Return the adapter of a live object: one that is neither data, code nor an array."""
     adapter = adapter_of(value)
-    return None if adapter is None or isinstance(adapter, (Code, Arrays)) else adapter
+    return None if adapter is None or isinstance(adapter, (Code, ArrayAdapter)) else adapter
 
 
 def is_code(value: object) -> bool:
@@ -47,8 +47,8 @@ def is_code(value: object) -> bool:
 
 
 def is_parameter(value: object) -> bool:
-    arrays = adapter_of(value)
-    return isinstance(arrays, Arrays) and arrays.is_parameter(value)
+    adapter = adapter_of(value)
+    return isinstance(adapter, ArrayAdapter) and adapter.is_parameter(value)
 
 
 def items_of(target: object) -> list[Any] | None:

@@ -125,7 +125,7 @@ def _find_part(
     reader = MemoryReader(source, "the given mapping") if isinstance(source, Mapping) else sources.reader(source)
     if part is not None:
         return StoredWeights.at(reader, part)
-    arrays = {name: leaf for name, leaf in own.items() if leaf.arrays}
+    arrays = {name: leaf for name, leaf in own.items() if leaf.adapter}
     to_go_by = arrays or own
     return guess.best_fit(reader, {name: leaf.shape for name, leaf in to_go_by.items()}, rename)
 
@@ -207,7 +207,7 @@ def _new_values(pairing: Pairing, own: dict[str, Leaf], stored: StoredWeights, m
     extra_states = {}
     converter = Converter(mismatch)
     for name, old in to_load.items():
-        if stored.entries[old].kind == "object" and own[name].arrays is None:
+        if stored.entries[old].kind == "object" and own[name].adapter is None:
             extra_states[name] = values[old]
         else:
             converter.add(name, own[name], np.asarray(values[old]), reshape=name in mismatched)

@@ -12,7 +12,7 @@ import numpy as np
 from rlstash import containers
 from rlstash.tree import adapters, placement
 from rlstash.tree.adapter import Adapter
-from rlstash.tree.array_adapter import Arrays
+from rlstash.tree.array_adapter import ArrayAdapter
 from rlstash.tree.general import GET_WEIGHTS
 from rlstash.tree.nodes import join
 from rlstash.tree.registry import adapter_for
@@ -23,35 +23,35 @@ _NOT_NUMBERS = "OSUmM"  # kinds of dtype
 
 class Leaf(NamedTuple):
     value: Any
-    arrays: Arrays | None  # None for a plain number, or a module's extra state
+    adapter: ArrayAdapter | None  # None for a plain number, or a module's extra state
     in_place: bool
 
     @property
     def shape(self) -> tuple[int, ...] | None:
         """None where the stored shape will do."""
-        if self.arrays is None:
+        if self.adapter is None:
             return () if np.isscalar(self.value) else None
-        return None if self.arrays.prepare else self.arrays.shape(self.value)
+        return None if self.adapter.prepare else self.adapter.shape(self.value)
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self.arrays.dtype(self.value) if self.arrays else np.asarray(self.value).dtype
+        return self.adapter.dtype(self.value) if self.adapter else np.asarray(self.value).dtype
 
     @property
     def identity(self) -> int | None:
         """The same for the names of one tied weight. Immutable arrays are not tied by being the same object."""
-        if self.arrays is None or self.arrays.immutable:
+        if self.adapter is None or self.adapter.immutable:
             return None
         return id(self.value)
 
     def read(self) -> np.ndarray:
         """Return a copy."""
-        return self.arrays.to_numpy(self.value) if self.arrays else np.array(self.value)
+        return self.adapter.to_numpy(self.value) if self.adapter else np.array(self.value)
 
     def write(self, new: Any) -> Any:
         """Return what takes the value's place: itself, if it could be filled."""
-        if self.arrays:
-            return placement.put(self.arrays, self.value, new, self.in_place)
+        if self.adapter:
+            return placement.put(self.adapter, self.value, new, self.in_place)
         if isinstance(new, np.ndarray) and np.isscalar(self.value):
             number_type: Any = type(self.value)
             return number_type(new[()])
@@ -108,7 +108,7 @@ class _Walk:
 
     def visit(self, value: Any, path: str = "", lent: bool = False, numbers: bool = True) -> Any:
         adapter = adapter_of(value)
-        if isinstance(adapter, Arrays):
+        if isinstance(adapter, ArrayAdapter):
             return self._array(value, adapter, path, lent)
         is_number = isinstance(value, np.number) or (numbers and type(value) in (int, float))
         if is_number or path.endswith(self._whole):
@@ -123,12 +123,12 @@ class _Walk:
         self._above.remove(id(value))
         return result
 
-    def _array(self, array: Any, arrays: Arrays, path: str, lent: bool) -> Any:
-        if why := arrays.why_no_values(array):
+    def _array(self, array: Any, adapter: ArrayAdapter, path: str, lent: bool) -> Any:
+        if why := adapter.why_no_values(array):
             raise ValueError(f"The target's {path!r} {why}.")
-        if arrays.dtype(array).kind in _NOT_NUMBERS:
+        if adapter.dtype(array).kind in _NOT_NUMBERS:
             return array
-        return self._replace(path, Leaf(array, arrays, in_place=not lent and arrays.writable(array)))
+        return self._replace(path, Leaf(array, adapter, in_place=not lent and adapter.writable(array)))
 
     def _container(self, value: Any, path: str, lent: bool, numbers: bool) -> Any:
         if isinstance(value, SimpleNamespace | Namespace):

@@ -40,10 +40,10 @@ import numpy as np
 import toy
 
 from rlstash.tree.adapter import Adapter, Framework, WeightViews
-from rlstash.tree.array_adapter import Arrays
+from rlstash.tree.array_adapter import ArrayAdapter
 
 
-class Vectors(Arrays):
+class Vectors(ArrayAdapter):
     kind = "toy"
 
     def host(self, array):
@@ -160,3 +160,40 @@ def test_a_slot_swaps_members_into_its_model_by_plain_copies(run):
             print([slot.load(member).values() for member in members * 2], net.loads)
     """
     assert run(code) == ["[[5.0, 6.0], [1.0, 2.0], [5.0, 6.0], [1.0, 2.0]] 2"]
+
+
+def test_a_slot_fills_its_model_inside_a_dict(run):
+    code = """
+        import toy
+        with rlstash.Pool("pool of dicts") as pool:
+            member = pool.add({"net": toy.Net(5, 6), "bare": toy.Vector([7])})
+            loaded = pool.slot({"net": toy.Net(0, 0), "bare": toy.Vector([0])}).load(member)
+            print(loaded["net"].values(), list(loaded["bare"].memory))
+    """
+    assert run(code) == ["[5.0, 6.0] [7.0]"]
+
+
+def test_a_fault_in_it_is_not_taken_for_damage(run):
+    code = """
+        import toy
+        from rlstash.tree.adapters import toy as adapters
+        adapters.np = None  # which `host` and `empty` need
+        try:
+            rlstash.Run("run").resume({"net": toy.Net(0, 0), "bare": None})
+        except rlstash.Error as error:
+            print(type(error).__name__, "AttributeError" in str(error))
+    """
+    assert run(code) == ["UnsupportedState True"]
+
+
+def test_arrays_whose_kind_no_restore_would_find_are_refused_at_the_save(run):
+    code = """
+        import toy
+        from rlstash.tree.adapters import toy as adapters
+        adapters.Vectors.kind = "vector"
+        try:
+            rlstash.Run("other").save(0, {"bare": toy.Vector([0])})
+        except TypeError as error:
+            print(error)
+    """
+    assert run(code) == ["The kind of Vectors must be 'toy' or start with 'toy.'."]

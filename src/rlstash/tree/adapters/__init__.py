@@ -14,7 +14,7 @@ from types import ModuleType
 
 from rlstash.errors import UnsupportedState
 from rlstash.tree.adapter import BY_KIND, Adapter, Framework
-from rlstash.tree.array_adapter import NUMPY, Arrays
+from rlstash.tree.array_adapter import NUMPY, ArrayAdapter
 
 
 @functools.cache
@@ -57,12 +57,19 @@ def find(cls: type) -> Adapter | None:
 
 def _ask(package: str, cls: type) -> Adapter | None:
     if package in _files():
-        adapter: Adapter | None = _module(package).adapter_for(cls)
-        return adapter
+        return _checked(_module(package).adapter_for(cls), package)
     for framework in frameworks():
         if package in framework.related_packages:
             return framework.adapter_for(cls)
     return None
+
+
+def _checked(adapter: object, file: str) -> Adapter | None:
+    if adapter is not None and not isinstance(adapter, Adapter):
+        raise TypeError(f"adapter_for in {file}.py must return an instance of Adapter or None, not {adapter!r}.")
+    if isinstance(adapter, ArrayAdapter) and adapter.kind.partition(".")[0] != file:  # no restore would find it
+        raise TypeError(f"The kind of {type(adapter).__name__} must be {file!r} or start with '{file}.'.")
+    return adapter
 
 
 def load_kind(kind: str) -> None:
@@ -86,9 +93,9 @@ def for_kind(kind: str) -> type[Adapter]:
 
 
 @functools.cache
-def arrays_for_kind(kind: str) -> Arrays:
+def array_adapter_for_kind(kind: str) -> ArrayAdapter:
     load_kind(kind)
     cls = for_kind(kind)
-    if not issubclass(cls, Arrays):
+    if not issubclass(cls, ArrayAdapter):
         raise ValueError(f"unknown kind of array {kind!r}")
     return cls()

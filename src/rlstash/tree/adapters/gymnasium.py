@@ -12,7 +12,7 @@ from gymnasium.envs.registration import EnvSpec, WrapperSpec
 from rlstash.errors import UnsupportedState
 from rlstash.tree import registry
 from rlstash.tree.adapter import Adapter, Extra, Saved, attributes, set_attributes
-from rlstash.tree.array_adapter import Arrays
+from rlstash.tree.array_adapter import ArrayAdapter
 from rlstash.tree.general import Code, methods_of
 
 EPISODE_LOG = "_rlstash_tape"  # the attribute that `rlstash.gym.Resumable` gives the innermost environment
@@ -269,7 +269,7 @@ def _is_unmakeable(value: Any) -> bool:
     if registry.data_tag(cls) is not None:
         return False
     adapter = registry.adapter_for(cls)
-    return not (adapter.rebuilds or isinstance(adapter, Code | Arrays))
+    return not (adapter.rebuilds or isinstance(adapter, Code | ArrayAdapter))
 
 
 def _records_statistics(cls: type) -> bool:

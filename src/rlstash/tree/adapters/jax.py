@@ -10,7 +10,7 @@ import numpy as np
 from rlstash.errors import UnsupportedState
 from rlstash.tree import general, memory
 from rlstash.tree.adapter import Adapter, Framework
-from rlstash.tree.array_adapter import NUMPY, Arrays
+from rlstash.tree.array_adapter import NUMPY, ArrayAdapter
 from rlstash.tree.dtypes import DType
 from rlstash.tree.general import Code, FrozenDataclass
 from rlstash.tree.nodes import Flags
@@ -26,7 +26,7 @@ def _is_key(array: Any) -> bool:
     return bool(jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key))
 
 
-class JaxArrays(Arrays):
+class JaxArrays(ArrayAdapter):
     """They are immutable, so a restore reads into NumPy and hands that to JAX."""
 
     kind = "jax"

@@ -13,7 +13,7 @@ import torch
 from rlstash.errors import InexactWarning, UnsupportedState, warn
 from rlstash.tree import memory, parts, registry
 from rlstash.tree.adapter import Adapter, Extra, Framework, Saved, WeightViews, attributes, set_attributes
-from rlstash.tree.array_adapter import Arrays
+from rlstash.tree.array_adapter import ArrayAdapter
 from rlstash.tree.dtypes import DType, decode_dtype, is_extension
 from rlstash.tree.general import Code, OwnMethods, Value
 from rlstash.tree.generators import RandomAdapter
@@ -68,7 +68,7 @@ def _device(name: str) -> Any:
     return torch.device("cpu")
 
 
-class Tensors(Arrays):
+class Tensors(ArrayAdapter):
     kind = "torch"
     training_flags = "parameter", "requires_grad"
     held_by_models = True

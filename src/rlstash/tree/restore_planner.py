@@ -8,7 +8,7 @@ from typing import Any
 from rlstash.errors import Error, StateMismatch, UnsupportedState
 from rlstash.tree import adapters, paths, rings
 from rlstash.tree.adapter import Adapter, Extra, Saved
-from rlstash.tree.array_adapter import NUMPY, Arrays
+from rlstash.tree.array_adapter import NUMPY, ArrayAdapter
 from rlstash.tree.general import DictSubclass, Refuse
 from rlstash.tree.nodes import (
     MAPS,
@@ -141,21 +141,21 @@ class RestorePlanner(Planner):
     # Arrays.
 
     def array(self, node: ArrayNode, target: Any, path: str, mode: Mode) -> Any:
-        adapter = adapter_of(target)
-        arrays = adapter if isinstance(adapter, Arrays) else None
-        place = self.plan.places.get(node) or self.new_place(node, target, arrays, path)
-        if arrays is None:
+        found = adapter_of(target)
+        adapter = found if isinstance(found, ArrayAdapter) else None
+        place = self.plan.places.get(node) or self.new_place(node, target, adapter, path)
+        if adapter is None:
             self.drop(target, path, node)
-        elif arrays.prepare and not self.prepared:  # a lazy parameter, which has no shape yet
+        elif adapter.prepare and not self.prepared:  # a lazy parameter, which has no shape yet
             saved = Saved("", (place.shape, place.dtype), lambda: None, lambda _: None, [])
-            self.plan.preparations.append(functools.partial(arrays.prepare, target, saved))
+            self.plan.preparations.append(functools.partial(adapter.prepare, target, saved))
         else:
-            pinned = arrays.is_parameter(target) or (mode.strict and not mode.opaque and arrays.held_by_models)
-            self.offer(place, Offer(target, arrays, path, pinned, mode.opaque, mode.rebinds), mode.strict)
+            pinned = adapter.is_parameter(target) or (mode.strict and not mode.opaque and adapter.held_by_models)
+            self.offer(place, Offer(target, adapter, path, pinned, mode.opaque, mode.rebinds), mode.strict)
         return self.results.get(node)
 
-    def new_place(self, node: ArrayNode, target: Any, own: Arrays | None, path: str) -> Place:
-        stored = adapters.arrays_for_kind(node.flags["kind"]) if "kind" in node.flags else NUMPY
+    def new_place(self, node: ArrayNode, target: Any, own: ArrayAdapter | None, path: str) -> Place:
+        stored = adapters.array_adapter_for_kind(node.flags["kind"]) if "kind" in node.flags else NUMPY
         place = self.add_place(node, stored, path)
         if "grad" in node.flags:
             own_grad = own.grad(target) if own else None
@@ -167,7 +167,7 @@ class RestorePlanner(Planner):
 
     def offer(self, place: Place, offer: Offer, strict: bool) -> None:
         if offer.pinned or strict or self.foreign:
-            place.arrays = offer.arrays
+            place.adapter = offer.adapter
         if offer.pinned or (strict and not _may_change_dtype(place, offer)):
             self.plan.problems += place.compare(offer)
         if offer.pinned:
@@ -421,7 +421,7 @@ def _is_optional_code(type_name: str) -> bool:
 
 
 def _may_change_dtype(place: Place, offer: Offer) -> bool:
-    return offer.arrays.scalars_change_dtype and not place.shape and not offer.arrays.shape(offer.array)
+    return offer.adapter.scalars_change_dtype and not place.shape and not offer.adapter.shape(offer.array)
 
 
 def _why_not_rebuilt(node: ObjectNode, target: object) -> str:
