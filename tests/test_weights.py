@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 
+import processes
 import rlstash
 from rlstash import StateMismatch, load_policy, load_weights, sources, weights
 from rlstash.storage import Folder
@@ -418,3 +419,13 @@ def test_load_policy_says_where_a_built_model_and_its_arguments_go(save):
         load_policy(run, Net())
     with pytest.raises(TypeError, match=r"'hidden'.*overrides="):
         load_policy(run, Net, hidden=8)
+
+
+def test_extra_state_is_one_weight_in_a_process_without_torch(tmp_path):
+    with rlstash.Run(tmp_path) as run:
+        run.save(0, {"w": np.ones(2), "_extra_state": {"mean": np.full(2, 3.0)}})
+    code = """
+        own = {"w": np.zeros(2), "_extra_state": {"mean": np.zeros(2)}}
+        print(rlstash.load_weights(own, sys.argv[1]).target["_extra_state"], "torch" in sys.modules)
+    """
+    assert processes.run(code, tmp_path) == ["{'mean': array([3., 3.])} False"]

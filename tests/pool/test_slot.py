@@ -90,6 +90,25 @@ def test_a_module_with_loading_code_of_its_own(pool, nets):
     assert len(loads) == 4
 
 
+def test_a_registered_module_takes_only_weights_as_any_other_does(pool):
+    class Actor(nn.Linear):
+        epsilon = 0.0
+
+    def put(actor, state):
+        actor.load_state_dict(state["weights"])
+        actor.epsilon = state["epsilon"]
+
+    rlstash.register(Actor, get=lambda actor: {"weights": actor.state_dict(), "epsilon": actor.epsilon}, set=put)
+    other, own = Actor(2, 2), Actor(2, 2)
+    other.epsilon = 0.5
+    member = pool.add(other)
+    slot = pool.slot(own)
+    assert slot.load(member).weight.equal(other.weight)
+    assert own.epsilon == 0
+    nn.init.zeros_(own.double().weight)
+    assert slot.load(member).weight.equal(other.weight.double())
+
+
 def test_members_from_files_and_wrappers(pool, tmp_path):
     torch.save(nn.DataParallel(net(0)).state_dict(), tmp_path / "wrapped.pt")
     members = [pool.add(tmp_path / "wrapped.pt"), pool.add(net(1).state_dict())]

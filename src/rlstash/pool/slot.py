@@ -14,7 +14,7 @@ from rlstash.pool.member import Member, entry_of, member_named, member_reader
 from rlstash.readers import MemoryReader, Reader, TreeReader
 from rlstash.tree.array_adapter import ArrayAdapter
 from rlstash.tree.placement import Swapper
-from rlstash.tree.registry import adapter_for
+from rlstash.tree.registry import built_in_adapter
 from rlstash.tree.targets import adapter_of, live_adapter
 
 
@@ -37,7 +37,7 @@ class Slot:
         self.member: Member | None = None
         self._core = core
         self._target = target
-        self._adapter = adapter_for(type(target))
+        self._adapter = built_in_adapter(type(target))  # a model stays one, however `register` has it saved
         self._is_table = is_table(target)
         self._swapper: Swapper | None = None  # for a model, once it has had a member
 

@@ -154,7 +154,6 @@ class Framework:
     """What belongs to none of a framework's classes. It applies whenever the framework is imported."""
 
     related_packages: tuple[str, ...] = ()  # built on it: their classes go to `adapter_for` before any general rule
-    whole_weights: tuple[str, ...] = ()  # `load_weights` does not look inside a value whose name ends so
     optional_code: tuple[str, ...] = ()  # names of the types of code that a target may well lack
 
     def adapter_for(self, cls: type) -> Adapter | None:

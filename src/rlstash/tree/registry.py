@@ -179,7 +179,7 @@ def adapter_for(cls: type) -> Adapter:
 def _choose(cls: type) -> Adapter:
     registrations = _registrations(cls)
     given = [registration.adapter for registration in registrations if registration.adapter]
-    adapter = given[0] if given else _built_in(cls)
+    adapter = given[0] if given else built_in_adapter(cls)
     if not registrations or isinstance(adapter, Refuse):
         return adapter
     adapter = copy.copy(adapter)
@@ -190,7 +190,8 @@ def _choose(cls: type) -> Adapter:
     return adapter
 
 
-def _built_in(cls: type) -> Adapter:
+def built_in_adapter(cls: type) -> Adapter:
+    """Return the adapter that a class has unless it is registered."""
     if hasattr(cls, "__rlstash_reference__"):
         return Adapter()
     if adapter := generators.adapter_for(cls) or adapters.find(cls):

@@ -11,7 +11,9 @@ from rlstash.readers import Reader
 Entries = dict[str, tree.Entry]  # by their names within a part; their own paths start at the root
 
 _NUMERIC = re.compile(r"bool_?|(u?int|b?float|complex)(\d\w*)?")
-_EXTRA_STATE = re.compile(r"(.*?\b_extra_state)(/.*)?")  # what a torch module's `get_extra_state` gave
+# What a module's `get_extra_state` gave counts as one weight. The name is in the data, so it needs no framework.
+EXTRA_STATE = "_extra_state"
+_WITHIN_EXTRA_STATE = re.compile(rf"(.*?\b{EXTRA_STATE})(/.*)?")
 _MOST = 2 / 3  # of a part's elements
 
 
@@ -28,7 +30,7 @@ class StoredWeights(NamedTuple):
         part = (part or "").strip("/")
         entries = {}
         for entry in outline:
-            if extra := _EXTRA_STATE.fullmatch(entry.path):
+            if extra := _WITHIN_EXTRA_STATE.fullmatch(entry.path):
                 entry = tree.Entry(extra[1], "object", None, None, "")
             elif not _NUMERIC.fullmatch(entry.kind):
                 continue

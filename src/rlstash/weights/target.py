@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlstash import containers
-from rlstash.tree import adapters, placement
+from rlstash.tree import placement
 from rlstash.tree.adapter import Adapter
 from rlstash.tree.array_adapter import ArrayAdapter
 from rlstash.tree.general import GET_WEIGHTS
 from rlstash.tree.nodes import join
 from rlstash.tree.registry import adapter_for
 from rlstash.tree.targets import adapter_of
+from rlstash.weights.stored import EXTRA_STATE
 
 _NOT_NUMBERS = "OSUmM"  # kinds of dtype
 
@@ -102,16 +103,13 @@ class _Walk:
     def __init__(self, replace: Callable[[str, Leaf], Any]) -> None:
         self._replace = replace
         self._above: set[int] = set()
-        self._whole: tuple[str, ...] = ()
-        for framework in adapters.frameworks():
-            self._whole += framework.whole_weights
 
     def visit(self, value: Any, path: str = "", lent: bool = False, numbers: bool = True) -> Any:
         adapter = adapter_of(value)
         if isinstance(adapter, ArrayAdapter):
             return self._array(value, adapter, path, lent)
         is_number = isinstance(value, np.number) or (numbers and type(value) in (int, float))
-        if is_number or path.endswith(self._whole):
+        if is_number or path.endswith(EXTRA_STATE):
             return self._replace(path, Leaf(value, None, False))
         if id(value) in self._above:
             return value

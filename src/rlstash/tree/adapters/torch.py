@@ -471,7 +471,6 @@ class Distribution(Adapter):
 
 
 class Torch(Framework):
-    whole_weights = ("_extra_state",)
     optional_code = ("RemovableHandle",)
 
     def get_global_rng(self) -> dict[str, Any]:
