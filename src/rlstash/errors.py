@@ -96,6 +96,11 @@ def warn(message: str, category: type[StashWarning] = StashWarning) -> None:
     warnings.warn(message, category, stacklevel=level)
 
 
+def is_users_file(file: str) -> bool:
+    """Say whether a source file is the user's own, and not installed."""
+    return not _is_ours_or_pythons(file) and not _is_installed(file)
+
+
 def _is_ours_or_pythons(file: str) -> bool:
     if file.startswith((_PACKAGE, "<frozen ")):
         return True

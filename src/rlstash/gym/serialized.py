@@ -11,9 +11,9 @@ from rlstash.tree.packed import inline
 Serialized = dict[str, Any]  # "structure": bytes, and "arrays": an array of bytes
 
 
-def serialize(state: Any) -> Serialized:
+def serialize(state: Any, fresh: tree.FreshState | None = None) -> Serialized:
     """The arrays are joined into one, largest first, so that those which stay the same are not written again."""
-    structure, blobs = inline([state])
+    structure, blobs = inline([state], fresh)
     starts = [0] * len(blobs)
     raw = bytearray()
     for index in sorted(range(len(blobs)), key=lambda index: -len(blobs[index])):
@@ -22,9 +22,9 @@ def serialize(state: Any) -> Serialized:
     return {"structure": msgspec.msgpack.encode([structure, starts]), "arrays": np.frombuffer(raw, np.uint8)}
 
 
-def deserialize(value: Serialized, target: Any = None) -> Any:
+def deserialize(value: Serialized, target: Any = None, fresh: tree.FreshState | None = None) -> Any:
     """Restore what `serialize` gave, into a target that was built the same way if there is one. Return the result."""
     structure, starts = msgspec.msgpack.decode(value["structure"])
     raw = np.frombuffer(value["arrays"], np.uint8)
-    (state,) = tree.restore(structure, tree.fill_from([raw[start:] for start in starts]), [target])
+    (state,) = tree.restore(structure, tree.fill_from([raw[start:] for start in starts]), [target], fresh=fresh)
     return state

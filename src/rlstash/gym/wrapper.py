@@ -14,6 +14,7 @@ from rlstash.gym.episode_log import EpisodeLog
 from rlstash.gym.serialized import deserialize, serialize
 from rlstash.tree import registry
 from rlstash.tree.adapters.gymnasium import EPISODE_LOG, comes_from
+from rlstash.tree.packed import in_passing
 
 
 class Resumable(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):  # type: ignore[misc]
@@ -87,10 +88,10 @@ class Resumable(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):  # ty
         # Generators that nothing has drawn on may hold entropy, which would make equal runs look different.
         now = tree.plain(tree.global_rng())
         used = {key: state for key, state in now.items() if state != self._rlstash_rng.get(key)}
-        return serialize(env) | {"rng": used}
+        return serialize(env, in_passing()) | {"rng": used}
 
     def _set_worker(self, env: Any, value: dict[str, Any]) -> None:
-        deserialize(value, env)
+        deserialize(value, env, in_passing())
         rng = tree.global_rng()
         registry.adapter_for(type(rng)).set(rng, copy.deepcopy(self._rlstash_rng | value.get("rng", {})))
 

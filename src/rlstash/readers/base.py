@@ -46,6 +46,10 @@ class Reader(ABC):
     def restore(self, target: Any, part: str | None = None) -> Any:
         """Fill `target`, and return it or its successor."""
 
+    def resume(self, state: Any, fresh: tree.FreshState, own_run: bool) -> Any:
+        """Like `restore`, for the state of a run that goes on from here. See `tree.restore`."""
+        return self.restore(state)
+
     @abstractmethod
     def outline(self, part: str | None = None) -> list[tree.Entry]:
         """Return the leaves, without reading arrays."""

@@ -49,6 +49,12 @@ class RunReader(TreeReader):
         with about(self.where):
             return tree.restore_plain(data, target)
 
+    def resume(self, state: Any, fresh: tree.FreshState, own_run: bool) -> Any:
+        if self._is_copy_of_a_file():
+            return self.restore(state)
+        with about(self.where):
+            return tree.restore(*self.encoded(), state, fresh=fresh, own_run=own_run)
+
     def _is_copy_of_a_file(self) -> bool:
         """What a `Run` saved has its libraries' versions too, however often it was copied."""
         return self.stored.body.versions.keys() == {ORIGIN}

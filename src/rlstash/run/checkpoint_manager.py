@@ -19,7 +19,7 @@ from rlstash.errors import (
     warn,
 )
 from rlstash.readers import Reader, RunReader
-from rlstash.run import versions
+from rlstash.run import fresh_states, versions
 from rlstash.run.config import capture_config, warn_of_config_changes
 from rlstash.run.signals import Signals
 from rlstash.run.warm_start import State, WarmStart, call_warm_start, check_warm_start, is_function
@@ -46,6 +46,7 @@ class CheckpointManager:
         holds_signals_until_close: whether `stop_requested` has been read. If so, a loop's end delivers no signal.
         own_step: the step that it saved or resumed last, which alone may be saved again.
         own_metrics: the metrics that it saved with that step.
+        fresh: the state as the script built it, once a resume has seen that. `settings` is the object given as config.
         after_save: is called with the step and the state, once a save has copied them.
     """
 
@@ -57,6 +58,7 @@ class CheckpointManager:
         config: tree.Snapshot | None = None,
         global_rng: bool = True,
         writable: bool = True,
+        settings: object = None,
     ) -> None:
         self.storage = storage
         self.url = storage.url
@@ -66,6 +68,8 @@ class CheckpointManager:
         self.own_step: int | None = None
         self.own_metrics: dict[str, float] = {}
         self.after_save: Callable[[int, Any], None] | None = None
+        self.fresh = tree.FreshState(settings)
+        self._settings = settings
         self._keep = keep
         self._config = config
         self._global_rng = global_rng
@@ -100,7 +104,7 @@ class CheckpointManager:
             self.after_save(step, state)
 
     def _capture(self, state: Any) -> dict[str, tree.Snapshot]:
-        trees = {"state": tree.capture(state)}
+        trees = {"state": tree.capture(state, fresh=self.fresh)}
         if self._global_rng:
             trees["rng"] = tree.capture_global_rng()
         if self._config is not None:
@@ -144,6 +148,7 @@ class CheckpointManager:
     def resume(self, state: State, warm_start: WarmStart) -> tuple[State, int]:
         check_warm_start(warm_start)
         with self._lock_if_open():
+            self.fresh = fresh_states.of(state, self.url, self.fresh, self._settings)
             resumed = self._resume_newest_undamaged(state)
         if resumed is not None:
             return resumed
@@ -164,7 +169,7 @@ class CheckpointManager:
             reader = RunReader(checkpoint)
             try:
                 writer.metric_history = checkpoint.metric_history()
-                state = self._restore(reader, state)
+                state = self._restore(reader, state, own_run=True)
             except CorruptCheckpoint as error:
                 damage.append(str(error))
                 continue
@@ -194,18 +199,18 @@ class CheckpointManager:
         return None
 
     def _fork(self, parent: Reader, state: State) -> tuple[State, int]:
-        state = self._restore(parent, state)
+        state = self._restore(parent, state, own_run=False)
         if self._config is not None and parent.stored and parent.config():
             warn_of_config_changes(parent, self._config)
         self._parent = encodable(parent.where)
         start = 0 if parent.step is None else parent.step + 1
         return state, start
 
-    def _restore(self, checkpoint: Reader, state: State) -> State:
+    def _restore(self, checkpoint: Reader, state: State, own_run: bool) -> State:
         stored = checkpoint.stored
         if stored is not None:
             checkpoint.config()  # damage to it should show before the state is touched
-        state = checkpoint.restore(state)
+        state = checkpoint.resume(state, self.fresh, own_run)
         if stored is not None:
             if self._global_rng:
                 _restore_global_rng(stored)  # last, since restoring an env may draw from them

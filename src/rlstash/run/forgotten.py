@@ -1,15 +1,19 @@
-"""Warnings for the two commonest slips in a loop over `Run.steps`."""
+"""Warnings for the commonest slips in a loop over `Run.steps`."""
 
 import math
 from argparse import Namespace
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import FrameType, SimpleNamespace
 from typing import Any
 
 from rlstash.errors import InexactWarning, warn
 from rlstash.run.roots import entries
+from rlstash.tree import FreshState, digests
+from rlstash.tree.adapter import attributes
 
 _REBINDINGS_TO_WARN = 2
+_SNAPSHOT_CHECKS = 3  # after the first saves
 _MAX_ELEMENTS = 1 << 16
 
 
@@ -35,22 +39,28 @@ class ForgottenEntries:
     """Spots a loop that says `obs = ...` where it means `state.obs = ...`.
 
     The sign is an array entry that stays as it is from save to save, while the loop's variable of the same name and
-    shape is bound to one new array after another. It also spots an entry that the loop adds, which no resume will fit.
+    shape is bound to one new array after another. It also spots an entry that the loop adds, which no resume will fit,
+    and one that is what `state_dict()` once returned, which training leaves behind.
     """
 
-    def __init__(self, state: Any) -> None:
+    def __init__(self, state: Any, fresh: FreshState) -> None:
         self._state = state
+        self._fresh = fresh
+        self._checks_left = _SNAPSHOT_CHECKS
         self._first_names: set[Any] | None = None
         if isinstance(state, dict | SimpleNamespace | Namespace):  # other roots may grow
             self._first_names = set(entries(state))
         self._suspects: dict[str, _Suspect] = {}
+        self._dicts = {name: id(value) for name, value in entries(state).items() if isinstance(value, dict) and value}
         for name, value in entries(state).items():
-            if isinstance(name, str) and hasattr(value, "shape") and (content := _content(value)):
+            if isinstance(name, str) and hasattr(type(value), "shape") and (content := _content(value)):
                 self._suspects[name] = _Suspect(value, content)
 
     def check(self, loop: FrameType | None) -> None:
         """Call this after a save, with the frame that runs the loop."""
         self._check_added_entries()
+        if self._dicts and loop is not None:
+            self._check_snapshots(loop.f_globals | loop.f_locals)
         if self._suspects and loop is not None:
             self._check_variables(loop.f_locals)
 
@@ -65,6 +75,22 @@ class ForgottenEntries:
                 "it in the state before the loop; None will do.",
                 InexactWarning,
             )
+
+    def _check_snapshots(self, variables: dict[str, Any]) -> None:
+        current = entries(self._state)
+        kept = {name: current[name] for name, first in self._dicts.items() if id(current.get(name)) == first}
+        self._checks_left -= 1
+        if not self._checks_left:
+            self._dicts = {}
+        for variable, now in _state_dicts(variables, self._fresh):
+            for name, entry in kept.items():
+                if entry.keys() == now.keys() and digests.digest(dict(entry)) != digests.digest(dict(now)):
+                    self._dicts = {}
+                    warn(
+                        f"The state's entry {name!r} looks like what {variable}.state_dict() returned before the loop, "
+                        f"and training has left it behind. Put {variable} itself in the state.",
+                        InexactWarning,
+                    )
 
     def _check_variables(self, variables: dict[str, Any]) -> None:
         current = entries(self._state)
@@ -82,6 +108,21 @@ class ForgottenEntries:
                     f"the state is saved: assign to its entry, or a resume starts from a stale {name!r}.",
                     InexactWarning,
                 )
+
+
+def _state_dicts(variables: dict[str, Any], fresh: FreshState) -> Iterator[tuple[str, dict[Any, Any]]]:
+    """Yield the name and the `state_dict()` of each variable that has one and is not in the state."""
+    named = dict(variables)
+    if "self" in variables:
+        named |= {f"self.{name}": value for name, value in attributes(variables["self"]).items()}
+    for name, value in named.items():
+        if hasattr(type(value), "load_state_dict") and not fresh.is_in_state(value):
+            try:
+                now = value.state_dict()
+            except Exception:  # it is not ours to save, so it need not work
+                continue
+            if isinstance(now, dict):
+                yield name, now
 
 
 def _content(value: Any) -> bytes:

@@ -42,7 +42,7 @@ class Run:
         storage = locate(sources.location_of(location))
         captured = None if config is None else capture_config(config)
         mark(storage, "run")
-        self._manager = CheckpointManager(storage, keep=keep, config=captured, global_rng=global_rng)
+        self._manager = CheckpointManager(storage, keep=keep, config=captured, global_rng=global_rng, settings=config)
 
     def save(self, step: int, state: Any, *, metrics: Mapping[str, Any] | None = None) -> None:
         """Copy `state`, and commit it in the background.
@@ -106,6 +106,7 @@ class Run:
         roots.check_mutable(state)
         resumed, start = self.resume(state, warm_start=warm_start)
         roots.copy_entries(resumed, state)
+        self._manager.fresh.root_persists = True
         return self._steps(state, start, stop, autosave)
 
     @property
@@ -168,7 +169,7 @@ class Run:
         return self._manager.url
 
     def _steps(self, state: Any, start: int, stop: int, autosave: Autosave) -> Iterator[int]:
-        forgotten = ForgottenEntries(state)
+        forgotten = ForgottenEntries(state, self._manager.fresh)
         last = stop - 1
         autosave.start(after=start - 1)
         try:

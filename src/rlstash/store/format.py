@@ -11,7 +11,7 @@ from rlstash.errors import CorruptCheckpoint, UnsupportedFormat
 from rlstash.storage import Storage
 from rlstash.store.keep import Keep
 
-VERSION = 1
+VERSION = 2  # the newest. A frame is written with the lowest that it needs.
 MAX_CHUNK = 1 << 20
 _MAGIC = b"RLSTASH\n"
 _FRAME = struct.Struct("<8s16sIQ")  # magic, checksum of all that follows it, version, payload size
@@ -105,7 +105,12 @@ def decode(data: bytes, kind: type[T], where: str) -> T:
 
 
 def encode_manifest(head: Head, body: Body) -> list[bytes]:
-    return [encode(head), _frame(zstandard.compress(msgspec.msgpack.encode(body), 1))]
+    version = max((_version_of(tree.structure) for tree in body.trees.values()), default=1)
+    return [encode(head), _frame(zstandard.compress(msgspec.msgpack.encode(body), 1), version)]
+
+
+def _version_of(structure: Any) -> int:
+    return 2 if isinstance(structure, dict) and structure.get("version") == 2 else 1
 
 
 def read_head(storage: Storage, name: str) -> Head:
@@ -133,8 +138,8 @@ def read_body(storage: Storage, name: str) -> Body:
     return _parse(body, Body, where)
 
 
-def _frame(payload: bytes) -> bytes:
-    checked = struct.pack("<IQ", VERSION, len(payload)) + payload
+def _frame(payload: bytes, version: int = 1) -> bytes:
+    checked = struct.pack("<IQ", version, len(payload)) + payload
     return _MAGIC + xxh3_128_digest(checked) + checked
 
 
@@ -151,9 +156,9 @@ def _payload(data: bytes, where: str) -> bytes:
     magic, checksum, version, _ = _FRAME.unpack_from(data)
     if magic != _MAGIC or checksum != xxh3_128_digest(memoryview(data)[_CHECKED_FROM:]):
         raise _damaged(where, "it fails its checksum")
-    if version != VERSION:
+    if not 1 <= version <= VERSION:
         raise UnsupportedFormat(
-            f"{where} has format version {version}, and this rlstash reads version {VERSION}. Upgrade rlstash."
+            f"{where} has format version {version}, and this rlstash reads up to version {VERSION}. Upgrade rlstash."
         )
     return data[_FRAME.size :]
 

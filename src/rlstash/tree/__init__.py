@@ -2,6 +2,7 @@
 
 from rlstash.tree._capture import capture, capture_global_rng
 from rlstash.tree._restore import load, plain, restore, restore_plain
+from rlstash.tree.fresh import FreshState
 from rlstash.tree.generators import global_rng
 from rlstash.tree.memory import fill_from
 from rlstash.tree.nodes import Blob, Fill, Snapshot, distrust
@@ -13,6 +14,7 @@ __all__ = [
     "Blob",
     "Entry",
     "Fill",
+    "FreshState",
     "Snapshot",
     "arrays",
     "capture",

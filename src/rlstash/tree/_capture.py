@@ -3,21 +3,22 @@
 It runs while training waits, so nodes are bare lists, and the common cases are inlined.
 """
 
-import dataclasses
 import enum
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from functools import partial
 from types import NoneType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlstash.errors import InexactWarning, UnsupportedState, warn
+from rlstash.errors import UnsupportedState
 from rlstash.text import encodable
-from rlstash.tree import memory, rings
-from rlstash.tree.adapter import HINT, Adapter, Extra
-from rlstash.tree.array_adapter import NUMPY, ArrayAdapter, overlaps
+from rlstash.tree import constants, digests, foresight, functions, memory, ties
+from rlstash.tree.adapter import HINT, Adapter, Extra, attributes
+from rlstash.tree.array_adapter import NUMPY, ArrayAdapter
+from rlstash.tree.array_notes import ArrayNotes
 from rlstash.tree.dtypes import DType, DTypeCode, encode_dtype
+from rlstash.tree.fresh import ITSELF, FreshState
 from rlstash.tree.general import Code, Value
 from rlstash.tree.generators import GlobalRandom, global_rng, pack_globals, read_globals
 from rlstash.tree.memory import Window
@@ -29,7 +30,6 @@ from rlstash.tree.nodes import (
     QUEUES,
     SCALARS,
     SEQUENCES,
-    VERSION,
     Blob,
     Encoded,
     Flags,
@@ -37,10 +37,12 @@ from rlstash.tree.nodes import (
     class_name,
     has_tag,
     join,
-    show,
+    shortened,
 )
-from rlstash.tree.registry import adapter_for, data_tag, handlers, is_registered
-from rlstash.tree.spans import Span, dense_axes
+from rlstash.tree.refusals import Holder, Refusals
+from rlstash.tree.registry import adapter_for, data_tag, handlers, is_service
+from rlstash.tree.spans import dense_axes
+from rlstash.tree.targets import children_of
 from rlstash.tree.values import MUTABLE_VALUES, VALUES, value_kind
 
 INLINE_BYTES = 16 << 10
@@ -48,27 +50,34 @@ _LOW = -(1 << 63)  # MessagePack's integers
 _HIGH = 1 << 64
 _LONGEST_DECIMAL = 1024  # bits
 _AS_IS = frozenset({NoneType, bool, float})
+_MOST_GETTERS = 10_000
 _TEXT = frozenset({str})
 _dtype_codes: dict[DType, str] = {}
 
 Handler = Callable[["_Capture", Any, str], Encoded]
 
 
-def capture(state: object, *, playing: bool = False) -> Snapshot:
-    """Return the structure of `state`, and its arrays, uncopied. `playing` leaves out gradients and modules' modes."""
-    walk = _Capture(playing)
+def capture(state: object, *, playing: bool = False, fresh: FreshState | None = None) -> Snapshot:
+    """Return the structure of `state`, and its arrays, uncopied.
+
+    Args:
+        playing: leave out gradients and modules' modes.
+        fresh: if it is given, add all that an exact resume needs: what objects' own methods leave out, the names of
+            functions, and the state's ties to what lies outside it.
+    """
+    walk = _Capture(playing) if fresh is None else _CheckedCapture(fresh)
     try:
-        root = walk.node(state, "")
+        root = walk.whole(state)
     except RecursionError:
-        raise UnsupportedState("the state is too deep for this call stack: flatten it into lists") from None
-    if walk.may_have_views:
-        walk.note_views()
-    walk.note_rings()
+        raise UnsupportedState("the state is too deep for this call stack: raise sys.setrecursionlimit") from None
     shared = []
     for index, node in walk.shared.values():
         shared.append(node.copy())
         node[:] = "shared", index  # the place where it was first met becomes a link too
-    return Snapshot({"version": VERSION, "root": root, "shared": shared}, walk.blobs)
+    structure = {"version": walk.version, "root": root, "shared": shared}
+    if walk.ties is not None:
+        structure["ties"] = walk.ties
+    return Snapshot(structure, walk.blobs)
 
 
 def capture_global_rng() -> Snapshot:
@@ -81,7 +90,7 @@ def capture_global_rng() -> Snapshot:
     def later() -> dict[str, object]:
         header = {"kind": GlobalRandom.kind, "class": class_name(type(global_rng()))}
         root = ["object", header, _of_scalars(pack_globals(states)), None]
-        return {"version": VERSION, "root": root, "shared": []}
+        return {"version": 1, "root": root, "shared": []}
 
     return Snapshot(later, [])
 
@@ -94,12 +103,14 @@ def _of_scalars(state: object) -> Encoded:
     return state
 
 
-class _Met(NamedTuple):
-    """An array that has been captured."""
+class _Deeper(NamedTuple):
+    """Children that lie too deep for this turn of the walk."""
 
-    array: Any
-    blob: int
-    flags: Flags  # of its node
+    nodes: list[Encoded]
+    labels: list[object]
+    values: list[Any]
+    path: str
+    getters: int  # how many objects above them made their state with code of their own
 
 
 class _Capture:
@@ -117,7 +128,38 @@ class _Capture:
         self.rings: list[tuple[Any, int]] = []
         self.may_have_views = False
         self.depth = 0
-        self.above: list[tuple[Adapter, object, str]] = []  # the live objects around this place, with their paths
+        self.above: list[Holder] = []
+        self.deeper: list[_Deeper] = []
+        self.getters = 0  # above the start of this turn
+        self.refusals = Refusals()
+        self.version = 1
+        self.ties: dict[str, Any] | None = None
+
+    def whole(self, state: object) -> Encoded:
+        root = self.node(state, "")
+        self.walk_deeper()
+        self.refusals.raise_if_any()
+        self.add_the_rest(state)
+        notes = ArrayNotes(self.met, self.blobs)
+        if self.may_have_views:
+            notes.note_views(offsets=self.ties is not None)
+        notes.note_rings(self.rings)
+        return root
+
+    def add_the_rest(self, state: object) -> None:
+        pass
+
+    def walk_deeper(self) -> None:
+        """Each child becomes a shared node, so that the structure nests no deeper than `MAX_DEPTH` either."""
+        while self.deeper:
+            nodes, labels, values, path, self.getters = self.deeper.pop()
+            if self.getters > _MOST_GETTERS:
+                raise UnsupportedState(f"cannot save {path[:80]!r}...: its state makes new objects without end")
+            self.version = 2
+            self.add_children(nodes, labels, values, shortened(path))
+            for value in values:
+                if id(value) in self.met:
+                    self.link(value)
 
     def node(self, value: object, path: str) -> Encoded:
         if id(value) in self.met:
@@ -132,9 +174,11 @@ class _Capture:
 
     def add_children(self, nodes: list[Encoded], labels: Iterable[object], values: Iterable[Any], path: str) -> None:
         """The hot loop. It handles scalars and ordinary NumPy arrays itself, and looks nothing up twice."""
+        if self.depth >= MAX_DEPTH:
+            getters = self.getters + sum(adapter.opaque for adapter, _, _ in self.above)
+            self.deeper.append(_Deeper(nodes, list(labels), list(values), path, getters))
+            return
         self.depth += 1
-        if self.depth > MAX_DEPTH:
-            raise UnsupportedState(f"cannot save {path[:80]!r}...: it nests too deep. Keep long chains in a list")
         met = self.met
         blobs = self.blobs
         ndarray = np.ndarray
@@ -177,7 +221,10 @@ class _Capture:
         return node
 
     def numpy_scalar(self, value: np.generic, path: str) -> Encoded:
-        return ["scalar", _dtype_codes.get(value.dtype) or self.dtype(value.dtype, path), value.tobytes()]
+        try:
+            return ["scalar", _dtype_codes.get(value.dtype) or _dtype_code(value.dtype), value.tobytes()]
+        except UnsupportedState as error:
+            return self.refuse(value, path, error)
 
     def enum_member(self, member: enum.Enum, path: str) -> Encoded:
         value = member.value if type(member.value) in SCALARS else None
@@ -207,15 +254,21 @@ class _Capture:
         node = [tag, limit, nodes]
         self.met[id(value)] = node, value
         self.add_children(nodes, range(len(items)), items, path)
-        if tag != "tuple" and has_tag(nodes[-1], "object"):
-            _warn_if_lost(items[-1], tag, path)
+        if tag != "tuple" and nodes and has_tag(nodes[-1], "object"):
+            self.note_records(items[-1], tag, path)
         return node
+
+    def note_records(self, item: object, tag: str, path: str) -> None:
+        foresight.warn_of_records(item, tag, path)
 
     def mapping(self, value: Any, path: str) -> Encoded:
         tag = type(value).__name__
-        entries = vars(value) if tag in NAMESPACES else value
-        if HINT in entries:
-            entries = {key: item for key, item in entries.items() if key != HINT}
+        # Keys and values come from one copy, which is made in one go: another thread may be changing the dict.
+        if tag == "OrderedDict":
+            entries = _copy_in_order(value)
+        else:
+            entries = dict.copy(vars(value) if tag in NAMESPACES else value)
+        entries.pop(HINT, None)
         keys = [*entries]
         factory = _factory_name(value.default_factory) if tag == "defaultdict" else None
         value_nodes: list[Encoded] = []
@@ -227,7 +280,12 @@ class _Capture:
         else:
             self.add_children(value_nodes, map(_label, keys), [*entries.values()], path)
             self.add_children(key_nodes, map("<key {}>".format, range(len(keys))), keys, path)
+        if tag in ("OrderedDict", "Counter") and vars(value):
+            self.add_attributes(node, value, path)
         return node
+
+    def add_attributes(self, node: list[Any], table: object, path: str) -> None:
+        pass
 
     def namedtuple(self, value: Any, path: str) -> Encoded:
         nodes: list[Encoded] = []
@@ -239,14 +297,18 @@ class _Capture:
     def live_object(self, adapter: Adapter, obj: object, path: str) -> Encoded:
         header = {"kind": adapter.kind, "class": class_name(type(obj))}
         node: list[Any] = ["object", header]  # its state and its extra follow
+        try:
+            state, extra, info = self.ask(adapter, obj)
+        except UnsupportedState as error:
+            return self.refuse(obj, path, error, adapter)
         if not isinstance(adapter, Value):
             self.met[id(obj)] = node, obj
-        state, extra, info = self.ask(adapter, obj, path)
+            self.note_object(adapter, obj, node, path)
         if info is not None:
             header["info"] = info
         if extra and self.playing:
             extra = adapter.extra_for_playing(extra)
-        self.above.append((adapter, obj, path))
+        self.above.append(tuple.__new__(Holder, (adapter, obj, path)))
         self.depth += 1
         if type(state) is dict and id(state) not in self.met:
             node.append(self.mapping(state, path))  # saves a frame
@@ -257,43 +319,28 @@ class _Capture:
         self.above.pop()
         return node
 
-    def ask(self, adapter: Adapter, obj: object, path: str) -> tuple[Any, Extra | None, Any]:
+    def note_object(self, adapter: Adapter, obj: object, node: list[Any], path: str) -> None:
+        pass
+
+    def ask(self, adapter: Adapter, obj: object) -> tuple[Any, Extra | None, Any]:
         """Return an object's state, extra and info."""
         try:
             state = adapter.get(obj)
             extra = adapter.extra(obj)
             info = adapter.info(obj)
             self.rings += adapter.rings(obj)
-        except UnsupportedState as error:
-            raise self.refuse(path, str(error), adapter) from error
-        except RecursionError:
+        except (UnsupportedState, RecursionError):
             raise
         except Exception as error:
-            raise self.refuse(path, f"reading this {type(obj).__name__} raised {error!r}", adapter) from error
+            raise UnsupportedState(f"reading this {type(obj).__name__} raised {error!r}") from error
         if state is obj:
-            raise self.refuse(path, f"this {type(obj).__name__} gave itself as its state. Return plain data", adapter)
+            raise UnsupportedState(f"this {type(obj).__name__} gave itself as its state. Return plain data")
         return state, extra, info
 
-    def refuse(self, path: str, why: str, failed: Adapter | None = None) -> UnsupportedState:
-        """Return the error for a value that cannot be saved, with the remedies that the objects around it offer."""
-        if self.above:
-            why += _how_to_skip(*self.above[-1], path)
-        around = [adapter for adapter, _, _ in self.above]
-        if failed is not None:
-            around.append(failed)
-        advice = filter(None, [adapter.advice(why) for adapter in around])
-        return UnsupportedState(f"cannot save {show(path)}: {why}{next(advice, '')}")
-
-    def dtype(self, dtype: DType, path: str) -> DTypeCode:
-        if dtype.hasobject:
-            raise self.refuse(path, f"the dtype {dtype} points to Python objects. Use dtype=object, or plain fields")
-        try:
-            code = encode_dtype(dtype)
-        except UnsupportedState as error:
-            raise self.refuse(path, str(error)) from None
-        if isinstance(code, str):
-            _dtype_codes[dtype] = code
-        return code
+    def refuse(self, value: object, path: str, error: Exception, adapter: Adapter | None = None) -> Encoded:
+        """Note a value that cannot be saved, and go on, so that one error can list them all."""
+        self.refusals.add(value, path, error, self.above, adapter)
+        return None
 
     def array(self, adapter: ArrayAdapter, array: Any, path: str) -> Encoded:
         if adapter.holds_objects(array):
@@ -302,9 +349,9 @@ class _Capture:
             flags = adapter.flags(array)
             dtype = adapter.dtype(array)
             host = adapter.host(array)
+            code = _dtype_codes.get(dtype) or _dtype_code(dtype)
         except (UnsupportedState, RuntimeError, TypeError) as error:
-            raise self.refuse(path, str(error)) from error
-        code = _dtype_codes.get(dtype) or self.dtype(dtype, path)
+            return self.refuse(array, path, error)
         contiguous = host is not None and host.flags.c_contiguous
         data = host if contiguous else _in_stored_order(adapter, array, host, flags)
         node = ["array", len(self.blobs), code, [*adapter.shape(array)], flags]
@@ -325,57 +372,108 @@ class _Capture:
         self.add_children(nodes, range(array.size), array.flat, path)
         return node
 
-    def array_nodes(self) -> list[tuple[list[Any], Any]]:
-        """Return (node, array) for each array."""
-        return [(node, value) for node, value in self.met.values() if has_tag(node, "array")]
 
-    def note_views(self) -> None:
-        """Record which arrays share memory, and how, so that a restore can tell views from mere aliases."""
-        items: list[Any] = [(adapter_for(type(array)), array, (node, array)) for node, array in self.array_nodes()]
-        for group in overlaps(items):
-            members = [(span, _met_array(node, array)) for span, (node, array) in group]
-            first_blob = min(met.blob for _, met in members)
-            lowest = min(span.low for span, _ in members)
-            for span, met in members:
-                met.flags["view"] = [first_blob, span.address - lowest, span.strides]
+class _CheckedCapture(_Capture):
+    """The walk for a run's checkpoint. After the state itself, it stores what an exact resume needs besides."""
 
-    def note_rings(self) -> None:
-        for value, added in self.rings:
-            for array in rings.leaves(value):
-                self.mark_ring(array, partial(int, added))
-        for array, hint, obj in rings.marked(self.met_object):
-            self.mark_ring(array, partial(hint.added, obj))
+    def __init__(self, fresh: FreshState) -> None:
+        super().__init__(playing=False)
+        self.fresh = fresh
+        self.objects: list[tuple[Adapter, Any, list[Any], str]] = []  # each live object, with its node and path
+        self.methods: list[tuple[list[Any], Any]] = []  # each bound method's node and owner
+        self.foresight = foresight.Foresight(fresh)
+        self.in_left_out = False  # here nothing fails the save
 
-    def met_object(self, key: int) -> object:
-        _, value = self.met.get(key, (None, None))
-        return value
+    def add_the_rest(self, state: object) -> None:
+        self.foresight.warn(state)
+        self.in_left_out = True
+        main_blobs = len(self.blobs)
+        in_main = {id(obj) for _, obj, _, _ in self.objects}
+        for adapter, obj, node, path in self.objects:  # grows as it goes
+            if parts := adapter.left_out(obj):
+                node.append(self.left_out(adapter, obj, parts, join(shortened(path), "~"), in_main))
+                self.walk_deeper()
+        if len(self.blobs) > main_blobs:
+            ArrayNotes(self.met, self.blobs).share_blobs(main_blobs)
+        for node, owner in self.methods:
+            if id(owner) in self.met:
+                node[3] = self.link(owner)
+        self.ties = ties.record(self.fresh, self.met, self.number, self.constants(state))
 
-    def mark_ring(self, array: Any, added: Callable[[], int]) -> None:
-        met = self.find_array(array)
-        if met is None or not len(array):
-            return
-        path, data, _ = self.blobs[met.blob]
-        if axes := met.flags.pop("axes", None):  # rows must be contiguous in the blob
-            if isinstance(data, Window):
-                data = Window(met.array, data.adapter)
-            else:
-                data = Window(data.transpose(np.argsort(axes)))
-        self.blobs[met.blob] = Blob(path, data, (len(array), added()))
+    def left_out(self, adapter: Adapter, obj: object, parts: dict[str, Any], path: str, in_main: set[int]) -> Encoded:
+        changed = {}
+        unchanged = {}
+        wiring = []
+        for name, value in parts.items():
+            if name in adapter.wiring or id(value) in in_main:
+                wiring.append(name)
+            elif id(value) not in self.met and (digest := self.digest_if_not_stored(obj, name, value)):
+                unchanged[name] = digest
+                continue
+            changed[name] = value
+        self.version = 2
+        return ["left out", self.mapping(changed, path), unchanged, wiring]
 
-    def find_array(self, array: Any) -> _Met | None:
-        if id(array) in self.met:
-            node, _ = self.met[id(array)]
-            return _met_array(node, array) if has_tag(node, "array") else None
-        if span := _span(array):  # a state_dict may give another view of the same memory
-            for node, other in self.array_nodes():
-                if other.shape == array.shape and _span(other) == span:
-                    return _met_array(node, other)
-        return None
+    def digest_if_not_stored(self, obj: object, name: str, value: object) -> bytes | None:
+        if self.fresh.stores_large:
+            return self.fresh.unchanged(obj, name, value)
+        digest = self.fresh.digest(obj, value)
+        return digest.value if digest.array_bytes > memory.SMALL else None
 
+    def number(self, value: object) -> int:
+        self.link(value)
+        index, _ = self.shared[id(value)]
+        return index
 
-def _met_array(node: list[Any], array: object) -> _Met:
-    _tag, blob, _dtype, _shape, flags = node
-    return _Met(array, blob, flags)
+    def constants(self, state: object) -> list[Any]:
+        classes = {type(obj) for _, obj, _, _ in self.objects}
+        files = [] if self.fresh.known or not self.may_have_views else self.reopened_files()
+        possible = ties.possible_constants(self.fresh, classes, files)
+        found = [value for key, value in possible.items() if key in self.met]
+        if found and not self.fresh.known:
+            entries = {id(state), *(id(child) for _, child in children_of(state) or ())}
+            return [value for value in found if id(value) not in entries]
+        return found
+
+    def reopened_files(self) -> list[Any]:
+        return [value for _, value in self.met.values() if constants.is_reopened_file(value)]
+
+    def note_object(self, adapter: Adapter, obj: object, node: list[Any], path: str) -> None:
+        self.objects.append((adapter, obj, node, path))
+        if not self.in_left_out:
+            self.foresight.note_object(adapter, obj, path, self.above)
+
+    def note_records(self, item: object, tag: str, path: str) -> None:
+        if not (self.in_left_out or self.fresh.known or self.fresh.own_classes.may_make(type(item))):
+            foresight.warn_of_records(item, tag, path)
+
+    def add_attributes(self, node: list[Any], table: object, path: str) -> None:
+        if own := attributes(table):
+            self.version = 2
+            node.append(self.mapping(own, join(path, "~")))
+
+    def code(self, value: object, path: str) -> Encoded:
+        name = functions.name_of(value)
+        if name is None:
+            return super().code(value, path)
+        carried = digests.of_carried(value)
+        if carried is not None and carried == self.fresh.first_digest(value, ITSELF):
+            carried = None
+        node = ["code", type(value).__name__, encodable(name), None, carried]
+        if (owner := functions.owner_of(value)) is not None:
+            self.methods.append((node, owner))
+        self.version = 2
+        return node
+
+    def ask(self, adapter: Adapter, obj: object) -> tuple[Any, Extra | None, Any]:
+        if self.in_left_out and is_service(type(obj)):
+            raise UnsupportedState("it holds no state")
+        return super().ask(adapter, obj)
+
+    def refuse(self, value: object, path: str, error: Exception, adapter: Adapter | None = None) -> Encoded:
+        if self.in_left_out:
+            return ["unsaved", type(value).__name__, digests.of_unsavable(value)]
+        return super().refuse(value, path, error, adapter)
 
 
 _BY_TAG: dict[str, Handler] = {
@@ -398,7 +496,7 @@ def _handler(cls: type) -> Handler:
     elif hasattr(cls, "__rlstash_reference__"):
         handler = _Capture.reference
     elif isinstance(adapter := adapter_for(cls), Code):
-        handler = _Capture.code
+        handler = _code
     elif isinstance(adapter, ArrayAdapter):
         handler = _with(_Capture.array, adapter)
     else:
@@ -407,8 +505,28 @@ def _handler(cls: type) -> Handler:
     return handler
 
 
+def _code(walk: _Capture, value: object, path: str) -> Encoded:
+    return walk.code(value, path)
+
+
 def _with(method: Callable[[_Capture, Any, Any, str], Encoded], first: object) -> Handler:
     return lambda walk, value, path: method(walk, first, value, path)
+
+
+def _copy_in_order(table: OrderedDict[Any, Any]) -> dict[Any, Any]:
+    try:
+        return dict(list(table.items()))
+    except (RuntimeError, KeyError) as error:  # a key's own `__hash__` let another thread in
+        raise UnsupportedState("another thread changed an OrderedDict during the save. Hold its lock") from error
+
+
+def _dtype_code(dtype: DType) -> DTypeCode:
+    if dtype.hasobject:
+        raise UnsupportedState(f"the dtype {dtype} points to Python objects. Use dtype=object, or plain fields")
+    code = encode_dtype(dtype)
+    if isinstance(code, str):
+        _dtype_codes[dtype] = code
+    return code
 
 
 def _in_stored_order(adapter: ArrayAdapter, array: Any, host: np.ndarray | None, flags: Flags) -> np.ndarray | Window:
@@ -424,11 +542,6 @@ def _in_stored_order(adapter: ArrayAdapter, array: Any, host: np.ndarray | None,
     if axes:
         return host.transpose(axes)
     return host.copy() if host.nbytes <= memory.SMALL else Window(host)
-
-
-def _span(array: object) -> Span | None:
-    adapter = adapter_for(type(array))
-    return adapter.span(array) if isinstance(adapter, ArrayAdapter) else None
 
 
 def _need_no_nodes(items: list[Any]) -> bool:
@@ -449,35 +562,3 @@ def _label(key: object) -> object:
     if type(key) is int and key.bit_length() > _LONGEST_DECIMAL:
         return hex(key)  # Python refuses to print huge integers in decimal
     return key if data_tag(type(key)) is not None else f"<{type(key).__name__}>"
-
-
-def _how_to_skip(adapter: Adapter, holder: object, holder_path: str, path: str) -> str:
-    """Return the advice to leave out the attribute of `holder` that `path` leads into."""
-    if path == holder_path or not adapter.suggests_skip:
-        return ""
-    within = path[len(holder_path) :].lstrip("/").removeprefix("~/")
-    owner, name = _owner(holder, within.partition("/")[0])
-    return f". If it holds no state, leave it out: rlstash.register({type(owner).__name__}, skip=[{name!r}])"
-
-
-def _owner(obj: object, name: str) -> tuple[object, str]:
-    """Return the object that holds the attribute, and its name there, where a dotted name leads into a submodule."""
-    *parents, last = name.split(".")
-    for parent in parents:
-        if not hasattr(obj, parent):
-            return obj, name
-        obj = getattr(obj, parent)
-    return obj, last
-
-
-def _warn_if_lost(item: object, tag: str, path: str) -> None:
-    """Records pile up as a run goes, so a fresh target will lack them: say so now, and not at the resume."""
-    cls = type(item)
-    if adapter_for(cls).rebuilds or is_registered(cls):
-        return
-    if tag != "list" or dataclasses.is_dataclass(cls):
-        warn(
-            f"{show(path)} holds {cls.__name__} instances. They are saved, but a resume can rebuild those that a "
-            f"fresh state lacks only with your permission: call rlstash.register({cls.__name__}).",
-            InexactWarning,
-        )

@@ -1,22 +1,30 @@
 """From a structure back to plain data, or into live objects."""
 
+import functools
 import math
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 from rlstash.errors import InexactWarning, StateMismatch, UnsupportedState, warn
 from rlstash.text import listed
-from rlstash.tree import memory, paths, placement, rings, roots
+from rlstash.tree import left_out, memory, paths, placement, rings, roots
 from rlstash.tree._capture import capture
-from rlstash.tree.nodes import Encoded, Fill, Snapshot, distrust, no_gc, show
+from rlstash.tree.filling import LeftOut
+from rlstash.tree.fresh import FreshState
+from rlstash.tree.nodes import Fill, Snapshot, distrust, no_gc, show
+from rlstash.tree.ownership import Ownership
 from rlstash.tree.plan import Plan, now
 from rlstash.tree.planner import load_node
 from rlstash.tree.registry import is_registered
-from rlstash.tree.restore_planner import RestorePlanner
+from rlstash.tree.restore_planner import RestorePlanner, Terms
 from rlstash.tree.targets import is_code, live_adapter, live_parts
 
 _PROBLEMS_SHOWN = 30
-_NOTES_SHOWN = 5
+_NOTES_SHOWN = 20
+_MOST_PLANS = 8  # to find out which places only point at an object
+
+Walk = Callable[[RestorePlanner], Any]  # plans what is to be restored, and returns the result to come
 
 
 class CannotRebuild(StateMismatch, UnsupportedState):
@@ -33,10 +41,25 @@ def load(structure: object, fill: Fill, part: str | None = None) -> Any:
     return data
 
 
-def restore(structure: object, fill: Fill, target: Any, part: str | None = None) -> Any:
-    """Fill `target` in place as far as it is mutable, and return the tree."""
+def restore(
+    structure: object,
+    fill: Fill,
+    target: Any,
+    part: str | None = None,
+    *,
+    fresh: FreshState | None = None,
+    own_run: bool = False,
+) -> Any:
+    """Fill `target` in place as far as it is mutable, and return the tree.
+
+    Args:
+        fresh: what is known of the target, if it is the state of a run that is about to go on.
+        own_run: the checkpoint is that run's own, so its names may choose among the script's classes and functions.
+    """
     found = paths.open_part(structure, part)
-    return _restore(found, fill, target, (part or "").strip("/"), foreign=False)
+    with distrust():
+        terms = Terms(found.structure, fill, Ownership(found.structure, target, fresh), own_run=own_run)
+    return _restore(found, terms, target, (part or "").strip("/"), checks_unchanged=fresh is not None)
 
 
 def plain(obj: object) -> Any:
@@ -48,37 +71,96 @@ def plain(obj: object) -> Any:
 def restore_plain(data: object, target: Any) -> Any:
     """`restore` for plain data: dicts go into live objects, and arrays take the kind of those they replace."""
     snapshot = capture(data)
-    return _restore(paths.open_part(snapshot.structure, None), _fill_of(snapshot), target, "", foreign=True)
+    found = paths.open_part(snapshot.structure, None)
+    terms = Terms(found.structure, _fill_of(snapshot), Ownership(found.structure, target, None), foreign=True)
+    return _restore(found, terms, target, "", checks_unchanged=False)
 
 
 def _fill_of(snapshot: Snapshot) -> Fill:
     return memory.fill_from([blob.data for blob in snapshot.blobs])
 
 
-def _restore(part: paths.Part, fill: Fill, target: Any, path: str, foreign: bool) -> Any:
+def _restore(part: paths.Part, terms: Terms, target: Any, path: str, checks_unchanged: bool) -> Any:
     if is_code(target):
         raise TypeError(f"the target must be the state to fill, but {target!r} is code")
     with distrust():
         node = roots.node_for(part, target)
-
-    def make_plan(prepared: bool, copy_budget: float = placement.COPY_BUDGET) -> tuple[Plan, Any]:
-        planner = RestorePlanner(part.structure, fill, foreign, prepared)
-        with distrust(), no_gc():
-            return planner.plan, _make_plan(planner, node, target, path, copy_budget)
-
-    plan, result = make_plan(prepared=False)
-    if plan.preparations:  # they change the target, so plan again
-        for prepare in plan.preparations:
-            prepare()
-        plan, result = make_plan(prepared=True)
-    lent_arrays_survived = _carry_out(plan, fill)
-    if not lent_arrays_survived:  # a `load_state_dict` wiped its own array before copying from it: give it copies
-        plan, result = make_plan(prepared=True, copy_budget=math.inf)
-        _carry_out(plan, fill)
+    planner, result = _round(terms, lambda planner: roots.plan_root(planner, node, target, path), None)
     result = now(result)
-    if plan.notes:
-        warn(f"In this restore, {listed(dict.fromkeys(plan.notes), _NOTES_SHOWN, '; ')}.", InexactWarning)
+    plans = [planner.plan]
+    notes: list[str] = []
+    waiting = planner.left_out
+    done: list[LeftOut] = []
+    while waiting:
+        objects, waiting = left_out.next_round(waiting)
+        done += objects
+        if later := _left_out_round(planner, objects, not path, notes):
+            planner = later
+            plans.append(planner.plan)
+            waiting += planner.left_out
+    for plan in plans:
+        for check in plan.checks:
+            check()
+        notes += plan.notes
+    if checks_unchanged:
+        notes += left_out.check_unchanged(planner, done)
+    if notes:
+        warn(f"In this restore, {listed(dict.fromkeys(notes), _NOTES_SHOWN, '; ')}.", InexactWarning)
     return result
+
+
+def _left_out_round(
+    earlier: RestorePlanner, objects: list[LeftOut], whole: bool, notes: list[str]
+) -> RestorePlanner | None:
+    """Restore those of the objects' left-out parts that fit, and name the others."""
+    with distrust():
+        part_paths = left_out.paths(earlier, objects)
+    given_up: set[str] = set()
+    while len(given_up) < len(set(part_paths)):
+        walk = functools.partial(left_out.plan, objects=objects, given_up=given_up, whole=whole)
+        try:
+            planner, _ = _round(earlier.terms, walk, earlier)
+        except StateMismatch as error:
+            problems = getattr(error, "problems", None) or [str(error).removeprefix("cannot restore ")]
+            given_up |= left_out.at_fault([path for path in part_paths if path not in given_up], problems)
+            notes += [f"what an object's own methods leave out does not come back at {each}" for each in problems]
+        else:
+            return planner
+    return None
+
+
+def _round(terms: Terms, walk: Walk, earlier: RestorePlanner | None) -> tuple[RestorePlanner, Any]:
+    """Plan, and carry the plan out. Return the planner, and the walk's result."""
+
+    def make_plan(prepared: bool, copy_budget: float = placement.COPY_BUDGET) -> tuple[RestorePlanner, Any]:
+        with distrust(), no_gc():
+            planner, result = _walk(terms, walk, prepared, earlier)
+            _place_arrays(planner, copy_budget, strict=earlier is None)
+        return planner, result
+
+    planner, result = make_plan(prepared=False)
+    if planner.plan.preparations:  # they change the target, so plan again
+        for prepare in planner.plan.preparations:
+            prepare()
+        planner, result = make_plan(prepared=True)
+    lent_arrays_survived = _carry_out(planner.plan, terms.fill)
+    if not lent_arrays_survived:  # a `load_state_dict` wiped its own array before copying from it: give it copies
+        planner, result = make_plan(prepared=True, copy_budget=math.inf)
+        _carry_out(planner.plan, terms.fill)
+    return planner, result
+
+
+def _walk(terms: Terms, walk: Walk, prepared: bool, earlier: RestorePlanner | None) -> tuple[RestorePlanner, Any]:
+    """Walk again for as long as that shows which places only point at an object that belongs to another."""
+    for _ in range(_MOST_PLANS):
+        known_pointers = len(terms.pointers)
+        planner = RestorePlanner(terms, prepared, earlier)
+        result = walk(planner)
+        planner.visit_postponed()
+        if len(terms.pointers) == known_pointers:
+            break
+    planner.note_aliases()
+    return planner, result
 
 
 def _carry_out(plan: Plan, fill: Fill) -> bool:
@@ -90,24 +172,25 @@ def _carry_out(plan: Plan, fill: Fill) -> bool:
     return digests == placement.lent_digests(places)
 
 
-def _make_plan(planner: RestorePlanner, node: Encoded, target: Any, path: str, copy_budget: float) -> Any:
-    """Plan the whole restore and return its result to come, or raise with every difference."""
+def _place_arrays(planner: RestorePlanner, copy_budget: float, strict: bool) -> None:
+    """Finish the plan, or raise with every difference."""
     plan = planner.plan
-    result = roots.plan_root(planner, node, target, path)
-    planner.visit_postponed()
-    _check_dropped(planner)
+    if strict:
+        _check_dropped(planner)
     places = list(plan.places.values())
     plan.problems += placement.choose(places, _ring_ids(planner), copy_budget)
     if plan.problems:
-        error = CannotRebuild if planner.cannot_rebuild else StateMismatch
-        raise error(_mismatch_text(plan.problems))
+        error = (CannotRebuild if planner.cannot_rebuild else StateMismatch)(_mismatch_text(plan.problems))
+        vars(error)["problems"] = plan.problems
+        raise error
     if not plan.preparations:
-        placement.allocate(places)
-    return result
+        plan.notes += placement.allocate(places, planner.earlier_places, rewire=planner.checked)
 
 
 def _check_dropped(planner: RestorePlanner) -> None:
     """Data in the target may give way in silence. A live object or a parameter may not, unless it can be rebuilt."""
+    if planner.ownership.edited is False:  # training has dropped them
+        return
     for value, path, stored in planner.dropped:
         in_a_list = path.rpartition("/")[2].isdigit()  # lists of records vary
         for where, obj in live_parts(value, path, planner.claimed):

@@ -51,9 +51,12 @@ class Adapter:
     immutable = False  # `set` returns a new object and leaves the target alone
     has_successor = False  # `set` changes the target, or returns another instance to take its place
     strict = False  # the state is parameters: names, shapes and dtypes must match
+    has_own_methods = False  # `get` is the object's own code, which may leave something out: see `left_out`
     opaque = False  # `set` hands the state to the object's own code, so it gets copies, not the target's own parts
     rebinds = False  # small arrays are replaced, not filled, since they may be constants that others hold
     prepare: Callable[[Any, Saved], None] | None = None  # as a method: runs before the children are restored
+
+    wiring: tuple[str, ...] = ()  # those of `left_out` that point at other parts of the state: always stored, set last
 
     # What may be restored into what.
     accepts: Literal["any class", "same fields", "same class"] = "same fields"  # of the stored objects of its kind
@@ -93,6 +96,24 @@ class Adapter:
     def extra(self, obj: Any) -> Extra | None:
         """Return more state, which `load` leaves out."""
         return None
+
+    def left_out(self, obj: Any) -> dict[str, Any] | None:
+        """Return the parts that `get` may have missed. A run stores those that training changed, as far as it can.
+
+        They are restored in a second round, after every object has had its `set`, and go to `set_left_out`.
+        """
+        return attributes(obj, self.skip) if self.has_own_methods else None
+
+    def set_left_out(self, obj: Any, parts: dict[str, Any]) -> None:
+        set_attributes(obj, parts)
+
+    def caveat(self, obj: Any) -> str | None:
+        """Say what a resume will lose although the object can be saved, in words that follow its path."""
+        return None
+
+    def stores_all_of(self, cls: type) -> bool:
+        """Say whether an instance from `new` is whole once it has its stored state."""
+        return True
 
     def extra_for_playing(self, extra: Extra) -> Extra:
         """Return what a pool's member keeps of `extra`."""

@@ -67,7 +67,19 @@ class ArrayAdapter(Adapter):
         """Say why the array cannot take weights, in words that follow its name."""
         return None
 
+    def outline(self, array: Any) -> object:
+        """Return its shape, also if it has no values."""
+        return array.shape
+
     # Its memory.
+
+    def offset_in_larger(self, array: Any) -> int | None:
+        """Return where it starts in a larger array that it is a view of, or None if it is no such view."""
+        return None
+
+    def view_of(self, base: Any, place: Span, dtype: DType, shape: tuple[int, ...]) -> Any:
+        """Return a view into `base`, or None. That is a C-contiguous NumPy array, or an array on a device."""
+        return None
 
     def contiguous(self, array: Any) -> bool:
         return self._view(array).flags.c_contiguous
@@ -159,6 +171,21 @@ class NumpyArrays(ArrayAdapter):
 
     def holds_objects(self, array: Any) -> bool:
         return bool(array.dtype.kind == "O")
+
+    def offset_in_larger(self, array: Any) -> int | None:
+        whole = array
+        while isinstance(whole.base, np.ndarray):
+            whole = whole.base
+        if whole.base is not None and not hasattr(whole.base, "nbytes") and hasattr(whole.base, "__array_interface__"):
+            return 0  # as `sliding_window_view` makes them
+        if whole.nbytes <= array.nbytes or not array.size:
+            return None
+        return self.address(array) - self.address(whole)
+
+    def view_of(self, base: Any, place: Span, dtype: DType, shape: tuple[int, ...]) -> Any:
+        if not isinstance(base, np.ndarray):
+            return None
+        return np.ndarray(shape, dtype, base.reshape(-1).view(np.uint8), place.address, place.strides)
 
 
 NUMPY = NumpyArrays()

@@ -23,6 +23,8 @@ class Code(Adapter):
 class Refuse(Adapter):
     """Fails the save. `why` says what is out of reach and what to do."""
 
+    when_registered = "never"
+
     def __init__(self, why: str) -> None:
         self.why = why
 
@@ -108,6 +110,8 @@ class Registered(Methods):
 
 class OwnMethods(Methods):
     """The pair of functions is the object's own. The name of the getter is the kind."""
+
+    has_own_methods = True
 
     def __init__(self, getter: str, setter: str, strict: bool = False) -> None:
         super().__init__(methodcaller(getter), lambda obj, state: getattr(obj, setter)(state))

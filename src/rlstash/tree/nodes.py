@@ -18,11 +18,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import msgspec
 import numpy as np
 
-from rlstash.errors import CorruptCheckpoint, Error, UnsupportedFormat, UnsupportedState
+from rlstash.errors import CorruptCheckpoint, Error, StateMismatch, UnsupportedFormat, UnsupportedState
 from rlstash.tree.dtypes import DTypeCode, raw_dtype
 
-VERSION = 1
-MAX_DEPTH = 200  # a level takes up to three Python frames, and the default limit is 1,000
+VERSION = 2  # the newest. A structure is written with the lowest that it needs.
+# Deeper levels are walked in a later turn: a level takes up to three Python frames, and the default limit is 1,000.
+MAX_DEPTH = 200
+_LONGEST_PATH = 400
 
 # The plain containers, by their tags.
 QUEUES: dict[str, type] = {cls.__name__: cls for cls in (Queue, LifoQueue, PriorityQueue)}
@@ -30,6 +32,7 @@ SEQUENCES: dict[str, type] = {cls.__name__: cls for cls in (list, tuple, set, fr
 NAMESPACES: dict[str, type] = {cls.__name__: cls for cls in (SimpleNamespace, Namespace)}
 MAPS: dict[str, type] = {cls.__name__: cls for cls in (dict, OrderedDict, Counter, defaultdict)} | NAMESPACES
 FACTORIES = {cls.__name__: cls for cls in (int, float, bool, str, list, set, dict, deque, Counter)}  # of a defaultdict
+_OWN_WORK = {"rlstash", "numpy", "ml_dtypes", "msgspec", *sys.stdlib_module_names}  # the packages that decoding runs
 SCALARS = frozenset({NoneType, bool, int, float, str, bytes})
 
 Scalar: TypeAlias = bool | int | float | str | bytes | None
@@ -79,6 +82,7 @@ class MapNode(Node):
     factory: str | None  # of a defaultdict: one of `FACTORIES`, or "code"
     values: list[Encoded]
     keys: list[Encoded]
+    attributes: Encoded = None  # of an OrderedDict or a Counter
 
     @classmethod
     def of(cls, entries: dict[str, Encoded]) -> "MapNode":
@@ -129,10 +133,29 @@ class ObjectNode(Node):
     header: ObjectHeader
     state: Encoded
     extra: Encoded
+    left_out: Encoded = None
+
+
+class LeftOutNode(Node):
+    """What `Adapter.left_out` gave."""
+
+    changed: Encoded  # a dict of the parts that training changed
+    unchanged: dict[str, bytes]  # the digests of the others
+    wiring: list[str]  # those of `changed` that point at other parts of the state
 
 
 class CodeNode(Node):
     type_name: str
+    name: str | None = None  # see functions.py
+    owner: Encoded = None  # of a bound method, if that is stored
+    carried: bytes | None = None  # the digest of its closure, unless that is as the script made it
+
+
+class UnsavedNode(Node):
+    """Something among an object's left-out parts that cannot be stored."""
+
+    type_name: str
+    digest: bytes | None  # see `digests.of_unsavable`
 
 
 class ReferenceNode(Node):
@@ -152,7 +175,9 @@ _CLASSES: dict[str, type[Node]] = {
     "value": ValueNode,
     "enum": EnumNode,
     "object": ObjectNode,
+    "left out": LeftOutNode,
     "code": CodeNode,
+    "unsaved": UnsavedNode,
     "reference": ReferenceNode,
 }
 
@@ -165,6 +190,7 @@ class Structure:
         if version > VERSION:
             raise UnsupportedFormat(f"the state tree has format {version}, newer than {VERSION}: upgrade rlstash")
         self.root: Encoded = stored["root"]
+        self.ties = stored.get("ties")  # see ties.py
         self._shared = stored["shared"]
         self._nodes: dict[int, Node] = {}  # by the id of the stored list
 
@@ -182,6 +208,11 @@ class Structure:
         node = self._nodes.get(id(encoded))
         if node is None:
             node = self._nodes[id(encoded)] = msgspec.convert(encoded, _CLASSES[encoded[0]])
+        return node
+
+    def shared(self, number: int) -> Node:
+        node = self.read(["shared", number])
+        assert isinstance(node, Node)
         return node
 
     def read_map(self, encoded: Encoded) -> MapNode:
@@ -216,14 +247,13 @@ def distrust() -> Iterator[None]:
         raise UnsupportedState("the tree is too deep for this call stack: raise sys.setrecursionlimit") from None
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, msgspec.ValidationError) as error:
         cause = f"{type(error).__name__}: {error}"
-        if _came_through_an_adapter(error):  # a resume would set every checkpoint aside for it
+        # For damage, a resume would set every checkpoint aside.
+        modules = [str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__)]
+        if any(module.startswith("rlstash.tree.adapters.") for module in modules):
             raise UnsupportedState(f"rlstash's code for a framework failed on this state ({cause})") from error
+        if any(module.partition(".")[0] not in _OWN_WORK for module in modules):
+            raise StateMismatch(f"a restored object's own code failed, as its __hash__ may ({cause})") from error
         raise CorruptCheckpoint(f"the state tree is malformed ({cause})") from error
-
-
-def _came_through_an_adapter(error: Exception) -> bool:
-    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return any(module.startswith("rlstash.tree.adapters.") for module in modules)
 
 
 class no_gc:
@@ -244,6 +274,13 @@ def join(path: str, key: object) -> str:
     return f"{path}/{key}" if path else f"{key}"
 
 
+def shortened(path: str) -> str:
+    """Return a path without its middle if it is very long, as those in a deep graph are."""
+    if len(path) <= _LONGEST_PATH:
+        return path
+    return f"{path[: _LONGEST_PATH // 4]}...{path[-_LONGEST_PATH // 4 :]}"
+
+
 def show(path: str) -> str:
     return repr(path) if path else "the root"
 
@@ -259,8 +296,8 @@ def short_name(name: str) -> str:
     return qualname.rpartition(".")[2]
 
 
-def imported_class(name: str) -> type | None:
-    """Return the class of this name if its module is imported already. It reads namespaces only, so no code runs."""
+def imported(name: str) -> Any:
+    """Return what has this name if its module is imported already. It reads namespaces only, so no code runs."""
     module, _, qualname = name.partition(":")
     found: Any = sys.modules.get(module)
     for part in qualname.split("."):
@@ -271,4 +308,9 @@ def imported_class(name: str) -> type | None:
         else:
             return None
         found = namespace.get(part)
+    return found
+
+
+def imported_class(name: str) -> type | None:
+    found: type = imported(name)
     return found if issubclass(type(found), type) else None

@@ -6,20 +6,26 @@ import msgspec
 
 from rlstash.tree._capture import capture
 from rlstash.tree._restore import restore
+from rlstash.tree.fresh import FreshState
 from rlstash.tree.memory import fill_from, to_bytes
 
 
-def inline(state: Any) -> tuple[Any, list[bytes]]:
+def inline(state: Any, fresh: FreshState | None = None) -> tuple[Any, list[bytes]]:
     """The structure, and a copy of each blob."""
-    structure, blobs = capture(state)
+    structure, blobs = capture(state, fresh=fresh)
     return structure, [to_bytes(blob.data) for blob in blobs]
 
 
+def in_passing() -> FreshState:
+    """Nobody has seen this state when it was fresh, and a data set that it leaves out must not cross at every save."""
+    return FreshState(stores_large=False)
+
+
 def pack(state: Any) -> bytes:
-    return msgspec.msgpack.encode(inline(state))
+    return msgspec.msgpack.encode(inline(state, in_passing()))
 
 
 def unpack(packed: bytes, target: Any) -> Any:
     """Fill `target` as `restore` does."""
     structure, blobs = msgspec.msgpack.decode(packed)
-    return restore(structure, fill_from(blobs), target)
+    return restore(structure, fill_from(blobs), target, fresh=in_passing())

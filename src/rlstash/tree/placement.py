@@ -6,7 +6,7 @@ its values in memory, calls `put`. A pool's slot, which puts the same values in 
 
 import math
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from rlstash.tree import memory
 from rlstash.tree.adapter import WeightViews
-from rlstash.tree.array_adapter import NUMPY, ArrayAdapter, NumpyArrays, overlaps
+from rlstash.tree.array_adapter import NUMPY, ArrayAdapter, overlaps
 from rlstash.tree.dtypes import raw_dtype
 from rlstash.tree.memory import Window, flat_bytes
 from rlstash.tree.nodes import ArrayNode, Fill, show
@@ -42,7 +42,7 @@ class Place:
 
     __slots__ = (
         *("blob", "dtype", "shape", "nbytes", "flags", "adapter"),
-        *("offers", "kept", "array", "overlapping", "covered"),
+        *("path", "offers", "model", "kept", "array", "overlapping", "covered", "is_lent"),
     )
 
     def __init__(self, node: ArrayNode, adapter: ArrayAdapter, path: str) -> None:
@@ -56,7 +56,10 @@ class Place:
         self.nbytes = math.prod(node.shape) * self.dtype.itemsize
         self.flags = node.flags
         self.adapter = adapter  # of the destination
+        self.path = path
         self.offers: list[Offer] = []
+        self.model: Offer | None = None  # one that may not be written to, but shows where the destination belongs
+        self.is_lent = True  # it goes only to objects' own methods
         self.kept: Offer | None = None  # the one that is filled in place
         self.array: Any = None  # the destination, once it is allocated
         self.overlapping = False  # another array writes the same bytes
@@ -66,8 +69,8 @@ class Place:
         """Return the target's array that the destination is, or takes after."""
         if self.kept:
             return self.kept.array
-        for offer in self.offers:
-            if offer.adapter.kind == self.adapter.kind:
+        for offer in (*self.offers, self.model):
+            if offer is not None and offer.adapter.kind == self.adapter.kind:
                 return offer.array
         return None
 
@@ -192,32 +195,66 @@ def _release_arrays_with_two_roles(places: list[Place]) -> None:
             place.kept = None
 
 
-def allocate(places: list[Place]) -> None:
-    """Give each place its array. A new NumPy array that was saved as a view of another becomes one again."""
-    bases: dict[int, np.ndarray] = {}  # the bytes of each group of views
-    for place in sorted(places, key=lambda place: -place.nbytes):
-        if place.flags.get("view") and isinstance(place.adapter, NumpyArrays):
-            _allocate_view(place, bases)
-        else:
+def allocate(places: list[Place], earlier: Iterable[Place], rewire: bool) -> list[str]:
+    """Give each place its array. One that was saved as a view of another becomes one again.
+
+    Args:
+        earlier: places that have their arrays already.
+        rewire: also replace arrays of the target that are no such views. Those that cannot be are named in the result.
+    """
+    bases: dict[int, Place] = {}  # of each group of views, the one that covers the others
+    for place in earlier:
+        _note_if_base(place, bases)
+    notes = []
+    for place in sorted(places, key=lambda place: (-place.nbytes, not place.is_pinned())):
+        if "view" not in place.flags or place.adapter.immutable:
             place.allocate()
+        elif (base := bases.get(place.flags["view"][0])) is None:
+            place.allocate()
+            _note_if_base(place, bases)
+        elif not _allocate_view(place, base, rewire):
+            notes.append(f"{show(place.path)} shared its memory with {show(base.path)}, but in the target it does not")
+    return notes
 
 
-def _allocate_view(place: Place, bases: dict[int, np.ndarray]) -> None:
-    group, offset, strides = place.flags["view"]
-    span = span_of(offset, place.shape, strides, place.dtype.itemsize)
-    if span and group in bases and not place.kept and _lies_within(span, place, bases[group]):
-        place.array = np.ndarray(place.shape, place.dtype, bases[group], offset, strides)
-        place.covered = True
-        return
-    place.allocate()
-    if span and (offset, span.high) == (0, place.nbytes):
+def _saved_span(place: Place) -> Span | None:
+    _group, offset, strides = place.flags["view"]
+    return span_of(offset, place.shape, strides, place.dtype.itemsize)
+
+
+def _note_if_base(place: Place, bases: dict[int, Place]) -> None:
+    span = _saved_span(place) if "view" in place.flags and not place.adapter.immutable else None
+    if span and (span.address, span.high) == (0, place.nbytes):
         host = place.host()
-        if host is not None and host.flags.c_contiguous:
-            bases.setdefault(group, flat_bytes(host))
+        if place.adapter.contiguous(place.array) if host is None else host.flags.c_contiguous:
+            bases.setdefault(place.flags["view"][0], place)
 
 
-def _lies_within(span: Span, place: Place, base: np.ndarray) -> bool:
-    return span.low >= 0 and span.high <= len(base) and place.nbytes <= span.size
+def _allocate_view(place: Place, base: Place, rewire: bool) -> bool:
+    """Say whether the result is wired as it should be."""
+    span = _saved_span(place)
+    lies_within = span and span.low >= 0 and span.high <= base.nbytes and place.nbytes <= span.size
+    should_be_view = rewire and not (base.is_lent or place.is_lent)
+    if not span or not lies_within or (place.kept and (not should_be_view or _is_there(place.kept, span, base))):
+        place.allocate()
+        return True
+    host = base.host()
+    view = None
+    if not place.is_pinned():
+        view = place.adapter.view_of(base.array if host is None else host, span, place.dtype, place.shape)
+    if view is None:
+        place.allocate()
+        return not should_be_view
+    place.kept = None
+    place.array = view
+    place.covered = True
+    return True
+
+
+def _is_there(kept: Offer, saved: Span, base: Place) -> bool:
+    span = kept.adapter.span(kept.array)
+    start = base.adapter.address(base.array)
+    return span is not None and (span.address - start, span.strides) == (saved.address, saved.strides)
 
 
 def read(places: list[Place], fill: Fill) -> None:

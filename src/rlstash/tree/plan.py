@@ -7,7 +7,7 @@ If it finds no problem, the arrays are read and the steps run, children before p
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
-from rlstash.tree.nodes import SCALARS, ArrayNode, distrust, join, show
+from rlstash.tree.nodes import SCALARS, ArrayNode, Node, distrust, join, show
 from rlstash.tree.placement import Place
 from rlstash.tree.targets import ABSENT
 
@@ -21,6 +21,8 @@ class Mode(NamedTuple):
     opaque: bool = False
     rebinds: bool = False
     preparing: bool = False  # a `prepare` above may yet make what the target lacks
+    inside: bool = False  # it lies in a live object, and not in the containers that the caller has put together
+    keep_off: bool = False  # the target's values here are not the state's to change: see ownership.py
 
 
 DEFAULT_MODE = Mode()
@@ -46,7 +48,9 @@ class Plan:
     def __init__(self) -> None:
         self.preparations: list[Callable[[], Any]] = []  # they change the target, which then needs a new plan
         self.places: dict[ArrayNode, Place] = {}
-        self.steps: list[Later] = []
+        self.steps: list[Later | Node] = []  # a node stands for its `postponed_steps`
+        self.postponed_steps: dict[Node, slice] = {}  # of the nodes that were planned after their parents
+        self.checks: list[Callable[[], None]] = []  # they look at the result, and add notes
         self.problems: list[str] = []  # why it cannot be done
         self.notes: list[str] = []  # what will not be exact
 
@@ -55,9 +59,18 @@ class Plan:
         self.steps.append(step)
         return step
 
-    def run(self, which: slice = slice(None)) -> None:
-        for step in self.steps[which]:
-            step()
+    def run(self) -> None:
+        """Run each step once. It keeps a stack of its own, since a graph may be of any depth."""
+        stack = [iter(self.steps)]
+        while stack:
+            for step in stack[-1]:
+                if type(step) is Later:
+                    step()
+                elif where := self.postponed_steps.pop(step, None):  # type: ignore[arg-type]
+                    stack.append(iter(self.steps[where]))
+                    break
+            else:
+                stack.pop()
 
     def problem(self, path: str, text: str) -> None:
         self.problems.append(f"{show(path)}: {text}")

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from rlstash.tree import adapters, paths, placement
+from rlstash.tree import adapters, losses, paths, placement
 from rlstash.tree.array_adapter import NUMPY, ArrayAdapter
 from rlstash.tree.classes import ClassFinder, look_alike
 from rlstash.tree.nodes import (
@@ -35,11 +35,13 @@ from rlstash.tree.nodes import (
     ReferenceNode,
     SequenceNode,
     Structure,
+    UnsavedNode,
     ValueNode,
     distrust,
     has_tag,
     join,
     short_name,
+    shortened,
     show,
 )
 from rlstash.tree.placement import Place
@@ -58,6 +60,8 @@ from rlstash.tree.targets import (
 from rlstash.tree.values import MUTABLE_VALUES, VALUES
 
 _UNCHECKED_BYTES = 1 << 28  # this much may be allocated on a node's word alone
+_NOT_STORED = CodeNode, ReferenceNode, UnsavedNode
+_LEAVES = NumpyScalarNode, BytesNode, EnumNode, ValueNode
 _SETS = "set", "frozenset"
 
 # Plans a node: (node, the target's value at its place, path, mode). It returns the node's value, or a `Later`.
@@ -69,6 +73,7 @@ def load_node(structure: Structure, fill: Fill, node: Encoded) -> Any:
     planner = Planner(structure, fill)
     with distrust():
         result = planner.visit(node, ABSENT, "", DEFAULT_MODE)
+        planner.visit_postponed()
         places = list(planner.plan.places.values())
         for place in places:
             place.allocate()
@@ -82,10 +87,11 @@ def load_node(structure: Structure, fill: Fill, node: Encoded) -> Any:
 class Planner:
     """Walks the structure and the target side by side. `visit` is the way in.
 
-    Keep the calls from one `visit` to the next few, since a tree may be `MAX_DEPTH` levels deep.
+    Keep the calls from one `visit` to the next few, since it goes `MAX_DEPTH` levels deep before it postpones.
     """
 
     loading = True  # nothing is rebuilt or compared: objects give way to their state, and arrays are NumPy's
+    checked = False  # see `Ownership`
 
     def __init__(self, structure: Structure, fill: Fill) -> None:
         self.structure = structure
@@ -95,12 +101,16 @@ class Planner:
         self.results: dict[Node, Any] = {}  # set before a node's children are visited, since they may lead back to it
         self.claimed: dict[int, tuple[Any, str]] = {}  # by id: the target's objects that have a node, with their paths
         self.dropped: list[tuple[Any, str, str]] = []  # parts of the target that get none: (value, path, what is there)
+        self.postponed: list[tuple[Node, Any, str, Mode]] = []
+        self.overdue: Node | None = None  # the postponed node that is being planned, and may wait no longer
         self.depth = 0
 
     def visit(self, encoded: Encoded, target: Any, path: str, mode: Mode) -> Any:
         """Plan one node. Return its value, or a `Later`."""
         node = self.structure.read(encoded)
-        if type(node) in (CodeNode, ReferenceNode) or _is_own_code(target):
+        if self.checked:
+            target, mode = self.choose_target(node, target, path, mode)
+        if type(node) in _NOT_STORED or _is_own_code(target):
             return self.keep_own(node, target, path)
         if type(node) is ArrayNode:
             return self.array(node, target, path, mode)
@@ -110,14 +120,32 @@ class Planner:
         if node in self.results:
             self.note_alias(target, path)
             return self.results[node]
+        if self.must_wait(encoded, node, target):
+            return self.postpone(node, target, path, mode)
+        first_step = len(self.plan.steps)
         self.depth += 1
-        if self.depth > 2 * MAX_DEPTH:
-            raise ValueError("it nests too deep")
-        result = self.method_for(encoded, node, target)(node, target, path, mode)
+        result = self.method_for(node, target)(node, target, path, mode)
         self.depth -= 1
+        if node in self.plan.postponed_steps:
+            self.plan.postponed_steps[node] = slice(first_step, len(self.plan.steps))
         return result
 
-    def method_for(self, encoded: Encoded, node: Node, target: Any) -> Method:
+    def must_wait(self, encoded: Encoded, node: Node, target: Any) -> bool:
+        return self.depth > MAX_DEPTH and type(node) not in _LEAVES
+
+    def postpone(self, node: Node, target: Any, path: str, mode: Mode) -> Later:
+        """Plan the node after all others, unless another place has it too and can plan it."""
+        self.postponed.append((node, target, shortened(path), mode))
+        self.plan.postponed_steps.setdefault(node, slice(0))
+        self.plan.steps.append(node)  # its parent must find it filled
+        return Later(lambda: now(self.results[node]))
+
+    def visit_postponed(self) -> None:
+        for node, target, path, mode in self.postponed:  # grows as it goes
+            self.overdue = node
+            self.visit(node, target, path, mode)
+
+    def method_for(self, node: Node, target: Any) -> Method:
         if type(node) is MapNode:
             return self.mapping
         if type(node) in (SequenceNode, NamedTupleNode, ObjectArrayNode):
@@ -128,7 +156,7 @@ class Planner:
 
     def claim(self, target: object, cls: type, path: str, mode: Mode) -> bool:
         """Say whether the target's own container is refilled. One that appears twice serves only the first time."""
-        if type(target) is not cls or mode.opaque or id(target) in self.claimed:
+        if type(target) is not cls or mode.opaque or mode.keep_off or id(target) in self.claimed:
             return False
         self.claimed[id(target)] = target, path
         return True
@@ -140,13 +168,14 @@ class Planner:
 
     def note_alias(self, target: object, path: str) -> None:
         """The node was planned at another place, and the target's value here gives way to that one."""
-        adapter = live_adapter(target)
-        if adapter and id(target) not in self.claimed and not adapter.immutable:
-            self.claimed[id(target)] = target, path
-            if not adapter.rebuilds:
-                self.plan.notes.append(f"{show(path)} was saved as another name for one object, and becomes so again")
 
-    # A restore overrides these three.
+    # A restore overrides that, and these.
+
+    def choose_target(self, node: object, target: Any, path: str, mode: Mode) -> tuple[Any, Mode]:
+        return target, mode
+
+    def note_losses(self, find: Callable[[], list[str]], mode: Mode) -> None:
+        """`find` describes what the target loses, for a warning."""
 
     def keep_own(self, node: object, target: Any, path: str) -> Any:
         """Plan code or a reference, neither of which was stored."""
@@ -251,6 +280,8 @@ class Planner:
 
     def mutable_sequence(self, node: SequenceNode, target: Any, path: str, mode: Mode) -> Any:
         cls = SEQUENCES[node.tag]
+        if target is not ABSENT:
+            self.note_losses(lambda: losses.of_sequence(node, target, path), mode)
         if getattr(target, "maxlen", node.limit) == node.limit and self.claim(target, cls, path, mode):
             return target
         return collections.deque(maxlen=node.limit) if cls is collections.deque else cls()
@@ -321,9 +352,21 @@ class Planner:
             mode = mode._replace(strict=True)
             vars(result).update(vars(target))
         entries, unstored = self.entries(node, own, path, mode, factory)
-        entries += [(key, value) for key, value in unstored.items() if is_code(value)]
+        if own:
+            entries += self.kept_code(unstored)
+            self.note_losses(lambda: losses.of_names(unstored, path), mode)
+            if mode.inside:
+                self.note_losses(lambda: losses.of_arguments(node, target, path), mode)
         self.plan.add_step(lambda: refill_entries(result, as_dict(entries)))
+        if node.attributes is not None and not self.loading and hasattr(result, "__dict__"):
+            own_attributes = getattr(target, "__dict__", {}) if isinstance(target, dict) else {}
+            side_mode = mode._replace(strict=False, opaque=True)  # they may be the target's own, which stay as they are
+            stored, _ = self.entries(self.structure.read_map(node.attributes), own_attributes, path, side_mode)
+            self.plan.add_step(lambda: vars(result).update(as_dict(stored)))
         return result
+
+    def kept_code(self, unstored: dict[Any, Any]) -> Entries:
+        return [(key, value) for key, value in unstored.items() if is_code(value)]
 
     def give_factory(self, node: MapNode, result: Any, target: object, path: str) -> Callable[[], Any] | None:
         """Give a new defaultdict its factory. Return the factory if it is the target's own code."""
@@ -390,7 +433,7 @@ def describe(node: object) -> str:
             return "None"
         case ObjectNode():
             name = short_name(node.header.class_name)
-        case CodeNode():
+        case CodeNode() | UnsavedNode():
             name = node.type_name
         case ValueNode():
             name = node.kind

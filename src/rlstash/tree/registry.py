@@ -52,6 +52,22 @@ _CODE_NAMES = {
 _CYTHON_FUNCTIONS = ("cython_function_or_method", "fused_cython_function")  # each Cython has classes of its own
 # Their objects look like plain Python, but stand for something that the operating system holds.
 _SYSTEM = {"asyncio", "concurrent", "multiprocessing", "socket", "subprocess", "tempfile", "threading"}
+# Their objects report or wait, and hold nothing that training needs.
+_SERVICES = {
+    "_io",
+    "_thread",
+    "_queue",
+    "io",
+    "logging",
+    "aim",
+    "comet_ml",
+    "mlflow",
+    "neptune",
+    "rich",
+    "tqdm",
+    "wandb",
+}
+_SERVICES |= _SYSTEM | {"_csv", "csv", "_socket", "sqlite3", "tensorboard", "matplotlib", "loguru"}
 _POINTER = struct.calcsize("P")
 _CACHED_CLASSES = 4096  # classes that are made on the fly must not pile up
 
@@ -132,9 +148,25 @@ def registered_classes() -> list[type]:
 
 def with_subclasses(classes: Iterable[type]) -> list[type]:
     known = list(classes)
+    seen = set(map(id, known))
     for cls in known:  # grows as it goes
-        known += type.__subclasses__(cls)
+        new = [subclass for subclass in type.__subclasses__(cls) if id(subclass) not in seen]
+        seen.update(map(id, new))
+        known += new
     return known
+
+
+@functools.lru_cache(maxsize=_CACHED_CLASSES)
+def _is_service(cls: type) -> bool:
+    return not _SERVICES.isdisjoint(adapters.packages(cls)) and not _is_users_thread(cls)
+
+
+is_service: Callable[[type], bool] = _is_service
+
+
+def _is_users_thread(cls: type) -> bool:
+    """An actor that derives from Thread or Process has attributes of its own, which may be state."""
+    return hasattr(cls, "is_alive") and adapters.packages(cls)[0] not in _SERVICES
 
 
 @functools.lru_cache(maxsize=_CACHED_CLASSES)
@@ -218,11 +250,8 @@ def _claimed_by_framework(cls: type) -> Adapter | None:
 
 def _by_attributes(cls: type) -> Adapter:
     base = next((base for base in Subclass.BASES if issubclass(cls, base)), object)
-    if _has_native_state(cls, base) or issubclass(cls, io.IOBase) or not _SYSTEM.isdisjoint(adapters.packages(cls)):
-        return Refuse(
-            f"a {cls.__module__}.{cls.__qualname__} keeps its state out of Python's sight. Take it out of the state, "
-            f"or say how to save it with rlstash.register({cls.__name__}, get=..., set=...)"
-        )
+    if has_native_state(cls, base) or issubclass(cls, io.IOBase) or not _SYSTEM.isdisjoint(adapters.packages(cls)):
+        return Refuse(why_out_of_sight(cls))
     if issubclass(base, dict):
         return DictSubclass(base)
     if base is not object:
@@ -230,11 +259,20 @@ def _by_attributes(cls: type) -> Adapter:
     return FrozenDataclass() if _is_frozen_dataclass(cls) else Adapter()
 
 
+def why_out_of_sight(cls: type) -> str:
+    what = f"a {cls.__module__}.{cls.__qualname__} keeps its state out of Python's sight"
+    if is_service(cls):
+        return f"{what}. Take it out of the state"
+    if cls.__module__ in ("builtins", "itertools") and hasattr(cls, "__next__"):
+        return f"{what}. Keep its position as a number in the state, and make the iterator from that after the resume"
+    return f"{what}. Say how to save it with rlstash.register({cls.__name__}, get=..., set=...)"
+
+
 def _is_frozen_dataclass(cls: type) -> bool:
     return dataclasses.is_dataclass(cls) and cls.__dataclass_params__.frozen  # type: ignore[attr-defined]
 
 
-def _has_native_state(cls: type, base: type) -> bool:
+def has_native_state(cls: type, base: type = object) -> bool:
     """Say whether instances are larger than their slots explain."""
     is_c_namedtuple = hasattr(cls, "n_sequence_fields")
     if issubclass(cls, types.SimpleNamespace) or is_c_namedtuple:

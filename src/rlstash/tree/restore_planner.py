@@ -2,13 +2,15 @@
 
 import copy
 import functools
+from collections import deque
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-from rlstash.errors import Error, StateMismatch, UnsupportedState
-from rlstash.tree import adapters, paths, rings
+from rlstash.tree import adapters, losses, paths, rebinding, rings, settings
 from rlstash.tree.adapter import Adapter, Extra, Saved
 from rlstash.tree.array_adapter import NUMPY, ArrayAdapter
+from rlstash.tree.filling import Filling, LeftOut, guarded
 from rlstash.tree.general import DictSubclass, Refuse
 from rlstash.tree.nodes import (
     MAPS,
@@ -16,74 +18,157 @@ from rlstash.tree.nodes import (
     CodeNode,
     Encoded,
     Fill,
+    LeftOutNode,
     MapNode,
     NamedTupleNode,
     Node,
     ObjectHeader,
     ObjectNode,
-    ReferenceNode,
     SequenceNode,
     Structure,
+    UnsavedNode,
     class_name,
     has_tag,
     join,
     short_name,
     show,
 )
+from rlstash.tree.ownership import Ownership, shell_of
 from rlstash.tree.placement import Offer, Place
-from rlstash.tree.plan import DEFAULT_MODE, Entries, Later, Mode, as_dict, now
+from rlstash.tree.plan import Entries, Later, Mode, as_dict, now
 from rlstash.tree.planner import Method, Planner, describe, load_node
 from rlstash.tree.registry import adapter_for, data_tag, is_registered
 from rlstash.tree.targets import ABSENT, adapter_of, is_blank, is_code, live_adapter
 
 
+@dataclass
+class Terms:
+    """What holds for all the plans of one restore."""
+
+    structure: Structure
+    fill: Fill
+    ownership: Ownership
+    foreign: bool = False  # the data came from another tool
+    own_run: bool = False  # it is a resume of the run's own checkpoint, whose names may choose classes and functions
+    # A shared node and the id of an object that it must leave to another: this place only points at the object.
+    pointers: set[tuple[Node, int]] = field(default_factory=set)
+
+
 class RestorePlanner(Planner):
+    """`prepared` says that an earlier plan's preparations have run. `earlier` planned the round before this one."""
+
     loading = False
 
-    def __init__(self, structure: Structure, fill: Fill, foreign: bool, prepared: bool) -> None:
-        super().__init__(structure, fill)
-        self.foreign = foreign  # the data came from another tool
-        self.prepared = prepared  # an earlier plan's preparations have run
+    def __init__(self, terms: Terms, prepared: bool, earlier: "RestorePlanner | None" = None) -> None:
+        super().__init__(terms.structure, terms.fill)
+        self.terms = terms
+        self.ownership = terms.ownership
+        self.checked = terms.ownership.checked
+        self.foreign = terms.foreign
+        self.prepared = prepared
         self.cannot_rebuild = False  # one of the problems is an object that the target lacks
         self.rings: list[Any] = []  # the target's ring buffers
-        self.classes_met: set[type] = set()
-        self.constants: set[int] = set()  # the ids of arrays that belong to a class, which instances may start from
-        self.postponed: list[tuple[Node, str, Mode]] = []
-        self.postponed_steps: dict[Node, slice] = {}
+        self.aliased: list[tuple[object, str]] = []  # live objects at places whose nodes were planned elsewhere
+        self.left_out: list[LeftOut] = []
+        self.shared_nodes: set[Node] = set()
+        self.filled_from: dict[int, Node] = {}  # by the id of each live object
+        self.lent: set[Node] = set()  # those that have only gone, as copies, to an object's own methods
+        self.earlier_places: list[Place] = []
+        self.find_own_class = functools.cache(self.ownership.fresh.own_classes.find)
+        self.rebinding = rebinding.Rebinding(self.plan, self.ownership, terms.own_run, self.results)
+        if earlier is not None:
+            self.carry_on_from(earlier)
 
-    def method_for(self, encoded: Encoded, node: Node, target: Any) -> Method:
-        if is_blank(target) and has_tag(encoded, "shared"):
-            return self.postpone
-        if node in self.postponed_steps:
-            return self.take_up
-        return self.method_for_target(node, target)
+    def carry_on_from(self, earlier: "RestorePlanner") -> None:
+        """What was only lent is planned again, since the methods that got it may have used it in any way."""
+        places = earlier.plan.places
+        in_place = {node for node, place in places.items() if place.kept}
+        again = earlier.lent - in_place
+        self.results.update({node: result for node, result in earlier.results.items() if node not in again})
+        self.claimed.update(earlier.claimed)
+        self.earlier_places = earlier.earlier_places + [place for node, place in places.items() if node not in again]
 
-    def method_for_target(self, node: Node, target: Any) -> Method:
+    def method_for(self, node: Node, target: Any) -> Method:
+        if self.checked and self.ownership.changed_settings(node, target) is not None:
+            return self.script_settings
         if type(node) is MapNode:
             adapter = live_adapter(target)
             if adapter and (self.foreign or adapter.accepts_dict):
                 return self.dict_into_object
         if self.foreign and isinstance(node, MapNode | SequenceNode):
             return self.foreign_container
-        return Planner.method_for(self, node, node, target)
+        return Planner.method_for(self, node, target)
 
-    # Nodes that wait, since the target may hold what they need at another place.
+    # Which of the target's values a node goes into.
 
-    def postpone(self, node: Node, target: Any, path: str, mode: Mode) -> Later:
-        self.postponed.append((node, path, mode))
-        self.postponed_steps.setdefault(node, slice(0))
-        self.plan.add_step(lambda: self.plan.run(self.postponed_steps[node]))  # its parent must find it filled
-        return Later(lambda: now(self.results[node]))
+    def choose_target(self, node: object, target: Any, path: str, mode: Mode) -> tuple[Any, Mode]:
+        ownership = self.ownership
+        if ownership.edited is False and type(node) is not CodeNode and is_code(target):
+            return ABSENT, mode  # training put data in its place
+        if not isinstance(node, Node):
+            return target, mode
+        if not mode.opaque:
+            self.lent.discard(node)
+        elif node not in self.results and type(node) is not ObjectNode:
+            self.lent.add(node)
+        if ownership.origins and not (mode.opaque or mode.strict):
+            if node in ownership.origins:
+                target = ownership.origins[node]
+                mode = mode._replace(keep_off=False, rebinds=False)
+            elif id(target) in ownership.reserved:
+                return target, mode._replace(keep_off=True)
+        if not mode.keep_off and ownership.must_keep_off(node, target, path, mode, self.plan.notes):
+            mode = mode._replace(keep_off=True)
+        return target, mode
 
-    def take_up(self, node: Node, target: Any, path: str, mode: Mode) -> Any:
-        first = len(self.plan.steps)
-        result = self.method_for_target(node, target)(node, target, path, mode)
-        self.postponed_steps[node] = slice(first, len(self.plan.steps))
-        return result
+    def must_wait(self, encoded: Encoded, node: Node, target: Any) -> bool:
+        """The target may hold what a shared node needs at another place."""
+        if node is self.overdue:
+            return False
+        if has_tag(encoded, "shared"):
+            self.shared_nodes.add(node)
+            is_taken = id(target) in self.filled_from or (node, id(target)) in self.terms.pointers
+            if is_blank(target) or is_taken:
+                return True
+        if type(node) is ObjectNode and is_blank(target) and adapters.for_kind(node.header.kind).is_model:
+            return True  # it may be copied from a model that comes later
+        return Planner.must_wait(self, encoded, node, target)
 
-    def visit_postponed(self) -> None:
-        for node, path, mode in self.postponed:  # grows as it goes
-            self.visit(node, ABSENT, path, mode)
+    def note_alias(self, target: object, path: str) -> None:
+        adapter = live_adapter(target)
+        if self.ownership.edited is False or not adapter or id(target) in self.claimed or adapter.immutable:
+            return
+        if not adapter.rebuilds:
+            self.aliased.append((target, path))
+
+    def note_aliases(self) -> None:
+        """Call it last: an object that gave way at one place may have got its own node at another."""
+        for target, path in self.aliased:
+            if id(target) not in self.claimed:
+                self.claimed[id(target)] = target, path
+                self.plan.notes.append(f"{show(path)} was saved as another name for one object, and becomes so again")
+
+    def note_losses(self, find: Callable[[], list[str]], mode: Mode) -> None:
+        """If the script is as it was, they are training's doing."""
+        if self.checked and self.ownership.edited is not False and not (mode.opaque or mode.strict):
+            self.plan.notes += find()
+
+    def kept_code(self, unstored: dict[Any, Any]) -> Entries:
+        return [] if self.ownership.edited is False else Planner.kept_code(self, unstored)
+
+    def script_settings(self, node: Node, target: Any, path: str, mode: Mode) -> Any:
+        """Plan the entries that training changed. The others keep the script's values."""
+        keys = self.ownership.changed_settings(node, target) or []
+        self.results[node] = target
+        self.claimed[id(target)] = target, path
+        stored = paths.named_children(self.structure, node)
+        changed = MapNode.of({key: stored[key] for key in keys if key in stored})
+        own = {key: value for key, value in settings.entries(target).items() if key in changed.keys}
+        entries, _ = self.entries(changed, own, path, mode._replace(opaque=False, strict=False))
+        removed = [key for key in keys if key not in stored]
+        self.plan.add_step(lambda: settings.update(target, as_dict(entries), removed))
+        self.plan.add_step(lambda: self.ownership.note_changed_settings(target, keys))
+        return target
 
     # Other tools' data, which takes the types of the target's containers.
 
@@ -119,74 +204,74 @@ class RestorePlanner(Planner):
 
     def keep_own(self, node: object, target: Any, path: str) -> Any:
         """There is code or a reference on one side at least, and the target keeps its own."""
-        if target is ABSENT or target is None:
-            self.note_missing_code(node, path)
-        elif _cannot_stand_for(node, target):
-            stored = f"a reference to {node.location!r}" if isinstance(node, ReferenceNode) else describe(node)
-            self.plan.problem(path, f"stored {stored}, but the target has a {type(target).__name__}")
-        elif not self.foreign and not _is_counterpart(node, target):
-            self.plan.notes.append(f"{show(path)} was {describe(node)}, but the target's {type(target).__name__} stays")
-        self.claimed[id(target)] = target, path
-        return target
-
-    def note_missing_code(self, node: object, path: str) -> None:
-        if isinstance(node, ReferenceNode):
-            what = f"reference: {node.location}"
-        elif isinstance(node, CodeNode) and not _is_optional_code(node.type_name):
-            what = f"code: {node.type_name}"
+        if target is not ABSENT:
+            self.claimed[id(target)] = target, path
+        if type(node) is UnsavedNode:
+            rebinding.compare_unsaved(self.plan, node, target, path)
+        elif type(node) is CodeNode and node.name is not None and rebinding.fits_code(target):
+            owner = self.structure.read(node.owner)
+            return self.plan.add_step(functools.partial(self.rebinding.choose, node, owner, target, path))
         else:
-            return
-        self.plan.notes.append(f"{show(path)} was not stored ({what}), and the target has none of its own")
+            rebinding.compare_kinds(self.plan, node, target, path, self.foreign)
+        return target
 
     # Arrays.
 
     def array(self, node: ArrayNode, target: Any, path: str, mode: Mode) -> Any:
+        place = self.plan.places.get(node)
+        if place is None and node in self.results:  # an earlier round has restored it
+            return self.results[node]
         found = adapter_of(target)
         adapter = found if isinstance(found, ArrayAdapter) else None
-        place = self.plan.places.get(node) or self.new_place(node, target, adapter, path)
+        if place is None:
+            place = self.new_place(node, target, adapter, path, mode)
+        place.is_lent &= mode.opaque
         if adapter is None:
             self.drop(target, path, node)
         elif adapter.prepare and not self.prepared:  # a lazy parameter, which has no shape yet
             saved = Saved("", (place.shape, place.dtype), lambda: None, lambda _: None, [])
             self.plan.preparations.append(functools.partial(adapter.prepare, target, saved))
+        elif mode.keep_off:
+            self.claimed.setdefault(id(target), (target, path))
+            place.model = Offer(target, adapter, path, False, False, False)
         else:
             pinned = adapter.is_parameter(target) or (mode.strict and not mode.opaque and adapter.held_by_models)
-            self.offer(place, Offer(target, adapter, path, pinned, mode.opaque, mode.rebinds), mode.strict)
+            self.offer(place, Offer(target, adapter, path, pinned, mode.opaque, mode.rebinds), mode)
         return self.results.get(node)
 
-    def new_place(self, node: ArrayNode, target: Any, own: ArrayAdapter | None, path: str) -> Place:
+    def new_place(self, node: ArrayNode, target: Any, own: ArrayAdapter | None, path: str, mode: Mode) -> Place:
         stored = adapters.array_adapter_for_kind(node.flags["kind"]) if "kind" in node.flags else NUMPY
         place = self.add_place(node, stored, path)
         if "grad" in node.flags:
             own_grad = own.grad(target) if own else None
-            grad = self.visit(node.flags["grad"], own_grad, join(path, "~grad"), DEFAULT_MODE)
+            grad = self.visit(node.flags["grad"], own_grad, join(path, "~grad"), Mode(keep_off=mode.keep_off))
             self.results[node] = self.plan.add_step(lambda: place.finish(now(grad)))
         else:
             self.results[node] = self.plan.add_step(place.finish)
         return place
 
-    def offer(self, place: Place, offer: Offer, strict: bool) -> None:
+    def offer(self, place: Place, offer: Offer, mode: Mode) -> None:
+        strict = mode.strict
         if offer.pinned or strict or self.foreign:
             place.adapter = offer.adapter
         if offer.pinned or (strict and not _may_change_dtype(place, offer)):
             self.plan.problems += place.compare(offer)
+        elif self.checked and offer.adapter.shape(offer.array) != place.shape:
+            self.note_losses(lambda: losses.of_array(place, offer), mode)
         if offer.pinned:
             self.claimed[id(offer.array)] = offer.array, offer.path
-        if offer.pinned or id(offer.array) not in self.constants:
+        if offer.pinned or not self.ownership.is_class_constant(offer.array):
             place.offers.append(offer)
 
     # Live objects.
 
     def live_object(self, node: ObjectNode, target: Any, path: str, mode: Mode) -> Any:
-        if is_blank(target) and adapters.for_kind(node.header.kind).when_registered == "copy":
-            if node not in self.postponed_steps:
-                return self.postpone(node, target, path, mode)
-            target = self.copy_of_another(node.header.class_name, target, path)
+        target, mode = self.object_to_fill(node, target, path, mode)
         saved = self.saved(node.header, node.state, node.extra)
         adapter = live_adapter(target)
         reasons = self.misfit(adapter, node.header.kind, saved, target, path) if adapter else []
         if adapter and not reasons:
-            filling = _Filling(adapter, target, saved, is_new=False)
+            filling = Filling(adapter, target, saved, is_new=False)
         elif (rebuilt := self.rebuild(node, saved, target, path)) is not None:
             filling = rebuilt
         else:
@@ -194,7 +279,50 @@ class RestorePlanner(Planner):
                 self.cannot_rebuild = True
                 reasons = [_why_not_rebuilt(node, target)]
             return self.leave_unfilled(node, target, path, reasons)
+        if isinstance(left_out := self.structure.read(node.left_out), LeftOutNode):
+            self.left_out.append(LeftOut(filling, left_out, path))
         return self.fill_object(node, filling, node.state, node.extra, path, mode)
+
+    def object_to_fill(self, node: ObjectNode, target: Any, path: str, mode: Mode) -> tuple[Any, Mode]:
+        """Return the target's object, or another one if that is not this node's to fill."""
+        adapter = live_adapter(target)
+        writable = mode._replace(keep_off=False) if mode.keep_off else mode
+        if adapter is None:
+            return (self.copy_of_another(node, target, path) if is_blank(target) else target), writable
+        if self.training_changed_class(node, adapter, target):
+            return self.ownership.spare(node.header.class_name, self.claimed) or ABSENT, writable
+        if adapter.immutable:
+            return target, mode
+        is_anothers = id(target) in self.ownership.reserved and self.ownership.origins.get(node) is not target
+        is_taken = id(target) in self.claimed and self.ownership.edited is False
+        if is_taken or (is_anothers and mode.keep_off):
+            return self.stand_in(node, adapter, target, path, mode)
+        if (other := self.filled_from.get(id(target))) in self.shared_nodes and other not in self.ownership.origins:
+            self.terms.pointers.add((other, id(target)))
+        if not mode.keep_off or adapter.rebuilds:
+            return (ABSENT if mode.keep_off else target), writable
+        if (shell := shell_of(target, adapter)) is not None:
+            return shell, mode
+        return (guarded(path, copy.deepcopy, target) if adapter.is_model else target), writable
+
+    def training_changed_class(self, node: ObjectNode, adapter: Adapter, target: object) -> bool:
+        name = node.header.class_name
+        if self.ownership.edited is not False or adapter.accepts == "any class":
+            return False
+        if type(target).__name__ == short_name(name):
+            return False
+        return self.class_to_make(node) is not None or self.ownership.spare(name, self.claimed) is not None
+
+    def stand_in(self, node: ObjectNode, adapter: Adapter, taken: Any, path: str, mode: Mode) -> tuple[Any, Mode]:
+        """Training made this object, and the target's one at its place is needed elsewhere."""
+        writable = mode._replace(keep_off=False)
+        if (spare := self.ownership.spare(node.header.class_name, self.claimed)) is not None:
+            return spare, writable
+        if adapter.rebuilds:
+            return ABSENT, writable
+        if (shell := shell_of(taken, adapter)) is not None:
+            return shell, mode._replace(keep_off=True)
+        return guarded(path, copy.deepcopy, taken), writable
 
     def dict_into_object(self, node: Node, target: Any, path: str, mode: Mode) -> Any:
         """Plan a stored dict as the state of the target's object, whatever that dict was saved from."""
@@ -203,7 +331,7 @@ class RestorePlanner(Planner):
         adapter = adapter_for(type(target))
         if reasons := self.misfit(adapter, None, saved, target, path):
             return self.leave_unfilled(node, target, path, reasons)
-        return self.fill_object(node, _Filling(adapter, target, saved, is_new=False), state, None, path, mode)
+        return self.fill_object(node, Filling(adapter, target, saved, is_new=False), state, None, path, mode)
 
     def saved(self, header: ObjectHeader | None, state: Encoded, extra: Encoded) -> Saved:
         structure = self.structure
@@ -229,7 +357,7 @@ class RestorePlanner(Planner):
         if id(target) in self.claimed and not adapter.immutable:
             _, other_path = self.claimed[id(target)]
             return [f"the target has the same object at {show(other_path)}, but two were stored"]
-        return list(_guarded(path, lambda: list(adapter.check(target, saved))))
+        return list(guarded(path, lambda: list(adapter.check(target, saved))))
 
     def takes_other_class(self, adapter: Adapter, saved: Saved, target: Any, path: str) -> bool:
         if adapter.accepts == "any class":
@@ -244,30 +372,51 @@ class RestorePlanner(Planner):
         )
         return True
 
-    def rebuild(self, node: ObjectNode, saved: Saved, target: Any, path: str) -> "_Filling | None":
+    def rebuild(self, node: ObjectNode, saved: Saved, target: Any, path: str) -> Filling | None:
         """Make a blank instance for a stored object that the target's value cannot take, if that is allowed."""
         own_adapter = live_adapter(target)
-        if not saved.name or (own_adapter and not own_adapter.rebuilds):
+        in_a_list = self.terms.own_run and path.rpartition("/")[2].isdigit() and self.ownership.edited is None
+        if not saved.name or (own_adapter and not own_adapter.rebuilds and not in_a_list):
             return None
-        adapters.load_kind(node.header.kind)
-        cls = self.classes.find(node.header.class_name)
+        cls = self.class_to_make(node)
         if cls is None:
             return None
         adapter = adapter_for(cls)
-        if not adapter.rebuilds or adapter.kind != node.header.kind:
-            return None
         if type(target) is not cls:
             self.drop(target, path, node)
-        return _Filling(adapter, _guarded(path, adapter.new, cls, saved.info), saved, is_new=True)
+        obj = guarded(path, adapter.new, cls, saved.info) if adapter.rebuilds else _blank(adapter, cls, saved.info)
+        filling = Filling(adapter, obj, saved, is_new=True)
+        filling.takes_state = adapter.rebuilds or not adapter.has_own_methods  # those count on `__init__` having run
+        return filling
 
-    def copy_of_another(self, name: str, target: Any, path: str) -> Any:
-        """Only its constructor knows a model's layers, so a registered one is rebuilt from another of its class."""
-        cls = self.classes.find(name)
-        if cls is None or not is_registered(cls):
+    def class_to_make(self, node: ObjectNode) -> type | None:
+        adapters.load_kind(node.header.kind)
+        cls = self.classes.find(node.header.class_name)
+        if cls is None or not adapter_for(cls).rebuilds:
+            cls = self.own_class(node, "new")
+        return cls if cls is not None and adapter_for(cls).kind == node.header.kind else None
+
+    def own_class(self, node: ObjectNode, how: str) -> type | None:
+        """Return the node's class, if it is one that a resume may make in this way without `register`."""
+        cls = self.find_own_class(node.header.class_name) if self.terms.own_run else None
+        if cls is None or adapter_for(cls).when_registered != how:
+            return None
+        if how == "new" and adapter_for(cls).has_own_methods:
+            left_out = self.structure.read(node.left_out)
+            has_all_attributes = isinstance(left_out, LeftOutNode) and not left_out.unchanged
+            return cls if has_all_attributes else None
+        return cls
+
+    def copy_of_another(self, node: ObjectNode, target: Any, path: str) -> Any:
+        """Only its constructor knows a model's layers, so one is rebuilt from another of its class."""
+        if adapters.for_kind(node.header.kind).when_registered != "copy":
             return target
+        cls = self.classes.find(node.header.class_name)
+        if cls is None or not is_registered(cls):
+            cls = self.own_class(node, "copy")
         for obj, _ in self.claimed.values():
             if type(obj) is cls:
-                return _guarded(path, copy.deepcopy, obj)
+                return guarded(path, copy.deepcopy, obj)
         return target
 
     def leave_unfilled(self, node: Node, target: Any, path: str, reasons: list[str]) -> Any:
@@ -277,20 +426,24 @@ class RestorePlanner(Planner):
         self.claimed.setdefault(id(target), (target, path))
         return target
 
-    def fill_object(
-        self, node: Node, filling: "_Filling", state: Encoded, extra: Encoded, path: str, mode: Mode
-    ) -> Any:
+    def fill_object(self, node: Node, filling: Filling, state: Encoded, extra: Encoded, path: str, mode: Mode) -> Any:
         adapter = filling.adapter
         self.claimed[id(filling.obj)] = filling.obj, path
+        if not adapter.immutable:
+            self.filled_from[id(filling.obj)] = node
+        self.ownership.note_class(type(filling.obj))
+        if isinstance(filling.obj, deque) and filling.obj.maxlen != filling.saved.info and not adapter.opaque:
+            self.plan.notes.append(f"{show(path)} keeps its maxlen, {filling.obj.maxlen}; it was {filling.saved.info}")
         own, own_extra = (ABSENT, None) if filling.is_new else self.own_state(adapter, filling.obj, path)
         mode = self.enter(filling, path, mode)
-        step = Later(functools.partial(_guarded, path, filling.run))
+        step = Later(functools.partial(guarded, path, filling.run))
         self.results[node] = filling.result(step)
         self.depth += 1
         state = self.structure.read(state)
         if isinstance(state, MapNode) and not adapter.opaque and (filling.is_new or isinstance(own, dict)):
             filling.fields = self.fields(filling, state, {} if filling.is_new else own, path, mode)
-        else:
+            filling.make_hashable()
+        elif filling.takes_state:
             filling.state = self.visit(state, own, path, mode)
         if extra is not None:
             side_mode = mode._replace(strict=False, opaque=False)
@@ -299,17 +452,15 @@ class RestorePlanner(Planner):
         self.plan.steps.append(step)
         return self.results[node]
 
-    def enter(self, filling: "_Filling", path: str, mode: Mode) -> Mode:
+    def enter(self, filling: Filling, path: str, mode: Mode) -> Mode:
         """Plan the object's preparation, and return the mode for its state."""
         adapter = filling.adapter
         preparing = mode.preparing
-        if adapter.prepare and not self.prepared:
-            self.plan.preparations.append(
-                functools.partial(_guarded, path, adapter.prepare, filling.obj, filling.saved)
-            )
+        if adapter.prepare and not self.prepared and not filling.is_new:
+            self.plan.preparations.append(functools.partial(guarded, path, adapter.prepare, filling.obj, filling.saved))
             preparing = True
         strict = not filling.is_new and (adapter.strict or (mode.strict and adapter.immutable))
-        return Mode(strict, adapter.opaque, adapter.rebinds, preparing)
+        return Mode(strict, adapter.opaque, adapter.rebinds, preparing, mode.inside or bool(path), mode.keep_off)
 
     def own_state(self, adapter: Adapter, obj: object, path: str) -> tuple[Any, Extra | None]:
         """Return the target's own state and extra state, which the stored ones are restored into."""
@@ -325,28 +476,24 @@ class RestorePlanner(Planner):
                 self.plan.problem(path, f"reading the target's {type(obj).__name__} failed: {error}")
         return state, extra
 
-    def fields(self, filling: "_Filling", node: MapNode, own: dict[Any, Any], path: str, mode: Mode) -> Entries:
+    def fields(self, filling: Filling, node: MapNode, own: dict[Any, Any], path: str, mode: Mode) -> Entries:
         """Plan an object's attributes. Those that the checkpoint lacks stay as they are."""
         adapter = filling.adapter
         cls = type(filling.obj)
         if adapter.skip:
             node = _without_skipped(node, adapter)
-        self.note_constants(cls)
         if mode.strict:
             own = adapter.expected(filling.obj, own, node.keys)
         entries, unstored = self.entries(node, own, path, mode)
         if mode.strict and not own:
             self.plan.compare_keys([key for key, _ in entries], (), path)
-        if not isinstance(adapter, DictSubclass):
+        if isinstance(adapter, DictSubclass):
+            self.note_losses(lambda: losses.of_names(unstored, path), mode)
+        else:
             self.note_kept_attributes(cls, unstored, path)
         if _has_only_slots(adapter, cls):
             self.check_slots(cls, entries, path)
         return entries
-
-    def note_constants(self, cls: type) -> None:
-        if cls not in self.classes_met:
-            self.classes_met.add(cls)
-            self.constants.update(id(value) for base in cls.__mro__ for value in vars(base).values())
 
     def note_kept_attributes(self, cls: type, unstored: dict[Any, Any], path: str) -> None:
         for key, value in unstored.items():
@@ -357,67 +504,9 @@ class RestorePlanner(Planner):
         self.plan.compare_keys([key for key, _ in entries if not hasattr(cls, key)], (), path)
 
 
-class _Filling:
-    """The step that puts a planned state into one live object."""
-
-    def __init__(self, adapter: Adapter, obj: Any, saved: Saved, is_new: bool) -> None:
-        self.adapter = adapter
-        self.obj = obj
-        self.saved = saved
-        self.is_new = is_new  # it is a blank instance, and not the target's
-        self.fields: Entries | None = None  # the state, if it goes by name
-        self.state: Any = None  # or else
-        self.extra: Entries | None = None
-        self.successor = Later(None, obj)
-
-    def result(self, step: Later) -> Any:
-        """Return what takes the object's place in the tree. A cycle may ask for it before the step has run."""
-        if self.adapter.immutable:
-            return step
-        return self.successor if self.adapter.has_successor else self.obj
-
-    def run(self) -> Any:
-        state = now(self.state) if self.fields is None else as_dict(self.fields)
-        made = self.adapter.set(self.obj, state)
-        if not self.adapter.immutable:
-            if not isinstance(made, type(self.obj)):
-                made = self.obj
-            self.successor.value = made
-        if self.extra is not None:
-            self.adapter.set_extra(made, as_dict(self.extra))
-        self.adapter.done(made)
-        return made
-
-
-def _guarded(path: str, function: Callable[..., Any], *args: object) -> Any:
-    """Call into an adapter, and so perhaps into the user's code. A failure names the path."""
-    try:
-        return function(*args)
-    except (StateMismatch, UnsupportedState) as error:
-        raise type(error)(f"cannot restore {show(path)}: {error}") from error
-    except (Error, MemoryError, Warning):
-        raise
-    except Exception as error:
-        raise StateMismatch(f"cannot restore {show(path)}: the target refused its state with {error!r}") from error
-
-
-def _cannot_stand_for(node: object, target: object) -> bool:
-    if isinstance(node, ReferenceNode):
-        return not hasattr(target, "__rlstash_reference__")
-    if isinstance(node, CodeNode):
-        return live_adapter(target) is not None and not callable(target)
-    return isinstance(node, ObjectNode)
-
-
-def _is_counterpart(node: object, target: object) -> bool:
-    if isinstance(node, CodeNode):
-        return callable(target) or is_code(target)
-    return isinstance(node, ReferenceNode)
-
-
-def _is_optional_code(type_name: str) -> bool:
-    is_weak_reference = type_name == "ReferenceType"
-    return is_weak_reference or any(type_name in framework.optional_code for framework in adapters.frameworks())
+def _blank(adapter: Adapter, cls: type, info: Any) -> Any:
+    """Make an instance without running any code of its class."""
+    return object.__new__(cls) if adapter.has_own_methods else adapter.new(cls, info)
 
 
 def _may_change_dtype(place: Place, offer: Offer) -> bool:

@@ -68,7 +68,7 @@ def entries_of(target: object) -> dict[Any, Any] | None:
     return dict(target) if isinstance(target, dict) else None
 
 
-def _children(value: object) -> containers.Children | None:
+def children_of(value: object) -> containers.Children | None:
     """Unlike `containers.children`, it enters sets, and takes a mapping that is no dict for a live object."""
     entries = entries_of(value)
     if entries is not None:
@@ -85,7 +85,7 @@ def live_parts(value: object, path: str, known: Container[int]) -> Iterator[tupl
         if id(value) in seen:
             continue
         seen.add(id(value))
-        children = _children(value)
+        children = children_of(value)
         if children is not None:
             todo += [(join(path, key), child) for key, child in children if type(child) not in SCALARS]
         elif id(value) not in known and (live_adapter(value) or is_parameter(value)):

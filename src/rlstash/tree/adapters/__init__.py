@@ -27,6 +27,10 @@ def _module(file: str) -> ModuleType:
     return importlib.import_module(f"{__name__}.{file}")
 
 
+def has_file(package: str) -> bool:
+    return package in _files()
+
+
 def packages(cls: type) -> list[str]:
     """Return the top-level packages of a class and its bases, nearest first."""
     names = [str(base.__module__).partition(".")[0] for base in cls.__mro__]

@@ -64,6 +64,7 @@ class Walked(Adapter):
             self.kind = self.methods.kind
             self.strict = self.methods.strict
             self.opaque = True
+            self.has_own_methods = True
 
     def is_display(self, name: str, value: Any) -> bool:
         cls = type(_first(value))
@@ -89,7 +90,22 @@ class Walked(Adapter):
         return [name for name, value in self.attributes(obj).items() if _is_unmakeable(value)]
 
     def get(self, obj: Any) -> Any:
-        return self.methods.read(obj) if self.methods else self.attributes(obj)
+        if self.methods:
+            return self.methods.read(obj)
+        if registry.has_native_state(type(obj)):
+            raise UnsupportedState(registry.why_out_of_sight(type(obj)))
+        return self.attributes(obj)
+
+    def left_out(self, obj: Any) -> dict[str, Any] | None:
+        if not self.methods:
+            return None
+        return {name: value for name, value in self.attributes(obj).items() if name not in BASE}
+
+    def set_left_out(self, obj: Any, parts: dict[str, Any]) -> None:
+        self.assign(obj, parts)
+
+    def stores_all_of(self, cls: type) -> bool:
+        return not registry.has_native_state(cls)
 
     def base(self, obj: Any) -> dict[str, Any]:
         return {name: value for name, value in attributes(obj, self.skip).items() if name in BASE}
@@ -146,6 +162,9 @@ class Env(Walked):
         if not log.busy:
             extra[_LOG_KEY] = log.save()
         return extra
+
+    def left_out(self, obj: Any) -> dict[str, Any] | None:
+        return None if self.log_in_use(obj) else super().left_out(obj)
 
     def check(self, obj: Any, saved: Saved) -> Iterator[str]:
         if EPISODE_LOG not in vars(obj) and saved.extra(_LOG_KEY):

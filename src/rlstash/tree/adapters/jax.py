@@ -114,12 +114,18 @@ class Pytree(general.Pytree):
         pairs, treedef = jax.tree_util.tree_flatten_with_path(obj, lambda _: next(calls) > 0)
         return {_name(path[0]): child for path, child in pairs}, treedef
 
+    def stores_all_of(self, cls: type) -> bool:
+        if not dataclasses.is_dataclass(cls):
+            return False
+        marks = [field.metadata for field in dataclasses.fields(cls)]  # flax's mark, and that of JAX and Equinox
+        return all(mark.get("pytree_node", True) and not mark.get("static") for mark in marks)
+
     def get(self, obj: Any) -> Any:
         children, _ = self.flatten(obj)
         return {name: child for name, child in children.items() if name not in self.skip}
 
     def set(self, obj: Any, state: Any) -> Any:
-        if self.rebuilds and dataclasses.is_dataclass(obj) and not getattr(obj, "__dict__", True):
+        if dataclasses.is_dataclass(obj) and dataclasses.fields(obj) and not getattr(obj, "__dict__", True):
             return FrozenDataclass().set(obj, state)  # a blank instance, which cannot be flattened
         children, treedef = self.flatten(obj)
         return treedef.unflatten([state.get(name, child) for name, child in children.items()])

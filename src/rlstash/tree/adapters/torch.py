@@ -13,9 +13,9 @@ import torch
 from rlstash.errors import InexactWarning, UnsupportedState, warn
 from rlstash.tree import memory, parts, registry
 from rlstash.tree.adapter import Adapter, Extra, Framework, Saved, WeightViews, attributes, set_attributes
-from rlstash.tree.array_adapter import ArrayAdapter
+from rlstash.tree.array_adapter import NUMPY, ArrayAdapter
 from rlstash.tree.dtypes import DType, decode_dtype, is_extension
-from rlstash.tree.general import Code, OwnMethods, Value
+from rlstash.tree.general import Code, OwnMethods, Value, methods_of
 from rlstash.tree.generators import RandomAdapter
 from rlstash.tree.nodes import Flags, class_name
 from rlstash.tree.spans import Span, span_of
@@ -24,6 +24,7 @@ from rlstash.tree.spans import Span, span_of
 _MACHINERY = frozenset(vars(torch.nn.Module())) - {"training"} | {"_compiled_call_impl", "_flat_weight_refs"}
 _WRAPPERS = ("torch._dynamo", "torch.jit", "torch.nn.parallel", "torch.distributed", "torch.fx", "torch.ao")
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size
+_PARAMETERS = "params"
 _pinned = threading.local()
 
 
@@ -115,6 +116,25 @@ class Tensors(ArrayAdapter):
         size = array.element_size()
         return span_of(array.data_ptr(), array.shape, [step * size for step in array.stride()], size)
 
+    def offset_in_larger(self, array: Any) -> int | None:
+        if type(array) is not torch.Tensor or array.layout is not torch.strided or array.is_nested:
+            return None
+        offset = array.storage_offset()
+        if not offset and (array._base is None or array.untyped_storage().nbytes() <= array.nbytes):
+            return None
+        return int(offset * array.element_size()) if array.numel() else None
+
+    def view_of(self, base: Any, place: Span, dtype: DType, shape: tuple[int, ...]) -> Any:
+        if isinstance(base, np.ndarray):
+            return as_tensor(NUMPY.view_of(base, place, dtype, shape))
+        if not isinstance(base, torch.Tensor) or self.dtype(base) != dtype:
+            return None
+        strides = [stride // dtype.itemsize for stride in place.strides]
+        return base.detach().as_strided(shape, strides, base.storage_offset() + place.address // dtype.itemsize)
+
+    def outline(self, array: Any) -> object:
+        return None if array.is_nested or torch.nn.parameter.is_lazy(array) else array.shape
+
     def writable(self, array: Any) -> bool:
         plain = array.layout is torch.strided and not (array.is_meta or array.is_conj() or array.is_neg())
         return plain and array.grad_fn is None
@@ -200,6 +220,20 @@ class Module(Adapter):
     accepts_dict = True
     when_registered = "copy"
     is_model = True
+
+    def __init__(self, cls: Any) -> None:
+        self.has_own_methods = cls.state_dict is not torch.nn.Module.state_dict and not _is_torchs(cls.state_dict)
+
+    def left_out(self, obj: Any) -> dict[str, Any] | None:
+        if not self.has_own_methods:
+            return None
+        tensors = dict(obj.named_parameters()) | dict(obj.named_buffers())
+        return {name: tensor for name, tensor in tensors.items() if not self.skips(name)}
+
+    def set_left_out(self, obj: Any, parts: dict[str, Any]) -> None:
+        """Parameters are filled in place. A buffer may have been replaced."""
+        for prefix, module in self.modules(obj):
+            module._buffers.update({name: parts[prefix + name] for name in module._buffers if prefix + name in parts})
 
     def get(self, obj: Any) -> Any:
         state = self.get_weights(obj)
@@ -329,6 +363,10 @@ class _Held:
         return [value for table in self._tables for value in table.values()]
 
 
+def _is_torchs(function: Any) -> bool:
+    return str(function.__module__).startswith("torch.")
+
+
 def _is_ordinary(tensor: Any) -> bool:
     return (
         type(tensor) in (torch.Tensor, torch.nn.Parameter)
@@ -343,7 +381,7 @@ def _loads_itself(model: Any) -> bool:
         if module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks:
             return True
         methods = type(module).load_state_dict, type(module)._load_from_state_dict
-        if not all(method.__module__.startswith("torch.") for method in methods):
+        if not all(map(_is_torchs, methods)):
             return True
     return False
 
@@ -364,6 +402,10 @@ class Optimizer(Adapter):
     accepts_dict = True
     when_registered = "never"
     holds_weights = False
+    wiring = (_PARAMETERS,)
+
+    def __init__(self, cls: Any) -> None:
+        self.has_own_methods = not _is_torchs(cls.state_dict)
 
     def info(self, obj: Any) -> Any:
         """Return the shapes of the parameters, group by group."""
@@ -374,8 +416,21 @@ class Optimizer(Adapter):
 
     def extra(self, obj: Any) -> Extra | None:
         """The attributes of a home-made optimizer, such as a count of steps."""
-        if type(obj).__module__.startswith("torch.") or type(obj).state_dict is not torch.optim.Optimizer.state_dict:
+        if _is_torchs(type(obj)) or type(obj).state_dict is not torch.optim.Optimizer.state_dict:
             return None
+        return self.attributes(obj)
+
+    def left_out(self, obj: Any) -> dict[str, Any] | None:
+        """A `state_dict` has the parameters' numbers, but neither their values nor which tensors they are."""
+        parameters = {_PARAMETERS: [list(group["params"]) for group in obj.param_groups]}
+        return parameters | self.attributes(obj) if self.has_own_methods else parameters
+
+    def set_left_out(self, obj: Any, parts: dict[str, Any]) -> None:
+        if _PARAMETERS in parts:
+            _point_at(obj, parts.pop(_PARAMETERS))
+        set_attributes(obj, parts)
+
+    def attributes(self, obj: Any) -> dict[str, Any]:
         own = attributes(obj, self.skip | {"defaults", "state", "param_groups", "step", "_opt_called"})
         return {name: value for name, value in own.items() if not name.startswith("_optimizer_")}
 
@@ -395,6 +450,8 @@ class Optimizer(Adapter):
             if old is not new:  # loading makes new groups, but others may hold the old ones
                 old.clear()
                 old.update(new)
+            # It also copies a learning rate that is a tensor, which others may hold too.
+            old.update({name: value for name, value in stored.items() if torch.is_tensor(value)})
             for index, parameter in zip(stored["params"], new["params"], strict=True):
                 if moments.get(index):
                     _undo_casts(obj.state[parameter], moments[index])
@@ -402,6 +459,21 @@ class Optimizer(Adapter):
 
     def set_extra(self, obj: Any, extra: Extra) -> None:
         set_attributes(obj, extra)
+
+
+def _point_at(optimizer: Any, groups: list[list[Any]]) -> None:
+    """Give an optimizer these parameters, each with the moments of the one that had its place."""
+    old = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    new = [parameter for group in groups for parameter in group]
+    if all(map(operator.is_, old, new)):
+        return
+    moments = {
+        after: optimizer.state[before] for before, after in zip(old, new, strict=True) if before in optimizer.state
+    }
+    optimizer.state.clear()
+    optimizer.state.update(moments)
+    for group, parameters in zip(optimizer.param_groups, groups, strict=True):
+        group["params"][:] = parameters
 
 
 def _known_shape(parameter: Any) -> list[int] | None:
@@ -453,6 +525,8 @@ class Generator(RandomAdapter):
 
 
 class Scaler(OwnMethods):
+    has_own_methods = False  # torch's are whole
+
     def __init__(self) -> None:
         super().__init__("state_dict", "load_state_dict")
 
@@ -468,6 +542,14 @@ class Distribution(Adapter):
     rebuilds = True
     accepts_dict = True
     holds_weights = False
+
+
+class Loader(Adapter):
+    def caveat(self, obj: Any) -> str:
+        return (
+            "is a DataLoader, whose place in an epoch lies in its iterator, so a resume begins the epoch again. Use "
+            "torchdata's StatefulDataLoader. If each step takes whole epochs, leave it out of the state"
+        )
 
 
 class Torch(Framework):
@@ -528,15 +610,17 @@ def adapter_for(cls: type) -> Adapter | None:
     if issubclass(cls, torch.Tensor):
         return ARRAYS
     if issubclass(cls, torch.nn.Module):
-        return Module()
+        return Module(cls)
     if issubclass(cls, torch.optim.Optimizer):
-        return Optimizer()
+        return Optimizer(cls)
     if issubclass(cls, torch.amp.GradScaler):
         return Scaler()
     if issubclass(cls, torch.Generator):
         return Generator()
     if issubclass(cls, torch.distributions.Distribution | torch.distributions.Transform):
         return Distribution()
+    if issubclass(cls, torch.utils.data.DataLoader) and not methods_of(cls):
+        return Loader()
     return Code() if _is_code(cls) else None
 
 

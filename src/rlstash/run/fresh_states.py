@@ -1,0 +1,17 @@
+"""Which fresh state a resume goes by. A state that is resumed again in one process is no longer as it was built."""
+
+from rlstash.tree import FreshState
+
+_latest: dict[str, FreshState] = {}  # one entry, by its run's location, for a notebook cell that makes a new Run
+
+
+def of(state: object, url: str, own: FreshState, settings: object) -> FreshState:
+    """`own` is what the `Run` has gone by so far."""
+    for earlier in own, _latest.get(url):
+        if earlier is not None and earlier.is_of(state):
+            return earlier
+    fresh = FreshState(settings)
+    fresh.look_at(state)
+    _latest.clear()
+    _latest[url] = fresh
+    return fresh

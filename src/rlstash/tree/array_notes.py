@@ -1,0 +1,125 @@
+"""What a save notes of its arrays once it has met them all: which share memory, and which are ring buffers."""
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlstash.tree import rings
+from rlstash.tree.array_adapter import ArrayAdapter, overlaps
+from rlstash.tree.memory import Window
+from rlstash.tree.nodes import Blob, Flags, has_tag
+from rlstash.tree.registry import adapter_for
+from rlstash.tree.spans import Span
+
+_MOST_OFFSETS = 1000  # more views than this are a replay's transitions, which a fresh state does not have
+_BLOB = 1  # in an array's node
+
+
+class _Met(NamedTuple):
+    """An array that has been captured."""
+
+    array: Any
+    blob: int
+    flags: Flags  # of its node
+
+
+class ArrayNotes:
+    """`met` has the node and the object of all that was captured, by the object's id."""
+
+    def __init__(self, met: dict[int, tuple[list[Any], Any]], blobs: list[Blob]) -> None:
+        self._met = met
+        self._blobs = blobs
+
+    def _array_nodes(self) -> list[tuple[list[Any], Any]]:
+        return [(node, value) for node, value in self._met.values() if node[0] == "array"]
+
+    def note_views(self, offsets: bool) -> None:
+        """Record which arrays share memory, and how, so that a restore can tell views from mere aliases."""
+        items: list[Any] = [(adapter_for(type(array)), array, (node, array)) for node, array in self._array_nodes()]
+        for group in overlaps(items):
+            members = [(span, _met_array(node, array)) for span, (node, array) in group]
+            blobs = {met.blob for _, met in members}
+            lowest = min(span.low for span, _ in members)
+            if len(blobs) > 1:  # else they are one array, which an object's own methods and its attributes both gave
+                first_blob = min(blobs)
+                for span, met in members:
+                    met.flags["view"] = [first_blob, span.address - lowest, span.strides]
+        if offsets:
+            _note_offsets(items)
+
+    def share_blobs(self, first: int) -> None:
+        """Drop the blobs from `first` on that are the very memory of an earlier one, as a `state_dict` gives it."""
+        earlier: dict[object, int] = {}
+        for node, array in sorted(self._array_nodes(), key=lambda pair: pair[0][_BLOB]):
+            _tag, blob, dtype, shape, _flags = node
+            span = _span(array)
+            key = span and (span.address, str(dtype), *shape, *span.strides)
+            if blob < first:
+                earlier.setdefault(key, blob)
+            elif key and key in earlier:
+                node[_BLOB] = earlier[key]
+                self._blobs[blob] = Blob(self._blobs[blob].path, _NOTHING)
+
+    def note_rings(self, declared: list[tuple[Any, int]]) -> None:
+        """`declared` are those that adapters know of."""
+        for value, added in declared:
+            for array in rings.leaves(value):
+                self._mark_ring(array, partial(int, added))
+        for array, hint, obj in rings.marked(self._met_object):
+            self._mark_ring(array, partial(hint.added, obj))
+
+    def _met_object(self, key: int) -> object:
+        _, value = self._met.get(key, (None, None))
+        return value
+
+    def _mark_ring(self, array: Any, added: Callable[[], int]) -> None:
+        met = self._find_array(array)
+        if met is None or not len(array):
+            return
+        path, data, _ = self._blobs[met.blob]
+        if axes := met.flags.get("axes"):  # rows must be contiguous in the blob
+            if isinstance(data, Window):
+                data = Window(met.array, data.adapter)
+            else:
+                data = Window(data.transpose(np.argsort(axes)))
+            for other in itertools.starmap(_met_array, self._array_nodes()):
+                if other.blob == met.blob:
+                    del other.flags["axes"]
+        self._blobs[met.blob] = Blob(path, data, (len(array), added()))
+
+    def _find_array(self, array: Any) -> _Met | None:
+        if id(array) in self._met:
+            node, _ = self._met[id(array)]
+            return _met_array(node, array) if has_tag(node, "array") else None
+        if span := _span(array):  # a state_dict may give another view of the same memory
+            for node, other in self._array_nodes():
+                if other.shape == array.shape and _span(other) == span:
+                    return _met_array(node, other)
+        return None
+
+
+_NOTHING = np.empty(0, np.uint8)  # blobs go by number, so a dropped one leaves an empty one in its place
+
+
+def _note_offsets(items: list[tuple[ArrayAdapter, Any, tuple[list[Any], Any]]]) -> None:
+    noted = 0
+    for adapter, array, (node, _) in items:
+        offset = adapter.offset_in_larger(array)
+        if offset is not None:
+            _met_array(node, array).flags["offset"] = offset
+            noted += 1
+            if noted == _MOST_OFFSETS:
+                return
+
+
+def _met_array(node: list[Any], array: object) -> _Met:
+    _tag, blob, _dtype, _shape, flags = node
+    return _Met(array, blob, flags)
+
+
+def _span(array: object) -> Span | None:
+    adapter = adapter_for(type(array))
+    return adapter.span(array) if isinstance(adapter, ArrayAdapter) else None

@@ -1,0 +1,231 @@
+"""The state as the script built it. Against it, a save tells what training has changed, moved or let go of."""
+
+import sys
+import weakref
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Callable, Container, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from rlstash.tree import constants, digests, settings
+from rlstash.tree.digests import Digest
+from rlstash.tree.own_classes import OwnClasses
+from rlstash.tree.survey import Found, Survey
+from rlstash.tree.targets import is_parameter, live_adapter
+
+ITSELF = ""  # as the name of a part: the whole object
+_LONGEST_HELD = 1000  # a list that outgrows this is no constant, and must not be kept alive
+
+
+@dataclass(slots=True)
+class Tracked:
+    """An object of the fresh state that others may point at."""
+
+    get: Callable[[], Any]  # None once it is gone
+    path: str
+    holder: int | None  # the id of the nearest live object around it; None at the root
+    held_elsewhere: bool
+    is_view: bool
+
+
+class FreshState:
+    """Until `look_at` has seen the state, it knows only the config, and all else counts as changed.
+
+    Attributes:
+        known: whether it has seen the state.
+        root_persists: whether every save will be given that very root, and not a new dict of the same things.
+        stores_large: whether large values that may be unchanged are stored. If not, they are only checked.
+        layout: a digest of the names, classes, shapes and functions in the state, which an edit of the script changes.
+        by_path: the tracked objects, under each of their paths.
+        counts: how many live objects of each class it has, by the class's name.
+        warned: what a save has warned of already.
+    """
+
+    def __init__(self, config: object = None, *, stores_large: bool = True) -> None:
+        self.known = False
+        self.root_persists = False
+        self.stores_large = stores_large
+        self.layout: bytes | None = None
+        self.tracked: dict[int, Tracked] = {}
+        self.by_path: dict[str, Tracked] = {}
+        self.let_go: set[str] = set()  # the paths of objects that left the state, and that others still held
+        self.counts: Counter[str] = Counter()
+        self.warned: set[object] = set()
+        self.own_classes = OwnClasses(())
+        self.functions: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+        self.constants: set[int] = set()
+        self.config = settings.tables_in(config)
+        self.arguments: dict[int, Any] = {}  # the parsed arguments that live objects hold
+        self._in_state: dict[int, Callable[[], Any]] = {}  # the live objects that are stored in any case
+        self._digests: dict[int, tuple[Callable[[], Any], dict[str, bytes]]] = {}  # of parts that are unchanged so far
+        self._note_settings()
+
+    # Looking at the fresh state
+
+    def look_at(self, state: object) -> None:
+        survey = Survey(state)
+        self.known = True
+        self.layout = survey.layout()
+        self.counts = survey.counts
+        self.own_classes = OwnClasses(survey.classes)
+        self.functions.update(survey.functions)
+        self._in_state = {id(obj): _reference(obj) for obj in survey.stored_objects}
+        self._track(survey.found)
+        self._note_constants(survey)
+        self._note_settings()
+        for code in survey.closures:
+            self._digests[id(code)] = _reference(code), {ITSELF: digests.of_carried(code) or b""}
+        for obj, adapter in survey.leaving_out:
+            self._note_parts(obj, adapter.left_out(obj) or {})
+
+    def _track(self, all_found: list[Found]) -> None:
+        for found in all_found:
+            tracked = Tracked(
+                _reference(found.value), found.paths[0], found.holder, found.held_elsewhere, found.is_view
+            )
+            self.tracked[id(found.value)] = tracked
+            self.by_path.update(dict.fromkeys(found.paths, tracked))
+
+    def _note_constants(self, survey: Survey) -> None:
+        """Data that others hold too is a constant until training changes it. The root's entries are state for sure."""
+        named = constants.of_classes(survey.classes) | self.config_values()
+        shared = {key: value for key, value in named.items() if key in survey.seen and key not in survey.entries}
+        for found in survey.found:
+            value = found.value
+            is_part = found.holder is not None and id(value) not in survey.entries
+            if is_part and type(value) is Namespace:
+                self.arguments[id(value)] = value
+            elif found.is_view or (is_part and _is_shared_data(found)):
+                shared[id(value)] = value
+        for key, value in shared.items():
+            if not self.is_settings(value):
+                self.constants.add(key)
+                self._note_parts(value, {ITSELF: value})
+
+    def _note_settings(self) -> None:
+        for table in (self.config | self.arguments).values():
+            self._note_parts(table, settings.entries(table))
+
+    def _note_parts(self, obj: object, parts: dict[str, Any]) -> None:
+        _, known = self._digests.setdefault(id(obj), (_reference(obj), {}))
+        for name, value in parts.items():
+            if not digests.holds_blank_buffer(value, self._stops_for(obj)):
+                known[name] = self.digest(obj, value).value
+
+    def is_of(self, state: object) -> bool:
+        """Say whether this is the state that it has seen, which training may have changed since."""
+        entries = [state] if live_adapter(state) else list(settings.entries(state).values())
+        live = [value for value in entries if (adapter := live_adapter(value)) and not adapter.immutable]
+        return bool(live) and all(map(self.is_in_state, live))
+
+    # What has changed
+
+    def digest(self, holder: object, value: object) -> Digest:
+        """Return the digest of a part of `holder`, without the live objects that are stored in any case."""
+        return digests.digest(value, self._stops_for(holder))
+
+    def _stops_for(self, holder: object) -> Callable[[object], bool]:
+        return lambda value: value is holder or self.is_in_state(value)
+
+    def is_in_state(self, value: object) -> bool:
+        get = self._in_state.get(id(value))
+        return get is not None and get() is value
+
+    def first_digest(self, holder: object, name: str) -> bytes | None:
+        """Return the digest that a part had in the fresh state, unless it has been seen to change."""
+        get, known = self._digests.get(id(holder), (None, {}))
+        return known.get(name) if get is not None and get() is holder else None
+
+    def unchanged(self, holder: object, name: str, value: object) -> bytes | None:
+        """Return the digest of a part that is still as the script built it, and else None."""
+        first = self.first_digest(holder, name)
+        if first is not None and first != self.digest(holder, value).value:
+            self.note_change(holder, name)
+            return None
+        return first
+
+    def note_change(self, holder: object, name: str) -> None:
+        if id(holder) in self._digests:
+            _, known = self._digests[id(holder)]
+            known.pop(name, None)
+
+    def changed_settings(self, table: object) -> list[str]:
+        """Return the keys whose values training has set, added or removed."""
+        _, known = self._digests[id(table)]
+        entries = settings.entries(table)
+        changed = [name for name, value in entries.items() if self.unchanged(table, name, value) is None]
+        return changed + [name for name in known if name not in entries]
+
+    def is_settings(self, value: object) -> bool:
+        return id(value) in self.config or id(value) in self.arguments
+
+    def config_values(self) -> dict[int, Any]:
+        values = [value for table in self.config.values() for value in settings.entries(table).values()]
+        return constants.with_contents(values)
+
+    def living_constants(self) -> dict[int, Any]:
+        values = [self._digests[key][0]() for key in self.constants]
+        return {id(value): value for value in values if value is not None}
+
+    # What has moved
+
+    def still_in(self, met: Container[int]) -> Iterator[tuple[Any, Tracked]]:
+        """Yield the tracked objects that a save has met, and add to `let_go` those that only others hold now."""
+        for key, tracked in list(self.tracked.items()):
+            value = tracked.get()
+            is_strong = type(tracked.get) is _Strong
+            if value is not None and key in met:
+                self.let_go.discard(tracked.path)
+                yield value, tracked
+                if is_strong and hasattr(type(value), "__len__") and len(value) > _LONGEST_HELD:
+                    self._forget(key)
+                continue
+            del value  # so that it does not count as a holder
+            was_in_this_state = self.root_persists if tracked.holder is None else tracked.holder in met
+            if was_in_this_state and _is_held_by_others(tracked):
+                self.let_go.add(tracked.path)
+            if is_strong:
+                self._forget(key)
+
+    def _forget(self, key: int) -> None:
+        tracked = self.tracked.pop(key)
+        tracked.get = _gone
+        if key not in self.constants and key not in self.config and key not in self.arguments:
+            self._digests.pop(key, None)
+            self._in_state.pop(key, None)
+
+
+def _is_shared_data(found: Found) -> bool:
+    if live_adapter(found.value) or is_parameter(found.value):
+        return False
+    return found.held_elsewhere or constants.is_reopened_file(found.value)
+
+
+class _Strong:
+    """Like a weak reference, for what cannot have one."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __call__(self) -> object:
+        return self.value
+
+
+def _gone() -> None:
+    return None
+
+
+def _reference(value: object) -> Callable[[], Any]:
+    return weakref.ref(value) if type(value).__weakrefoffset__ else _Strong(value)
+
+
+_ONLY_OURS = sys.getrefcount(_Strong(object())()) + 1  # with the reference that a living `_Strong` holds
+
+
+def _is_held_by_others(tracked: Tracked) -> bool:
+    if tracked.is_view:  # what it looks into is somebody's
+        return True
+    if type(tracked.get) is _Strong:
+        return tracked.held_elsewhere and sys.getrefcount(tracked.get()) > _ONLY_OURS
+    return tracked.held_elsewhere and tracked.get() is not None

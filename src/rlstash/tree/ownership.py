@@ -1,0 +1,141 @@
+"""Which of the target's objects a stored node may be written into.
+
+A restore repeats what training did. It fills an object in place if training kept that object, wherever it moved it.
+It keeps off one that training let go of, and off constants and data sets that training left unchanged.
+"""
+
+import copy
+from typing import Any
+
+import msgspec
+
+from rlstash.tree import constants, digests, functions, settings
+from rlstash.tree.adapter import Adapter, attributes, set_attributes
+from rlstash.tree.array_adapter import ArrayAdapter
+from rlstash.tree.fresh import ITSELF, FreshState
+from rlstash.tree.nodes import ArrayNode, Node, Structure, short_name, show
+from rlstash.tree.plan import Mode
+from rlstash.tree.targets import adapter_of, children_of, live_adapter
+from rlstash.tree.ties import Ties
+
+
+class Ownership:
+    """It answers for one restore. `fresh` is the target as the script built it, which only a resume knows.
+
+    Attributes:
+        checked: whether the checkpoint has ties. One without them is restored by position, into whatever is there.
+        edited: whether the script builds another state than the one that the run was saved from; None if unknown.
+        origins: the target's object that a node was, when the run began.
+        reserved: the ids of those objects.
+    """
+
+    def __init__(self, structure: Structure, target: object, fresh: FreshState | None) -> None:
+        self.checked = structure.ties is not None
+        ties = msgspec.convert(structure.ties or {}, Ties)
+        self.fresh = fresh or FreshState()
+        self.saw_fresh_state = ties.layout is not None
+        self.edited = ties.layout != self.fresh.layout if ties.layout and self.fresh.known else None
+        self.origins: dict[Node, Any] = {}
+        for number, path in ties.origins:
+            if (value := self._fresh_at(path)) is not None:
+                self.origins[structure.shared(number)] = value
+        self.reserved = set(map(id, self.origins.values()))
+        self._let_go = {id(value): value for value in map(self._fresh_at, ties.let_go) if value is not None}
+        self._saved_constants = {structure.shared(number): digest for number, digest in ties.constants}
+        self._saved_settings = {structure.shared(number): keys for number, keys in ties.settings}
+        self._constants = self.fresh.living_constants() | self.fresh.config
+        self._entries = {id(target), *(id(child) for _, child in children_of(target) or ())}
+        self._classes: set[type] = set()
+
+    def _fresh_at(self, path: str) -> Any:
+        tracked = self.fresh.by_path.get(path)
+        return tracked and tracked.get()
+
+    def note_class(self, cls: type) -> None:
+        """Call it for each live object, before its parts are planned."""
+        if cls in self._classes:
+            return
+        self._classes.add(cls)
+        if not self.checked:
+            self._constants.update({id(value): value for base in cls.__mro__ for value in vars(base).values()})
+        elif not self.fresh.known:
+            found = constants.of_classes([cls])
+            self._constants.update({key: value for key, value in found.items() if key not in self._entries})
+
+    def is_class_constant(self, array: object) -> bool:
+        """The one rule for a checkpoint without ties."""
+        return not self.checked and id(array) in self._constants
+
+    def changed_settings(self, node: Node, target: object) -> list[str] | None:
+        """If both are the script's settings, return the keys that training changed."""
+        return self._saved_settings.get(node) if self.fresh.is_settings(target) else None
+
+    def must_keep_off(self, node: Node, target: object, path: str, mode: Mode, notes: list[str]) -> bool:
+        if id(target) in self._let_go:
+            return True
+        if self.fresh.is_settings(target):
+            return self._must_keep_off_config(node, target, path, notes)
+        was_constant = node in self._saved_constants
+        if type(node) is ArrayNode and isinstance(adapter := adapter_of(target), ArrayAdapter):
+            if constants.is_reopened_file(target) and adapter.offset_in_larger(target) is None:
+                if digests.is_blank(adapter, target) or not (mode.inside or was_constant):
+                    return False
+            elif adapter.offset_in_larger(target) is not None:
+                if not was_constant or "view" in node.flags:
+                    return not self._is_same_view(node, adapter, target, mode)
+            elif id(target) not in self._constants:
+                return False
+        elif id(target) not in self._constants:
+            return False
+        return not was_constant or self._has_been_edited(node, target, path, notes)
+
+    def _must_keep_off_config(self, node: Node, target: object, path: str, notes: list[str]) -> bool:
+        if node in self._saved_settings or id(target) not in self.fresh.config:
+            return False
+        if self.edited is not False:
+            notes.append(f"{show(path)} gets the stored values, and so is no longer the script's config")
+        return True
+
+    def _is_same_view(self, node: ArrayNode, adapter: ArrayAdapter, target: object, mode: Mode) -> bool:
+        if adapter.is_parameter(target) or mode.strict or node.flags.get("offset") == adapter.offset_in_larger(target):
+            return True
+        handed_over = not mode.inside and "offset" not in node.flags  # by the caller, as a place to read into
+        return handed_over or (not self.saw_fresh_state and digests.is_blank(adapter, target))
+
+    def _has_been_edited(self, node: Node, constant: object, path: str, notes: list[str]) -> bool:
+        saved_digest = self._saved_constants[node]
+        if saved_digest is None:  # training writes to it, so it is state
+            self.fresh.note_change(constant, ITSELF)
+            return False
+        if saved_digest == self.fresh.digest(constant, constant).value:
+            return False
+        notes.append(
+            f"{show(path)} differs from the saved one. The script holds it too, so it is left as it is, and the state "
+            "gets a copy with the saved values"
+        )
+        return True
+
+    def spare(self, class_name: str, claimed: dict[int, Any]) -> Any:
+        """Return an object of the fresh state that training dropped and nobody holds, to stand in for one it made."""
+        name = short_name(class_name)
+        for key, tracked in self.fresh.tracked.items():
+            is_free = key not in claimed and key not in self.reserved and key not in self._let_go
+            if is_free and key not in self._constants and type(value := tracked.get()).__name__ == name:
+                return value if live_adapter(value) else None
+        return None
+
+    def note_changed_settings(self, table: object, keys: list[str]) -> None:
+        for key in keys:
+            if key in settings.entries(table):
+                self.fresh.note_change(table, key)
+
+
+def shell_of(obj: object, adapter: Adapter) -> Any:
+    """Return another instance with the same attributes, or None if that would not be a working copy."""
+    own = attributes(obj)
+    has_closures = any(functions.carried_by(value) for value in own.values())  # which may refer to `obj` itself
+    if type(adapter) is not Adapter or has_closures:
+        return copy.copy(obj) if adapter.kind.endswith(" subclass") and not has_closures else None
+    shell = object.__new__(type(obj))
+    set_attributes(shell, own)
+    return shell

@@ -1,0 +1,182 @@
+"""One walk over a fresh state, which calls none of its objects' code. fresh.py keeps what it finds."""
+
+import sys
+from collections import Counter, deque
+from typing import Any, NamedTuple
+
+import numpy as np
+from xxhash import xxh3_64_digest
+
+from rlstash.containers import Children
+from rlstash.tree import functions, memory
+from rlstash.tree.adapter import Adapter, attributes
+from rlstash.tree.array_adapter import ArrayAdapter
+from rlstash.tree.general import Code, Refuse, Subclass
+from rlstash.tree.nodes import SCALARS, class_name, join, shortened
+from rlstash.tree.registry import data_tag, is_service
+from rlstash.tree.targets import adapter_of, children_of
+
+_IMMUTABLE = "tuple", "namedtuple", "frozenset"
+_MOST_VALUES = 10_000  # in a container that is tracked
+
+
+class Found(NamedTuple):
+    """An object that others may point at. `holder` is the id of the nearest live object around it."""
+
+    value: Any
+    paths: list[str]
+    holder: int | None
+    holders: int
+    is_view: bool
+
+    @property
+    def held_elsewhere(self) -> bool:
+        return self.holders > len(self.paths)
+
+
+class _Around(NamedTuple):
+    """What lies around a place."""
+
+    holder: int | None = None  # the id of the nearest live object
+    in_framework: bool = False  # a framework's adapter decides what is stored here, so nothing is tracked
+    left_out: bool = False  # an object's own methods decide it
+
+
+def _references(children: Children) -> list[int]:
+    return [sys.getrefcount(child) for _, child in children]
+
+
+(_ONE_HOLDER,) = _references(list(enumerate(_probe := [object()])))
+
+
+class Survey:
+    """Attributes:
+    found: live objects, and the arrays and small containers that have a second holder.
+    seen: all but scalars, by id.
+    entries: the ids of the root's own entries.
+    stored_objects: the live objects that every save stores.
+    leaving_out: those whose own methods may leave something out.
+    closures: the functions that carry values.
+    """
+
+    def __init__(self, state: object) -> None:
+        self.found: list[Found] = []
+        self.seen: dict[int, Any] = {id(state): state}
+        self.entries: set[int] = set()
+        self.classes: set[type] = set()
+        self.counts: Counter[str] = Counter()
+        self.stored_objects: list[Any] = []
+        self.leaving_out: list[tuple[Any, Adapter]] = []
+        self.functions: dict[str, Any] = {}
+        self.closures: list[Any] = []
+        self._paths: dict[int, list[str]] = {}  # of what is in `found`
+        self._layout: list[Any] = []
+        self._todo = deque([(state, "", _Around())])
+        while self._todo:  # breadth first, so that each object goes by its shortest path
+            self._enter(*self._todo.popleft())
+
+    def layout(self) -> bytes:
+        return xxh3_64_digest("\n".join(sorted(self._layout)).encode(errors="backslashreplace"))
+
+    def _enter(self, value: Any, path: str, around: _Around) -> None:
+        adapter = adapter_of(value)
+        if adapter is None or isinstance(adapter, ArrayAdapter):
+            children = children_of(value) or []
+        else:
+            children = self._enter_object(value, adapter, around)
+            around = _inside(value, adapter, around)
+        names = sorted(key for key, _ in children if type(key) is str)
+        self._layout.append(f"{path} {type(value).__name__} {len(children)} {_limit(value)} {names}")
+        children = [pair for pair in children if type(pair[1]) not in SCALARS]
+        holders = _references(children)
+        if not path:
+            self.entries = {id(child) for _, child in children}
+        prefix = shortened(path)
+        for (key, child), count in zip(children, holders, strict=True):
+            label = key if data_tag(type(key)) is not None else "<key>"
+            self._meet(child, join(prefix, label), around, count - _ONE_HOLDER + 1)
+
+    def _enter_object(self, obj: object, adapter: Adapter, around: _Around) -> Children:
+        cls = type(obj)
+        if isinstance(adapter, Refuse | Code) or is_service(cls) or hasattr(cls, "__rlstash_reference__"):
+            return []
+        self.classes.add(cls)
+        if not around.in_framework:
+            self.counts[class_name(cls)] += 1
+        if not around.left_out:
+            self.stored_objects.append(obj)
+        if adapter.has_own_methods:
+            self.leaving_out.append((obj, adapter))
+        contents = children_of(obj) if isinstance(adapter, Subclass) else None
+        return (contents or []) + list(attributes(obj, adapter.skip).items())
+
+    def _meet(self, value: Any, path: str, around: _Around, holders: int) -> None:
+        adapter = adapter_of(value)
+        if isinstance(adapter, Code):
+            self._meet_code(value, path)
+            return
+        if id(value) in self.seen:
+            self._paths.get(id(value), []).append(path)
+            return
+        self.seen[id(value)] = value
+        is_view = False
+        if isinstance(adapter, ArrayAdapter) and not _holds_objects(value):
+            self._layout.append(f"{path} {adapter.outline(value)}")
+            is_view = not around.in_framework and adapter.offset_in_larger(value) is not None
+        elif _has_parts(value):
+            self._todo.append((value, path, around))
+        if not around.in_framework and _is_worth_tracking(value, adapter, holders > 1 or is_view):
+            paths = self._paths[id(value)] = [path]
+            self.found.append(Found(value, paths, around.holder, holders, is_view))
+
+    def _meet_code(self, code: Any, path: str) -> None:
+        name = functions.name_of(code)
+        self._layout.append(f"{path} {functions.without_module(name)}")
+        if functions.carried_by(code):
+            self.closures.append(code)
+        elif name and functions.owner_of(code) is None and type(code).__weakrefoffset__:
+            self.functions[name] = code
+
+
+def _has_parts(value: object) -> bool:
+    return data_tag(type(value)) not in ("scalar", "value", "enum")
+
+
+def _holds_objects(array: object) -> bool:
+    return type(array) is np.ndarray and array.dtype.kind == "O"
+
+
+def _limit(value: object) -> int | None:
+    return value.maxlen if isinstance(value, deque) else None
+
+
+def _inside(obj: object, adapter: Adapter, around: _Around) -> _Around:
+    is_plain = adapter.is_ordinary or adapter.has_own_methods or isinstance(adapter, Subclass)
+    in_framework = around.in_framework or not is_plain or adapter.is_model
+    return _Around(id(obj), in_framework, around.left_out or adapter.has_own_methods)
+
+
+def _is_worth_tracking(value: object, adapter: Adapter | None, has_aliases: bool) -> bool:
+    if adapter is None:
+        is_mutable = _has_parts(value) and data_tag(type(value)) not in _IMMUTABLE
+        return has_aliases and is_mutable and _is_small_data(value)
+    if isinstance(adapter, ArrayAdapter):
+        return not adapter.immutable and (has_aliases or isinstance(value, np.memmap))
+    return not (adapter.immutable or isinstance(adapter, Refuse) or hasattr(type(value), "__rlstash_reference__"))
+
+
+def _is_small_data(container: object) -> bool:
+    """A list or a dict cannot be watched without keeping it alive, with all that it holds."""
+    values = [container]
+    array_bytes = 0
+    for value in values:  # grows as it goes
+        adapter = adapter_of(value)
+        if isinstance(adapter, ArrayAdapter):
+            array_bytes += getattr(value, "nbytes", 0) if type(value) is np.ndarray else memory.SMALL // 16
+        elif adapter is None:
+            values += [child for _, child in children_of(value) or () if type(child) not in SCALARS]
+        elif not (adapter.immutable or isinstance(adapter, Code)):
+            return False
+        if len(values) > _MOST_VALUES or array_bytes > memory.SMALL:
+            return False
+    return True
