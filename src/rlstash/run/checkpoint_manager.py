@@ -184,11 +184,10 @@ class CheckpointManager:
             self._parent = checkpoint.body.parent
             return state, checkpoint.step + 1
 
-        if damage or history.base.epoch_ends:
-            reasons = listed(damage, _ERRORS_SHOWN, " ") if damage else "Its manifests are missing."
+        if damage:
             raise CorruptCheckpoint(
                 f"Every checkpoint of the run {self.url!r} is damaged, so it will not restart from step 0. Restore "
-                f"the run from a copy, or use a new location. {reasons}"
+                f"the run from a copy, or use a new location. {listed(damage, _ERRORS_SHOWN, ' ')}"
             )
         writer.start()
         return None

@@ -9,13 +9,13 @@ from functools import cache
 
 from rlstash.errors import CorruptCheckpoint, StorageError, WriterConflict
 from rlstash.storage import Storage
+from rlstash.store import lost_manifests
 from rlstash.store.format import Id
-from rlstash.store.history import DELETE_MARKER, ControlFile, History, control_file
+from rlstash.store.history import DELETE_MARKER, PACK, ControlFile, History, control_file
 from rlstash.store.pins import HOLD_SECONDS, token
 from rlstash.store.retention import DAMAGED, SET_ASIDE, reasons
 from rlstash.threads import lazy, parallel
 
-PACK = re.compile(r"(?P<epoch>\d{6,19})-(?P<sequence>\d{8,19})-\d+\.pack(\.[0-9a-f]{12}\.tmp)?", re.ASCII)
 _UNFINISHED_IN_ROOT = re.compile(r"rlstash-(run|probe)\.[0-9a-f]{12}\.tmp")
 _PROBE = (0, 0)  # no checkpoint has this id
 
@@ -90,6 +90,7 @@ class _Collection:
         return self.first.storage
 
     def run(self, relist: bool = False) -> Collected:
+        lost_manifests.check_despite_races(self.first)
         unwanted = self._unwanted(self.first)
         second = self.first
         with self._marked(unwanted) as marked:

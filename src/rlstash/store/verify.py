@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 from rlstash.errors import CorruptCheckpoint
 from rlstash.storage import Storage
+from rlstash.store import lost_manifests
 from rlstash.store.format import Chunk, decode, read_body
-from rlstash.store.history import ControlFile, History
+from rlstash.store.history import CONTROL, ControlFile, History
 from rlstash.store.reading import Damage, chunks_of, fetch
 
 _BATCH = 256  # chunks between two reports of progress
@@ -27,6 +28,8 @@ def verify(
     if manifests is None:
         manifests = list(history.manifests.values())
         findings += _check_small_files(history)
+        if not any(each.file.endswith(".base") for each in findings):  # without it, the lineage is unknown
+            findings += _check_for_lost_manifests(history)
     undamaged: set[tuple[int, Chunk]] = set()  # by epoch, since the checkpoints of one share chunks
     for manifest in manifests:
         try:
@@ -50,6 +53,13 @@ def _check_small_files(history: History) -> Iterator[Finding]:
             yield Finding(name, str(error))
         except FileNotFoundError:
             pass  # deleted meanwhile
+
+
+def _check_for_lost_manifests(history: History) -> Iterator[Finding]:
+    try:
+        lost_manifests.check_despite_races(history)
+    except CorruptCheckpoint as error:
+        yield Finding(CONTROL, str(error))
 
 
 def _check_chunks(

@@ -13,11 +13,11 @@ from typing import NamedTuple, Protocol
 
 from rlstash.errors import CorruptCheckpoint, DamageWarning, Error, StorageError, WriterConflict, warn
 from rlstash.storage import Folder, Storage
-from rlstash.store import in_flight, metric_history
+from rlstash.store import in_flight, lost_manifests, metric_history
 from rlstash.store.changes import Blob
-from rlstash.store.collection import PACK, collect
+from rlstash.store.collection import collect
 from rlstash.store.format import Base, Body, Contents, Head, Tree, encode, encode_manifest, read_body
-from rlstash.store.history import ControlFile, History, control_file, stem
+from rlstash.store.history import PACK, ControlFile, History, control_file, stem
 from rlstash.store.keep import Keep
 from rlstash.store.packing import Packer, Save
 from rlstash.store.pins import deleted, protect, token
@@ -141,6 +141,7 @@ class Writer:
         if self._state is not State.CLAIMED:  # a claim has just listed the run
             self.history = self.history.again()
         self._check_epoch()
+        self._check_manifests()
         self._epoch.hints_apply = False  # the caller is about to restore
         return self.history
 
@@ -173,6 +174,8 @@ class Writer:
             blobs += tree.blobs
 
         epoch = self._epoch
+        if self.newest is None:  # each try at a first checkpoint is save 1, so that a later number proves a commit
+            epoch.saves = 0
         epoch.saves += 1
         manifest = control_file((epoch.number, epoch.saves), "manifest", step)
         trust_hints = trust_hints and epoch.hints_apply
@@ -240,6 +243,13 @@ class Writer:
                 "step 0. Restore it from a copy, or use a new location."
             )
 
+    def _check_manifests(self) -> None:
+        try:
+            lost_manifests.check(self.history)
+        except CorruptCheckpoint:
+            self._check_epoch()  # the packs may be those of a writer that has taken over since the listing
+            raise
+
     def _claim_first_free(self) -> _Epoch:
         number = self.history.last_claim + 1
         while (epoch := self._claim(number)) is None:
@@ -286,6 +296,7 @@ class Writer:
         self._check_epoch()
 
     def _write_base(self, latest_kept: ControlFile | None) -> None:
+        self._check_manifests()  # a base would make the loss look like a new run
         lineage = [each for each in self.history.lineage if latest_kept is None or each.id <= latest_kept.id]
         last_save_by_epoch = dict(each.id for each in lineage)
         base = Base(list(last_save_by_epoch.items()), self._keep)
