@@ -17,12 +17,15 @@ warnings.simplefilter("error", rlstash.StashWarning)
 """
 
 
-def start(code, *args, warns=None, **options):
-    """Start `code`. A StashWarning whose text matches the pattern `warns` is printed, and not raised."""
+def start(code, *args, warns=None, through=(), **options):
+    """Start `code`. A StashWarning whose text matches the pattern `warns` is printed, and not raised.
+
+    `through` is a command that runs Python, such as `unshare`.
+    """
     prelude = PRELUDE
     if warns is not None:
         prelude += f"warnings.filterwarnings('always', {f'.*(?:{warns})'!r}, rlstash.StashWarning)\n"
-    command = [sys.executable, "-u", "-c", prelude + textwrap.dedent(code), *map(str, args)]
+    command = [*through, sys.executable, "-u", "-c", prelude + textwrap.dedent(code), *map(str, args)]
     folders = [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}

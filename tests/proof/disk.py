@@ -127,6 +127,7 @@ def mounted(disk):
             (pins, "time", _Clock()),
             (writer, "spawn", _inline),
             (in_flight, "_unreported", set()),
+            (in_flight, "_last_saves", {}),
             (outbox.Outbox, "schedule", lambda self: None),
             (outbox, "_unflushed", set()),
         ]:

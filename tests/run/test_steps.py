@@ -274,8 +274,8 @@ def test_two_loops_side_by_side_both_save_and_pool_results_are_flushed(tmp_path)
                 os.kill(os.getpid(), signal.SIGTERM)
     """
     processes.run(program, tmp_path, exit=-signal.SIGTERM)
-    assert (steps_of(tmp_path / "a"), steps_of(tmp_path / "b")) == ([4], [3])
-    assert rlstash.Pool(tmp_path / "pool").payoffs().games.sum() == 5
+    assert (steps_of(tmp_path / "a"), steps_of(tmp_path / "b")) == ([3], [3])
+    assert rlstash.Pool(tmp_path / "pool").payoffs().games.sum() == 4
 
 
 def test_a_signalled_save_that_fails_says_so_before_the_process_ends(tmp_path):

@@ -121,6 +121,17 @@ def test_the_users_own_handler_runs_after_the_save_and_may_let_training_go_on(ru
     assert (seen, steps(run)) == ([[32]], [32, 64])
 
 
+def test_an_earlier_failure_does_not_cost_the_last_save(run, monkeypatch):
+    def fail_once(save):
+        monkeypatch.undo()
+        raise rlstash.StorageError("The disk is full.")
+
+    monkeypatch.setattr("rlstash.store.packing.Save.write", fail_once)
+    with pytest.raises(rlstash.StorageError, match="Step 48 was not saved"):
+        ppo().learn(64, [Resume(run, every=48), at(60, lambda: steps(run) == [])])
+    assert steps(run) == [64]
+
+
 @pytest.mark.parametrize("failing_step", [40, 50, 90])
 def test_a_script_of_several_learn_calls(tmp_path, failing_step, monkeypatch):
     commit = rlstash.store.writer.Writer._commit

@@ -67,15 +67,19 @@ class Autosave:
         self._finish = finish
         self._due_step: int | None = None
         self._due_time: float | None = None
+        self._retry_time: float | None = None  # when to try again to deliver a signal that waits for another run
 
     def start(self, after: int) -> None:
         """Begin to hold signals back, and count the schedule from now and from the step `after`."""
+        self._signals.hold()
         self._plan_next(after)
-        self._signals.catch()
 
     def is_due(self, step: int) -> bool:
         """Say whether to save now. It runs at every step of training, so it does no more than compare."""
+        self._signals.is_up_to_date = False
         if self._signals.pending:
+            return True
+        if self._retry_time is not None and self._signals.have_come() and time.monotonic() >= self._retry_time:
             return True
         if self._due_step is not None and step >= self._due_step:
             return True
@@ -84,15 +88,36 @@ class Autosave:
     def save(self, step: int, state: Any, *, final: bool = False) -> None:
         """Save. If a signal has come, wait until the save is durable and deliver it, which normally ends the process.
 
-        A signal after the `final` step finishes the run first.
+        A signal after the `final` step finishes the run first. If another run has yet to save, this loop goes on.
         """
+        signals = self._signals
+        try:
+            is_for_signal = self._save(step, state, final)
+        except Exception as error:
+            if final or not signals.postpone(error):
+                raise
+            is_for_signal = True
+        self._plan_next(step)
+        if is_for_signal:
+            self._retry_time = signals.saved()
+
+    def stop(self) -> None:
+        """Give back the staging memory, stop holding signals back, and deliver any that came since the last save."""
         manager = self._manager
-        trusted_hints = not final and not self._signals.pending
+        if not manager.in_own_process():
+            return
+        manager.release_staging()
+        if not manager.holds_signals_until_close:
+            self._signals.release()
+
+    def _save(self, step: int, state: Any, final: bool) -> bool:
+        """Return whether a signal has come. If so, the save is durable."""
+        manager = self._manager
+        trusted_hints = not final and not self._signals.have_come()
         kept_metrics = manager.own_metrics if step == manager.own_step else None  # the loop saved this step itself
         manager.save(step, state, kept_metrics, final=final)
-        self._plan_next(step)
-        if not self._signals.pending:
-            return
+        if not self._signals.have_come():
+            return False
 
         if trusted_hints:  # the signal came during that save, and a save before an exit trusts no ring hint
             manager.save(step, state, manager.own_metrics)
@@ -100,14 +125,9 @@ class Autosave:
             self._finish()
         else:
             self._flush()
-        self._signals.deliver()
-        self._signals.catch()  # the user's own handler has let training go on
+        return True
 
-    def stop(self) -> None:
-        """Stop holding signals back, and deliver any that came since the last save."""
-        if self._manager.in_own_process() and not self._manager.holds_signals_until_close:
-            self._signals.deliver()
-
-    def _plan_next(self, step: int) -> None:
-        self._due_step = self._schedule.next_step(step)
+    def _plan_next(self, saved_step: int) -> None:
+        self._signals.is_up_to_date = not self._manager.holds_signals_until_close
+        self._due_step = self._schedule.next_step(saved_step)
         self._due_time = self._schedule.next_time()

@@ -61,7 +61,7 @@ class CheckpointManager:
         self.storage = storage
         self.url = storage.url
         self.writer: Writer | None = None
-        self.signals = Signals()
+        self.signals = Signals(self.url)
         self.holds_signals_until_close = False
         self.own_step: int | None = None
         self.own_metrics: dict[str, float] = {}
@@ -73,6 +73,7 @@ class CheckpointManager:
         self._closed = False
         self._lock = threading.RLock()
         self._recorded: dict[str, tuple[float, int]] = {}  # each metric's sum and count since the last save
+        self._may_retry_from: int | None = None  # a step whose failure `save` has just raised
         self._parent: str | None = None  # the checkpoint that the run was forked from
 
     # Saving
@@ -82,8 +83,6 @@ class CheckpointManager:
         for name, value in real_numbers(metrics).items():
             total, count = self._recorded.get(name, (0.0, 0))
             self._recorded[name] = total + value, count + 1
-        if self.writer is not None:
-            self.writer.wait(block=False)
 
     def has_recorded(self, name: str) -> bool:
         """Say whether the next checkpoint has a value for this metric yet."""
@@ -110,20 +109,40 @@ class CheckpointManager:
     def _write(self, step: int, trees: dict[str, tree.Snapshot], metrics: dict[str, float], final: bool) -> None:
         with self._lock_if_open():
             writer = self._become_writer()
-            writer.wait()
-            writer.check_takeover()
-            newest = writer.newest.number if writer.newest else -1
-            if step < newest or (step == newest and step != self.own_step):
-                raise ValueError(
-                    f"Cannot save step {step}: the run {self.url!r} is at step {newest}. Go on with "
-                    "run.resume(state), go back with run.rewind(step), or start anew in another location."
-                )
-            means = {name: total / count for name, (total, count) in self._recorded.items()}
-            notes = Notes(means | metrics, versions.current(), self._parent)
-            writer.save(step, trees, notes, trust_hints=not final and not self.signals.pending)
-            self.own_step = step
-            self.own_metrics = notes.metrics
-            self._recorded.clear()
+            try:
+                writer.wait()
+            except Exception as earlier_failure:  # it may end the program, so this save comes first
+                failed_step = self.own_step
+                self._stage(writer, step, trees, metrics, final)
+                writer.wait()
+                self._may_retry_from = failed_step
+                earlier_failure.add_note(f"Step {step} was saved after that.")
+                if not self.signals.postpone(earlier_failure):
+                    raise
+            else:
+                self._stage(writer, step, trees, metrics, final)
+
+    def _stage(
+        self, writer: Writer, step: int, trees: dict[str, tree.Snapshot], metrics: dict[str, float], final: bool
+    ) -> None:
+        writer.check_takeover()
+        self._check_order(step, newest=writer.newest.number if writer.newest else -1)
+        means = {name: total / count for name, (total, count) in self._recorded.items()}
+        notes = Notes(means | metrics, versions.current(), self._parent)
+        writer.save(step, trees, notes, trust_hints=not final and not self.signals.have_come())
+        self.own_step = step
+        self.own_metrics = notes.metrics
+        self._may_retry_from = None
+        self._recorded.clear()
+
+    def _check_order(self, step: int, newest: int) -> None:
+        if self._may_retry_from is not None and step >= self._may_retry_from:
+            return
+        if step < newest or (step == newest and step != self.own_step):
+            raise ValueError(
+                f"Cannot save step {step}: the run {self.url!r} is at step {newest}. Go on with "
+                "run.resume(state), go back with run.rewind(step), or start anew in another location."
+            )
 
     def flush(self) -> None:
         if self.writer is not None and self.in_own_process():
@@ -138,6 +157,11 @@ class CheckpointManager:
     def finish(self) -> None:
         with self._lock_if_open():
             self._become_writer().finish()
+            self.signals.is_active = False
+
+    def release_staging(self) -> None:
+        if self.writer is not None:
+            self.writer.release_staging()
 
     # Resuming
 
@@ -239,11 +263,12 @@ class CheckpointManager:
     def close(self) -> None:
         """Stop being the writer, and deliver the signals that were held back. The caller flushes first."""
         if self.writer is not None:
+            self.writer.release_staging()
             self.writer.unlock()
         self.writer = None
         self._closed = True
         self.holds_signals_until_close = False
-        self.signals.deliver()
+        self.signals.release()
 
     def _check_open(self) -> None:
         if self._pid != os.getpid():
@@ -266,6 +291,7 @@ class CheckpointManager:
                 earlier.join()  # a notebook cell that is run again gets its last save
             self.writer = Writer(self.storage, self._keep)
             _latest_writers[key] = self.writer
+        self.signals.activate()
         return self.writer
 
 

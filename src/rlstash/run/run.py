@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any, Self
 
-from rlstash import sources
+from rlstash import exiting, sources
 from rlstash.arguments import whole_number
 from rlstash.run import roots
 from rlstash.run.autosave import Autosave, Schedule
@@ -49,7 +49,7 @@ class Run:
 
             run.save(step, {"model": model, "optim": optim}, metrics={"return": 21.0})
 
-        A failure in the background is raised by the next call.
+        A failure in the background is raised by the next `flush` or `close`, or by the next `save` once that is done.
         """
         self._manager.save(step, state, metrics)
 
@@ -115,15 +115,16 @@ class Run:
             while not run.stop_requested:
                 train(state)
 
-        From the first read on, these signals are held back until `close`.
+        From the first read on, these signals are held back until `close`, of this and of every other such `Run`.
         """
         manager = self._manager
         if not manager.holds_signals_until_close and manager.is_open():
             manager.holds_signals_until_close = True
-            manager.signals.catch()
+            manager.signals.is_up_to_date = False  # only the user knows what is left to save
+            manager.signals.hold()
             _close_at_exit.add(self)
             at_exit(_close_all)
-        return bool(manager.signals.pending)
+        return manager.signals.have_come()
 
     def record(self, metrics: Mapping[str, Any]) -> None:
         """Note real numbers for the next checkpoint, as in `run.record({"return": 21.0})`. It stores their means."""
@@ -196,6 +197,6 @@ _close_at_exit: set[Run] = set()  # those that hold signals back for `stop_reque
 
 
 def _close_all() -> None:
-    with ExitStack() as stack:  # one's failure must not stop the others
+    with exiting.errors_set_exit_code(), ExitStack() as stack:  # one's failure must not stop the others
         for run in list(_close_at_exit):
             stack.callback(run.close)

@@ -78,6 +78,7 @@ class Save:
         """Make the packs durable, and return where everything lies."""
         if self._copied is not None:
             self._stage(list(self._copied))
+            self._copied = None
         self._check_pack_sizes(_PACKS_CHECKED)
         self._staging.write()
         blobs = self._records()
@@ -87,7 +88,7 @@ class Save:
 
     def discard(self) -> None:
         """Free the space of a save that no manifest names."""
-        self._staging.wait()
+        self._staging.close()
         for pack in self.written.values():
             with suppress(StorageError):  # collection tries again
                 self._storage.delete(pack.name)

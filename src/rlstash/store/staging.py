@@ -97,13 +97,17 @@ class Staging:
         try:
             parallel(self._write_batch, [*self._full, (self._pieces, self._slab)], self._streams)
         finally:
-            self.wait()
+            self.close()
         for future in self._writing:
             future.result()
 
-    def wait(self) -> None:
+    def close(self) -> None:
+        """Wait for the writes, and let go of the copies: a `Staging` itself lives until a garbage collection."""
         for future in self._writing:
             future.exception()
+        self._full = []
+        self._pieces = []
+        self._slab = None
 
     def _open_slab(self) -> Bytes:
         if self._slab is None:

@@ -120,7 +120,7 @@ class Writer:
         self._state = State.CLAIMED
         self._pending: Future[None] | None = None
         self._damage_reports: list[str] = []  # found in the background, for the caller's thread to warn of
-        at_exit(in_flight.join_all)
+        at_exit(in_flight.join_at_exit)
         try:
             self.history = History(storage)
             self._check_control_folder()
@@ -187,12 +187,12 @@ class Writer:
         save = epoch.packer.stage(stem(manifest.id), blobs, trust_hints)
         staged = _Staged(manifest, save, placed, notes, clean_up)
         self._pending = spawn(lambda: self._commit(staged))
-        in_flight.add(self._pending)
+        in_flight.add(self._pending, self.storage.url)
 
-    def wait(self, block: bool = True) -> None:
+    def wait(self) -> None:
         """Wait for the save in flight, and raise its failure, once."""
         pending = self._pending
-        if pending is not None and (block or pending.done()):
+        if pending is not None:
             error = pending.exception()
             self._pending = None
             in_flight.forget(pending)
@@ -207,6 +207,15 @@ class Writer:
         if pending is not None:
             pending.exception()
 
+    def release_staging(self) -> None:
+        """Give back the memory that saves reuse, once the one in flight is done with it."""
+        slabs = self._epoch.packer.spare_slabs
+        pending = self._pending
+        if pending is None:
+            slabs.clear()
+        else:
+            pending.add_done_callback(lambda _: slabs.clear())
+
     def check_takeover(self) -> None:
         """Raise `WriterConflict` for a takeover that shows at no cost. The commit checks properly."""
         path = self._epoch.next_claim_path
@@ -215,6 +224,7 @@ class Writer:
 
     def finish(self) -> None:
         """Tell followers that nothing more comes."""
+        self.release_staging()
         self.reload()
         self.start()
         done = self._own_file("done")
