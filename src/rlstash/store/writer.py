@@ -13,11 +13,11 @@ from typing import NamedTuple, Protocol
 
 from rlstash.errors import CorruptCheckpoint, DamageWarning, Error, StorageError, WriterConflict, warn
 from rlstash.storage import Folder, Storage
-from rlstash.store import in_flight, metric_history
+from rlstash.store import in_flight, lost_manifests, metric_history
 from rlstash.store.changes import Blob
-from rlstash.store.collection import PACK, collect
+from rlstash.store.collection import collect
 from rlstash.store.format import Base, Body, Contents, Head, Tree, encode, encode_manifest, read_body
-from rlstash.store.history import ControlFile, History, control_file, stem
+from rlstash.store.history import PACK, ControlFile, History, control_file, stem
 from rlstash.store.keep import Keep
 from rlstash.store.packing import Packer, Save
 from rlstash.store.pins import deleted, protect, token
@@ -120,7 +120,7 @@ class Writer:
         self._state = State.CLAIMED
         self._pending: Future[None] | None = None
         self._damage_reports: list[str] = []  # found in the background, for the caller's thread to warn of
-        at_exit(in_flight.join_all)
+        at_exit(in_flight.join_at_exit)
         try:
             self.history = History(storage)
             self._check_control_folder()
@@ -141,6 +141,7 @@ class Writer:
         if self._state is not State.CLAIMED:  # a claim has just listed the run
             self.history = self.history.again()
         self._check_epoch()
+        self._check_manifests()
         self._epoch.hints_apply = False  # the caller is about to restore
         return self.history
 
@@ -173,6 +174,8 @@ class Writer:
             blobs += tree.blobs
 
         epoch = self._epoch
+        if self.newest is None:  # each try at a first checkpoint is save 1, so that a later number proves a commit
+            epoch.saves = 0
         epoch.saves += 1
         manifest = control_file((epoch.number, epoch.saves), "manifest", step)
         trust_hints = trust_hints and epoch.hints_apply
@@ -184,12 +187,12 @@ class Writer:
         save = epoch.packer.stage(stem(manifest.id), blobs, trust_hints)
         staged = _Staged(manifest, save, placed, notes, clean_up)
         self._pending = spawn(lambda: self._commit(staged))
-        in_flight.add(self._pending)
+        in_flight.add(self._pending, self.storage.url)
 
-    def wait(self, block: bool = True) -> None:
+    def wait(self) -> None:
         """Wait for the save in flight, and raise its failure, once."""
         pending = self._pending
-        if pending is not None and (block or pending.done()):
+        if pending is not None:
             error = pending.exception()
             self._pending = None
             in_flight.forget(pending)
@@ -204,6 +207,15 @@ class Writer:
         if pending is not None:
             pending.exception()
 
+    def release_staging(self) -> None:
+        """Give back the memory that saves reuse, once the one in flight is done with it."""
+        slabs = self._epoch.packer.spare_slabs
+        pending = self._pending
+        if pending is None:
+            slabs.clear()
+        else:
+            pending.add_done_callback(lambda _: slabs.clear())
+
     def check_takeover(self) -> None:
         """Raise `WriterConflict` for a takeover that shows at no cost. The commit checks properly."""
         path = self._epoch.next_claim_path
@@ -212,6 +224,7 @@ class Writer:
 
     def finish(self) -> None:
         """Tell followers that nothing more comes."""
+        self.release_staging()
         self.reload()
         self.start()
         done = self._own_file("done")
@@ -239,6 +252,13 @@ class Writer:
                 f"The run {self.storage.url!r} has data but has lost its control folder, so it will not restart from "
                 "step 0. Restore it from a copy, or use a new location."
             )
+
+    def _check_manifests(self) -> None:
+        try:
+            lost_manifests.check(self.history)
+        except CorruptCheckpoint:
+            self._check_epoch()  # the packs may be those of a writer that has taken over since the listing
+            raise
 
     def _claim_first_free(self) -> _Epoch:
         number = self.history.last_claim + 1
@@ -286,6 +306,7 @@ class Writer:
         self._check_epoch()
 
     def _write_base(self, latest_kept: ControlFile | None) -> None:
+        self._check_manifests()  # a base would make the loss look like a new run
         lineage = [each for each in self.history.lineage if latest_kept is None or each.id <= latest_kept.id]
         last_save_by_epoch = dict(each.id for each in lineage)
         base = Base(list(last_save_by_epoch.items()), self._keep)
