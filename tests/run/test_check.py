@@ -81,7 +81,7 @@ def test_a_forgotten_vector_env_is_named_though_its_spaces_are_unseeded():
     assert "left out of the state: 'envs'. " in failure(train, "loop variable")
 
 
-def test_a_forgotten_optimizer_is_named_though_its_scheduler_is_in_the_state():
+def test_a_forgotten_optimizer_is_saved_through_its_scheduler():
     torch = pytest.importorskip("torch")
 
     def train(run):
@@ -94,7 +94,7 @@ def test_a_forgotten_optimizer_is_named_though_its_scheduler_is_in_the_state():
             optim.step()
             schedule.step()
 
-    assert "'optim'" in failure(train, "loop variable")
+    rlstash.check_resume(train)
 
 
 def test_a_space_needs_a_seed_only_if_it_is_sampled():
@@ -134,7 +134,7 @@ def test_a_hand_written_loop_whose_variable_is_set_up_after_the_resume():
     assert "'epsilon'" in failure(lambda run: train(run, False), "loop variable")
 
 
-def test_a_generator_that_a_state_dict_omits():
+def test_a_generator_that_a_registered_getter_omits():
     class Agent:
         def __init__(self):
             self.rng, self.x = random.Random(0), 0.0
@@ -150,6 +150,8 @@ def test_a_generator_that_a_state_dict_omits():
         for _ in run.steps({"agent": agent}, 4, every=1):
             agent.x += agent.rng.random()
 
+    rlstash.check_resume(train)
+    rlstash.register(Agent, get=Agent.state_dict, set=Agent.load_state_dict)
     assert "'agent.rng'" in failure(train, "forgotten generator")
 
 

@@ -15,6 +15,7 @@ import socket
 import sys
 import threading
 import uuid
+import warnings
 import weakref
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from decimal import Decimal
@@ -104,7 +105,9 @@ trees = st.recursive(
 def test_any_tree_comes_back_with_its_types_whatever_the_target_held(value, other):
     stored = Stored({"x": value})
     assert_same(stored.load()["x"], value)
-    assert_same(stored.restore({"x": copy.deepcopy(other)})["x"], value)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*(so it is removed|its saved capacity)")  # of what `other` held
+        assert_same(stored.restore({"x": copy.deepcopy(other)})["x"], value)
     assert_same(stored.restore({"x": stored.load("x")})["x"], value)
     assert {entry.blob for entry in tree.outline(stored.structure)} - {None} == set(range(len(stored.blobs)))
 
@@ -158,7 +161,8 @@ def test_a_queue_is_refilled_in_place_and_not_drained():
     source, target = queue.Queue(5), queue.Queue()
     source.put((1.0, np.ones(2)))
     target.put("stale")
-    assert again(source, target) is target
+    with pytest.warns(rlstash.InexactWarning, match="capacity: 5, not 0"):
+        assert again(source, target) is target
     assert (source.qsize(), target.qsize(), target.maxsize) == (1, 1, 5)
     assert_same(target.get_nowait(), (1.0, np.ones(2)))
     target.task_done()
@@ -195,7 +199,7 @@ class Link:
 @pytest.mark.parametrize(
     "wrap", [lambda x: [x], lambda x: (x,), lambda x: {"a": x}, Link], ids=["list", "tuple", "dict", "object"]
 )
-def test_depth_gives_the_right_result_or_a_clear_error(wrap):
+def test_any_depth_gives_the_right_result(wrap):
     def nest(depth, value):
         return functools.reduce(lambda x, _: wrap(x), range(depth), value)
 
@@ -204,8 +208,24 @@ def test_depth_gives_the_right_result_or_a_clear_error(wrap):
     stored.restore(nest(95 if wrap is Link else 195, target))
     assert target.all()
     assert len(tree.arrays(stored.load())) == 1
-    with pytest.raises(UnsupportedState, match="deep"):
-        tree.capture(nest(3000, 0))
+    stored = Stored(nest(3000, np.full(2, 7.0)))
+    stored.restore(nest(3000, target))
+    assert target.tolist() == [7, 7]
+    data = stored.load()
+    for _ in range(3000):
+        (data,) = data.values() if isinstance(data, dict) else data
+    assert data.tolist() == [7, 7]
+
+
+def test_a_state_that_makes_objects_without_end_is_refused():
+    class Endless:
+        def get_state(self):
+            return [Endless()]
+
+        set_state = print
+
+    with pytest.raises(UnsupportedState, match="without end"):
+        tree.capture(Endless())
 
 
 def test_heavy_sharing_stays_small():
@@ -296,10 +316,6 @@ def test_compiled_functions_are_code():
     assert again(np.random.default_rng, abs) is abs
 
 
-def nested(depth):
-    return functools.reduce(lambda node, _: ["list", None, [node]], range(depth), 0)
-
-
 @pytest.mark.parametrize(
     "root",
     [
@@ -318,7 +334,6 @@ def nested(depth):
         ["scalar", "|O", b"12345678"],
         ["value", "eval", "1"],
         ["objects", [10**9], []],
-        nested(5000),
     ],
     ids=itertools.count(),
 )
@@ -348,7 +363,7 @@ def test_any_edit_of_a_structure_gives_data_or_an_rlstash_error(data):
 
 def test_a_newer_format_is_named():
     with pytest.raises(UnsupportedFormat, match="upgrade"):
-        tree.load({"version": 2}, None)
+        tree.load({"version": 3}, None)
 
 
 class Native(io.BytesIO):
@@ -362,10 +377,7 @@ class Native(io.BytesIO):
         threading.Event,
         socket.socket,
         Native,
-        itertools.count,
         lambda: open(__file__),  # noqa: SIM115
-        lambda: iter([1]),
-        lambda: (x for x in [1]),
         lambda: memoryview(b"a"),
         lambda: multiprocessing.Pipe()[0],
         lambda: np.zeros(1, [("a", object)]),
@@ -376,6 +388,13 @@ def test_what_cannot_be_seen_fails_with_its_path_and_the_remedy(make):
     with pytest.raises(UnsupportedState, match=r"'agent/below'.*rlstash\.register\(Link, skip=\['below'\]\)"):
         tree.capture({"agent": Link(handle)})
     getattr(handle, "close", int)()
+
+
+@pytest.mark.parametrize("iterator", [itertools.count(), iter([1]), (x for x in [1])])
+def test_an_iterators_position_is_state_so_nobody_is_told_to_skip_it(iterator):
+    with pytest.raises(UnsupportedState, match=r"'agent/below'.*Keep its position as a number") as caught:
+        tree.capture({"agent": Link(iterator)})
+    assert "skip" not in str(caught.value)
 
 
 @pytest.mark.parametrize(
@@ -394,8 +413,9 @@ def test_what_cannot_be_seen_fails_with_its_path_and_the_remedy(make):
     ],
 )
 def test_the_target_keeps_its_own_code(code):
-    assert again(Link(code), Link(min)).below is min
-    assert again(Link(abs), Link(code)).below is code
+    assert again(Link(code), Link(code)).below is code
+    with pytest.warns(rlstash.InexactWarning, match="'x/below' was abs"):
+        assert again(Link(abs), Link(code)).below is code
     assert tree.plain(Link(code)) == {}
 
 

@@ -130,7 +130,8 @@ def test_an_object_as_the_root_may_gain_attributes():
 def test_containers_are_refilled_in_place_and_keep_their_code():
     target = {"log": [9, 9, 9], "window": deque([1], 3), "stats": {"stale": 1, "hook": len}}
     held = dict(target)
-    Stored({"log": [1], "window": deque([5, 6], 3), "stats": {"n": 2}}).restore(target)
+    with pytest.warns(InexactWarning, match="'stats/stale' is not in the checkpoint, so it is removed"):
+        Stored({"log": [1], "window": deque([5, 6], 3), "stats": {"n": 2}}).restore(target)
     assert held == {"log": [1], "window": deque([5, 6]), "stats": {"n": 2, "hook": len}}
 
 
@@ -184,13 +185,12 @@ def test_objects_as_keys():
     assert back["wins"] == {new: 3, int: 1}
 
 
-def test_rebuilding_needs_permission_which_the_first_save_asks_for():
+def test_a_restore_rebuilds_only_with_permission():
     @dataclasses.dataclass(frozen=True)
     class Transition:
         reward: float
 
-    with pytest.warns(InexactWarning, match=r"rlstash\.register\(Transition\)"):
-        stored = Stored({"memory": deque([Transition(1.0), Transition(2.0)])})
+    stored = Stored({"memory": deque([Transition(1.0), Transition(2.0)])})
     with pytest.raises(StateMismatch, match=r"'memory/0'.*rlstash\.register\(Transition\)"):
         stored.restore({"memory": deque()})
     tree.register(Transition)
@@ -240,7 +240,7 @@ def test_methods_get_copies_and_not_the_objects_own_parts(names):
         self.sums += state[1]
 
     cls = type("Own", (Thing,), dict(zip(names, (lambda self: (self.log, self.sums), put), strict=True)))
-    back = again(cls(log=[1], sums=np.ones(2), handle=iter(())), cls(log=[], sums=np.zeros(2)))
+    back = again(cls(log=[1], sums=np.ones(2), handle=iter(())), cls(log=[], sums=np.zeros(2), handle=iter(())))
     assert (back.log, back.sums.tolist()) == ([1], [1, 1])
 
 
@@ -296,9 +296,7 @@ class Reward(float):
 def test_slots_and_subclasses_of_built_ins():
     episode = Episode([1, 2])
     episode.done = True
-    back = again(
-        [Slots(1), Config(a=np.ones(1)), episode, Reward(2)], [Slots(0), Config(stale=1), Episode([0]), Reward()]
-    )
+    back = again([Slots(1), Config(a=np.ones(1)), episode, Reward(2)], [Slots(0), Config(a=1), Episode([0]), Reward()])
     assert tree.plain(back) == [{"_Slots__hidden": 1}, {"a": 1}, [1, 2], 2]
     assert [type(item) for item in back] == [Slots, Config, Episode, Reward]
     assert back[2].done

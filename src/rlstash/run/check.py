@@ -104,6 +104,8 @@ class _Check:
                 continue
             previous_start = start
             resumed = self._check_resume_from(start, unbroken)
+            if resumed.keys() != unbroken.keys():  # the clock chose other steps, so the means are over other stretches
+                continue
             changed = differing_metrics(unbroken, resumed) - excused_metrics
             if changed:
                 excused_metrics |= changed  # one warning for each is enough

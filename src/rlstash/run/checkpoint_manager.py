@@ -103,7 +103,7 @@ class CheckpointManager:
             self.after_save(step, state)
 
     def _capture(self, state: Any) -> dict[str, tree.Snapshot]:
-        trees = {"state": tree.capture(state, fresh=self.fresh)}
+        trees = {"state": fresh_states.capture_against(state, self.fresh)}
         if self._global_rng:
             trees["rng"] = tree.capture_global_rng()
         if self._config is not None:

@@ -1,16 +1,20 @@
 """Warnings for the commonest slips in a loop over `Run.steps`."""
 
 import math
+import weakref
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import FrameType, SimpleNamespace
 from typing import Any
 
 from rlstash.errors import InexactWarning, warn
 from rlstash.run.roots import entries
+from rlstash.run.variables import of_frame
 from rlstash.tree import FreshState, digests
 from rlstash.tree.adapter import attributes
+from rlstash.tree.array_adapter import ArrayAdapter
+from rlstash.tree.targets import adapter_of
 
 _REBINDINGS_TO_WARN = 2
 _SNAPSHOT_CHECKS = 3  # after the first saves
@@ -21,18 +25,20 @@ _MAX_ELEMENTS = 1 << 16
 class _Suspect:
     """A small array in the state that has not changed yet."""
 
-    array: Any
+    array: Callable[[], Any]  # a weak reference, since a save goes by who else holds the array
+    cls: type
+    shape: Any
     content: bytes
     rebindings: list[Any] = field(default_factory=list)  # the other arrays that the loop's variable has held
 
     def is_unchanged(self, entry: Any) -> bool:
-        return entry is self.array and _content(self.array) == self.content
+        return entry is self.array() and _content(entry) == self.content
 
     def is_rebound_to(self, variable: Any) -> bool:
         """Say whether the loop's variable is an array like this one, which no earlier check has seen."""
-        if type(variable) is not type(self.array) or variable.shape != self.array.shape:
+        if type(variable) is not self.cls or getattr(variable, "shape", None) != self.shape:
             return False
-        return all(variable is not seen for seen in (self.array, *self.rebindings))
+        return all(variable is not seen for seen in (self.array(), *self.rebindings))
 
 
 class ForgottenEntries:
@@ -53,16 +59,16 @@ class ForgottenEntries:
         self._suspects: dict[str, _Suspect] = {}
         self._dicts = {name: id(value) for name, value in entries(state).items() if isinstance(value, dict) and value}
         for name, value in entries(state).items():
-            if isinstance(name, str) and hasattr(type(value), "shape") and (content := _content(value)):
-                self._suspects[name] = _Suspect(value, content)
+            if isinstance(name, str) and _is_array(value) and (content := _content(value)):
+                self._suspects[name] = _Suspect(weakref.ref(value), type(value), value.shape, content)
 
     def check(self, loop: FrameType | None) -> None:
         """Call this after a save, with the frame that runs the loop."""
         self._check_added_entries()
         if self._dicts and loop is not None:
-            self._check_snapshots(loop.f_globals | loop.f_locals)
+            self._check_snapshots(loop.f_globals | of_frame(loop))
         if self._suspects and loop is not None:
-            self._check_variables(loop.f_locals)
+            self._check_variables(of_frame(loop))
 
     def _check_added_entries(self) -> None:
         if self._first_names is None:
@@ -123,6 +129,10 @@ def _state_dicts(variables: dict[str, Any], fresh: FreshState) -> Iterator[tuple
                 continue
             if isinstance(now, dict):
                 yield name, now
+
+
+def _is_array(value: object) -> bool:
+    return isinstance(adapter_of(value), ArrayAdapter)
 
 
 def _content(value: Any) -> bytes:

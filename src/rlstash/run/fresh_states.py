@@ -1,6 +1,7 @@
 """Which fresh state a resume goes by. A state that is resumed again in one process is no longer as it was built."""
 
-from rlstash.tree import FreshState
+from rlstash.run import variables
+from rlstash.tree import FreshState, Snapshot, capture
 
 _latest: dict[str, FreshState] = {}  # one entry, by its run's location, for a notebook cell that makes a new Run
 
@@ -12,6 +13,15 @@ def of(state: object, url: str, own: FreshState, settings: object) -> FreshState
             return earlier
     fresh = FreshState(settings)
     fresh.look_at(state)
+    fresh.note_variables(variables.on_the_stack())
     _latest.clear()
     _latest[url] = fresh
     return fresh
+
+
+def capture_against(state: object, fresh: FreshState) -> Snapshot:
+    if not fresh.variables:
+        return capture(state, fresh=fresh)
+    functions = {code for names in fresh.variables.values() for code, _ in names}
+    with fresh.following(variables.on_the_stack(only=functions)):
+        return capture(state, fresh=fresh)

@@ -30,8 +30,10 @@ class Filling:
 
     def make_hashable(self) -> None:
         """Give a blank instance the attributes that are ready. In a cycle, a set may take it before its step runs."""
-        hashes_by_value = type(self.obj).__hash__ not in (None, object.__hash__)
-        if self.is_new and self.fields and hashes_by_value and type(self.adapter) is Adapter:
+        if not (self.is_new and self.fields and type(self.adapter) is Adapter):
+            return
+        hashes_by_value = any(vars(cls).get("__hash__") for cls in type(self.obj).__mro__[:-1])
+        if hashes_by_value:
             ready = {name: value for name, value in self.fields if type(value) is not Later and value is not ABSENT}
             set_attributes(self.obj, ready)
 

@@ -1,5 +1,6 @@
 """The state as the script built it. Against it, a save tells what training has changed, moved or let go of."""
 
+import contextlib
 import sys
 import weakref
 from argparse import Namespace
@@ -38,7 +39,8 @@ class FreshState:
         stores_large: whether large values that may be unchanged are stored. If not, they are only checked.
         layout: a digest of the names, classes, shapes and functions in the state, which an edit of the script changes.
         by_path: the tracked objects, under each of their paths.
-        counts: how many live objects of each class it has, by the class's name.
+        counts: how many places it has for live objects of each class, by the class's name.
+        variables: by path, the script's variables that held a tracked array or container.
         warned: what a save has warned of already.
     """
 
@@ -52,6 +54,9 @@ class FreshState:
         self.let_go: set[str] = set()  # the paths of objects that left the state, and that others still held
         self.counts: Counter[str] = Counter()
         self.warned: set[object] = set()
+        self.variables: dict[str, list[Any]] = {}
+        self._successors: dict[str, Any] = {}  # during a save, by path: what those variables hold instead
+        self._named_constants: set[int] = set()
         self.own_classes = OwnClasses(())
         self.functions: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         self.constants: set[int] = set()
@@ -90,6 +95,7 @@ class FreshState:
     def _note_constants(self, survey: Survey) -> None:
         """Data that others hold too is a constant until training changes it. The root's entries are state for sure."""
         named = constants.of_classes(survey.classes) | self.config_values()
+        self._named_constants = set(named)
         shared = {key: value for key, value in named.items() if key in survey.seen and key not in survey.entries}
         for found in survey.found:
             value = found.value
@@ -112,6 +118,12 @@ class FreshState:
         for name, value in parts.items():
             if not digests.holds_blank_buffer(value, self._stops_for(obj)):
                 known[name] = self.digest(obj, value).value
+
+    def note_variables(self, variables: dict[Any, Any]) -> None:
+        for name, value in variables.items():
+            tracked = self.tracked.get(id(value))
+            if tracked and not (tracked.is_view or live_adapter(value) or id(value) in self._named_constants):
+                self.variables.setdefault(tracked.path, []).append(name)
 
     def is_of(self, state: object) -> bool:
         """Say whether this is the state that it has seen, which training may have changed since."""
@@ -170,9 +182,36 @@ class FreshState:
 
     # What has moved
 
+    @contextlib.contextmanager
+    def following(self, variables: dict[Any, Any]) -> Iterator[None]:
+        """During a save, take what the script's variables hold now for the objects that they held at first.
+
+        After `obs = state.obs = ...`, only filling the first `obs` in place gives that variable its value back.
+        """
+        self._successors = dict(self._rebound(variables))
+        try:
+            yield
+        finally:
+            self._successors.clear()
+
+    def _rebound(self, variables: dict[Any, Any]) -> Iterator[tuple[str, Any]]:
+        for path, names in self.variables.items():
+            first = self.by_path[path].get()
+            now = [variables.get(name, first) for name in names]
+            if all(value is not first and not self._is_tracked(value) for value in now):
+                yield path, now[0]
+
+    def _is_tracked(self, value: object) -> bool:
+        return id(value) in self.tracked and self.tracked[id(value)].get() is value
+
     def still_in(self, met: Container[int]) -> Iterator[tuple[Any, Tracked]]:
         """Yield the tracked objects that a save has met, and add to `let_go` those that only others hold now."""
+        for path, value in self._successors.items():
+            if id(value) in met:
+                yield value, self.by_path[path]
         for key, tracked in list(self.tracked.items()):
+            if tracked.path in self._successors:
+                continue
             value = tracked.get()
             is_strong = type(tracked.get) is _Strong
             if value is not None and key in met:

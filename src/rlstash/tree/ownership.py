@@ -76,6 +76,8 @@ class Ownership:
         if self.fresh.is_settings(target):
             return self._must_keep_off_config(node, target, path, notes)
         was_constant = node in self._saved_constants
+        if not was_constant and self.origins.get(node) is target:
+            return False
         if type(node) is ArrayNode and isinstance(adapter := adapter_of(target), ArrayAdapter):
             if constants.is_reopened_file(target) and adapter.offset_in_larger(target) is None:
                 if digests.is_blank(adapter, target) or not (mode.inside or was_constant):

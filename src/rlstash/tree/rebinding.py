@@ -27,8 +27,8 @@ def compare_unsaved(plan: Plan, node: UnsavedNode, target: Any, path: str) -> No
         return
     if type(target).__name__ != node.type_name or digests.of_unsavable(target) != node.digest:
         plan.notes.append(
-            f"{show(path)} was {describe(node)} that training changed, but it cannot be saved, and the object's own "
-            "methods do not bring it back"
+            f"{show(path)} was {describe(node)}, which cannot be saved, and the object's own methods do not bring "
+            "it back as it was"
         )
 
 

@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
+from rlstash import containers
 from rlstash.errors import UnsupportedState
 from rlstash.text import listed
-from rlstash.tree import digests
 from rlstash.tree.adapter import Adapter, attributes
 from rlstash.tree.nodes import show
+from rlstash.tree.registry import is_service
 
 _PATHS_SHOWN = 100  # for each reason
 
@@ -50,7 +51,7 @@ def _how_to_skip(holder: Holder, value: object, path: str) -> str:
     within = path[len(holder_path) :].lstrip("/").removeprefix("~/")
     first, _, deeper = within.partition("/")
     owner, name = _owner(obj, first)
-    if hasattr(type(value), "__next__") and digests.of_unsavable(value) != digests.NO_STATE:
+    if hasattr(type(value), "__next__") and not is_service(type(value)):
         return ""  # its position is state
     if deeper and not _holds_only(attributes(owner).get(name), type(value)):
         return f". If it holds no state, move it out of {name!r} into an attribute of its own, and skip that"
@@ -58,8 +59,8 @@ def _how_to_skip(holder: Holder, value: object, path: str) -> str:
 
 
 def _holds_only(container: object, cls: type) -> bool:
-    values = container.values() if isinstance(container, dict) else container
-    return isinstance(container, dict | list | tuple) and all(type(value) is cls for value in values)  # type: ignore[attr-defined]
+    children = containers.children(container)
+    return children is not None and all(type(child) is cls for _, child in children)
 
 
 def _owner(obj: object, name: str) -> tuple[object, str]:

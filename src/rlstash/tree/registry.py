@@ -150,7 +150,8 @@ def with_subclasses(classes: Iterable[type]) -> list[type]:
     known = list(classes)
     seen = set(map(id, known))
     for cls in known:  # grows as it goes
-        new = [subclass for subclass in type.__subclasses__(cls) if id(subclass) not in seen]
+        subclasses: list[type] = type.__subclasses__(cls)
+        new = [subclass for subclass in subclasses if id(subclass) not in seen]
         seen.update(map(id, new))
         known += new
     return known

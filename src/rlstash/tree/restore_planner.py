@@ -76,6 +76,7 @@ class RestorePlanner(Planner):
         self.earlier_places: list[Place] = []
         self.find_own_class = functools.cache(self.ownership.fresh.own_classes.find)
         self.rebinding = rebinding.Rebinding(self.plan, self.ownership, terms.own_run, self.results)
+        self.is_later_round = earlier is not None
         if earlier is not None:
             self.carry_on_from(earlier)
 
@@ -112,7 +113,7 @@ class RestorePlanner(Planner):
         elif node not in self.results and type(node) is not ObjectNode:
             self.lent.add(node)
         if ownership.origins and not (mode.opaque or mode.strict):
-            if node in ownership.origins:
+            if node in ownership.origins and not self.was_made_by_a_loader(target):
                 target = ownership.origins[node]
                 mode = mode._replace(keep_off=False, rebinds=False)
             elif id(target) in ownership.reserved:
@@ -120,6 +121,11 @@ class RestorePlanner(Planner):
         if not mode.keep_off and ownership.must_keep_off(node, target, path, mode, self.plan.notes):
             mode = mode._replace(keep_off=True)
         return target, mode
+
+    def was_made_by_a_loader(self, target: object) -> bool:
+        """An object that `load_state_dict` put in the place of the first may hold what cannot be stored."""
+        is_new = self.is_later_round and id(target) not in self.ownership.fresh.tracked
+        return is_new and id(target) not in self.claimed and live_adapter(target) is not None
 
     def must_wait(self, encoded: Encoded, node: Node, target: Any) -> bool:
         """The target may hold what a shared node needs at another place."""

@@ -117,6 +117,8 @@ class Survey:
             return
         if id(value) in self.seen:
             self._paths.get(id(value), []).append(path)
+            if adapter is not None and not around.in_framework:
+                self.counts[class_name(type(value))] += 1  # a resume can copy it for this place
             return
         self.seen[id(value)] = value
         is_view = False

@@ -1,4 +1,5 @@
 import copy
+import io
 import random
 import subprocess
 import sys
@@ -169,7 +170,7 @@ def test_a_handle_inside_a_submodule_names_its_class():
         pass
 
     model = nn.Sequential(Logged(1, 1))
-    model[0].lines = iter(())
+    model[0].lines = io.StringIO()
     with pytest.raises(UnsupportedState, match=r"register\(Logged, skip=\['lines'\]\)"):
         tree.capture({"model": model})
     tree.register(Logged, skip=["lines"])

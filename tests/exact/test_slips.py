@@ -1,0 +1,79 @@
+"""Errors come early and whole, and slips are named."""
+
+import itertools
+import sys
+import threading
+from collections import OrderedDict, defaultdict
+
+import gymnasium as gym
+import pytest
+import torch
+
+import rlstash
+from resuming import Thing, saved
+from rlstash import InexactWarning, UnsupportedState
+
+
+def test_one_error_lists_every_path(tmp_path):
+    agent = Thing(lock=threading.Lock(), ticks=itertools.count(), parts={"lock": threading.Lock(), "wins": 3})
+    with pytest.raises(UnsupportedState) as caught:
+        saved(tmp_path, {"agent": agent, "sparse": torch.ones(2).to_sparse()})
+    for path in "agent/lock", "agent/ticks", "agent/parts/lock", "sparse":
+        assert repr(path) in str(caught.value)
+    assert [name for name in vars(agent) if f"skip=[{name!r}]" in str(caught.value)] == ["lock"]
+
+
+@pytest.mark.parametrize("wrap", [lambda code: code, lambda code: {"net": code}])
+def test_a_method_in_place_of_its_object(tmp_path, wrap):
+    with pytest.warns(InexactWarning, match="state_dict, which is code"):
+        saved(tmp_path, wrap(torch.nn.Linear(1, 1).state_dict))
+
+
+def test_a_state_dict_that_training_leaves_behind(tmp_path):
+    net = torch.nn.Linear(1, 1)
+    optim = torch.optim.Adam(net.parameters())
+    best = {name: tensor.clone() for name, tensor in net.state_dict().items()}
+    with pytest.warns(InexactWarning, match=r"'optim' looks like what optim\.state_dict") as caught:  # noqa: PT031
+        for _ in rlstash.Run(tmp_path).steps({"net": net, "best": best, "optim": optim.state_dict()}, 3, every=1):
+            net(torch.ones(1)).sum().backward()
+            optim.step()
+    assert len(caught) == 1
+
+
+def test_a_plain_data_loader(tmp_path):
+    with pytest.warns(InexactWarning, match="'loader' is a DataLoader"):
+        saved(tmp_path, {"loader": torch.utils.data.DataLoader([1, 2])})
+
+
+@pytest.mark.parametrize("base", [gym.Env, gym.vector.VectorEnv])
+def test_an_env_with_a_native_base_class(tmp_path, base):
+    with pytest.raises(UnsupportedState, match=r"'env'.*out of Python's sight"):
+        saved(tmp_path, {"env": type("Native", (itertools.count, base), {})()})
+
+
+def test_an_entry_that_answers_any_attribute_with_a_key_error(tmp_path):
+    dotted = type("Dotted", (dict,), {"__getattr__": dict.__getitem__})
+    assert list(rlstash.Run(tmp_path).steps({"stats": dotted(wins=0)}, 2)) == [0, 1]
+
+
+@pytest.mark.parametrize("cls", [dict, OrderedDict, defaultdict, type("Table", (dict,), {})])
+def test_a_dict_that_changes_between_any_two_lines_of_a_save(tmp_path, cls):
+    """Another thread may run wherever a trace function does."""
+    table, numbers = cls(), itertools.count(5)
+    table.update({n: n for n in range(5)})
+
+    def evict(frame, event, argument):
+        number = next(numbers)
+        table[number] = number
+        del table[number - 5]
+        return evict
+
+    with rlstash.Run(tmp_path) as run:
+        sys.settrace(evict)
+        try:
+            run.save(0, {"table": table})
+        finally:
+            sys.settrace(None)
+    stored = rlstash.open(tmp_path).load("table")
+    assert len(stored) == 5
+    assert list(stored) == list(stored.values())
