@@ -3,14 +3,16 @@
 import functools
 import itertools
 import sys
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from stable_baselines3.common import base_class, buffers, callbacks, distributions, logger, monitor, vec_env
+import numpy as np
+from stable_baselines3.common import base_class, buffers, callbacks, distributions, logger, monitor, noise, vec_env
 from stable_baselines3.her import HerReplayBuffer
 
-from rlstash.errors import Error, UnsupportedState
-from rlstash.tree.adapter import Adapter, Extra, Saved, attributes, set_attributes
+from rlstash.errors import Error, InexactWarning, UnsupportedState, warn
+from rlstash.tree.adapter import Adapter, Extra, Framework, Saved, attributes, set_attributes
 from rlstash.tree.general import Code
 from rlstash.tree.generators import global_rng
 from rlstash.tree.packed import pack, unpack
@@ -78,6 +80,37 @@ class Callback(Attributes):
     def get(self, obj: Any) -> Any:
         given = {id(vars(obj)[name]) for name in self.GIVEN if vars(obj).get(name) is not None}
         return {name: value for name, value in super().get(obj).items() if id(value) not in given}
+
+
+class Noise(Attributes):
+    """A callback may add, swap or remove the action noise, so a resume may have to make one."""
+
+    rebuilds = True
+
+    def info(self, obj: Any) -> Any:
+        return np.dtype(obj._dtype).name if "_dtype" in vars(obj) else None  # it is a class, and so code
+
+    def new(self, cls: Any, info: Any) -> Any:
+        obj = super().new(cls, info)
+        if cls is not noise.VectorizedActionNoise:
+            obj._dtype = np.dtype(info or "float32").type
+        return obj
+
+
+class WithNote:
+    """An object that carries bytes which `load` does not show, and so `check_resume` does not compare."""
+
+    note: bytes | None = None
+
+
+class Noted(Adapter):
+    skip = frozenset({"note"})
+
+    def extra(self, obj: Any) -> Extra | None:
+        return {"note": obj.note}
+
+    def set_extra(self, obj: Any, extra: Extra) -> None:
+        obj.note = extra["note"]
 
 
 class Buffer(Attributes):
@@ -153,7 +186,9 @@ class SubprocVecEnv(VecEnv):
         return {"workers": in_workers(obj, _capture, [None] * obj.num_envs)}
 
     def set_extra(self, obj: Any, extra: Extra) -> None:
-        in_workers(obj, _restore, extra["workers"])
+        for index, messages in enumerate(in_workers(obj, _restore, extra["workers"])):
+            for message in messages:
+                warn(f"Worker {index}: {message}", InexactWarning)
 
 
 def in_workers(env: Any, function: Callable[[Any, Any], Any], arguments: list[Any]) -> list[Any]:
@@ -183,14 +218,27 @@ def _capture(env: Any, _: None) -> bytes:
     return pack({"env": env, "rng": global_rng()})
 
 
-def _restore(env: Any, packed: bytes) -> None:
-    unpack(packed, {"env": env, "rng": global_rng()})
+def _restore(env: Any, packed: bytes) -> list[str]:
+    """Return the warnings, which the script's filters would not see in a worker."""
+    with warnings.catch_warnings(record=True, action="always", category=InexactWarning) as caught:
+        unpack(packed, {"env": env, "rng": global_rng()})
+    return [str(each.message) for each in caught if issubclass(each.category, InexactWarning)]
+
+
+class StableBaselines3(Framework):
+    def adapter_for(self, cls: type) -> Adapter | None:
+        return Noted() if issubclass(cls, WithNote) else None
+
+
+FRAMEWORK = StableBaselines3()
 
 
 def adapter_for(cls: type) -> Adapter | None:
     own = cls.__module__.startswith("stable_baselines3.")
     if issubclass(cls, logger.Logger | logger.KVWriter) or (own and cls.__name__ in _SCHEDULES):
-        return Code()
+        return Code()  # so that a script may put a function in a schedule's place; sb3/schedules.py stores them
+    if own and issubclass(cls, noise.ActionNoise):
+        return Noise("_dtype")
     if issubclass(cls, base_class.BaseAlgorithm):
         return Attributes("_logger", "_custom_logger", "start_time", "policy_kwargs")
     if issubclass(cls, callbacks.BaseCallback):
