@@ -4,11 +4,10 @@ The state is whole only just before `collect_rollouts`, and no callback method r
 for the length of the call, hooks go around a few of the model's methods.
 """
 
-import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from stable_baselines3.common.buffers import ReplayBuffer
@@ -24,10 +23,19 @@ from rlstash.run.autosave import Schedule
 from rlstash.run.run import Run, autosave_for, manager_of
 from rlstash.run.warm_start import WarmStart, is_function
 from rlstash.sb3 import workers
+from rlstash.sb3.calls import Call, calls_of, stored_calls
 from rlstash.sb3.hooks import Hooks, around_of
 from rlstash.sb3.state import TrainingState, flatten
 from rlstash.store import in_flight
 from rlstash.tree.adapters.stable_baselines3 import RowCount
+
+# The arguments of `collect_rollouts` that `learn` reads from the model, with the names of those attributes.
+_ROLLOUT_ARGUMENTS = {
+    "n_rollout_steps": "n_steps",
+    "train_freq": "train_freq",
+    "action_noise": "action_noise",
+    "learning_starts": "learning_starts",
+}
 
 
 class _Phase(Enum):
@@ -35,17 +43,6 @@ class _Phase(Enum):
     TRAINING = auto()
     STOPPED = auto()  # by another callback in mid-rollout, where the state is not whole
     SKIPPED = auto()  # the script completed this call before it was restarted
-
-
-class _LastCall(NamedTuple):
-    """The last `learn` that a model really ran."""
-
-    url: str
-    total: int
-    earlier_calls: dict[int, int]
-
-
-_last_calls: weakref.WeakKeyDictionary[Any, _LastCall] = weakref.WeakKeyDictionary()  # by model
 
 
 class LearnCall:
@@ -67,10 +64,12 @@ class LearnCall:
         self._root = resume.locals["callback"]
         self._total = resume.locals["total_timesteps"]
         self._resets_count = resume.locals.get("reset_num_timesteps", True)
-        self._state = TrainingState(self._model, self._root, resume)
+        self._callback = resume
+        self._calls = calls_of(self._model, self._manager.url)
         self._phase = _Phase.NOT_BEGUN
         self._saved_step: int | None = None  # the run's newest
-        self._earlier_calls: dict[int, int] = {}  # for each `learn` that this one continues: its total, and its end
+        self._totals: set[int] = set()  # of every `learn` that has had a part in the run
+        self._state: TrainingState  # made before the first rollout, when the other callbacks have set themselves up
 
     def attach(self) -> None:
         model = self._model
@@ -92,8 +91,12 @@ class LearnCall:
         if callback is not self._root:  # a later `learn`, without this callback
             self.hooks.remove()
             return collect(env, callback, *args, **kwargs)
+        is_first = self._phase is _Phase.NOT_BEGUN
         if not self.hooks.remove_on_error(self.between_rollouts):
             return self._end_of_training()
+        if is_first:  # `learn` read these before the resume
+            for argument in kwargs.keys() & _ROLLOUT_ARGUMENTS.keys():
+                kwargs[argument] = getattr(self._model, _ROLLOUT_ARGUMENTS[argument])
         result = self.hooks.remove_on_error(collect, env, callback, *args, **kwargs)
         goes_on = getattr(result, "continue_training", result)  # an on-policy algorithm returns a bool
         self._phase = _Phase.TRAINING if goes_on else _Phase.STOPPED
@@ -124,9 +127,13 @@ class LearnCall:
                 self._run.finish()
             else:
                 self._run.flush()
+            self._calls.done.append(Call(int(self._total), int(self._model.num_timesteps)))
+            self._calls.unfinished = None
         finally:
             self.hooks.remove()
         on_training_end()
+        if self._phase is not _Phase.SKIPPED:
+            self._note_what_was_trained()  # again, since a callback may have summed up
 
     def save(self, *, final: bool = False) -> None:
         returns = [episode["r"] for episode in self._model.ep_info_buffer if "r" in episode]
@@ -134,7 +141,15 @@ class LearnCall:
             self._run.record({"return": float(np.mean(returns))})
         step = self._model.num_timesteps
         self._saved_step = step
-        self._autosave.save(step, self._state.build(self._earlier_calls), final=final)
+        self._autosave.save(step, self._state.build(self._notes()), final=final)
+
+    def _notes(self) -> dict[str, Any]:
+        earlier = self._calls.earlier(int(self._total))
+        return {
+            "earlier": dict(earlier),  # as older versions read it
+            "calls": list(map(list, earlier)),
+            "totals": sorted(self._totals),
+        }
 
     # Before the first rollout
 
@@ -143,35 +158,54 @@ class LearnCall:
         model = self._model
         total = int(self._total)
         first_step = int(model.num_timesteps)
-        self._state.note_script_values()
+        calls = self._calls
         in_flight.join_all()  # an earlier Run in this process may still be committing what the resume will find
         newest, notes = _newest_with_notes(sources.checkpoints(self._run))
         self._saved_step = None if newest is None else newest.step
 
-        last_call = _last_calls.pop(model, None)
-        if last_call is not None and self._continues(last_call):
-            self._earlier_calls = last_call.earlier_calls | {last_call.total: first_step}
+        continues = self._continues()
+        completed = None if continues else calls.completed_before(total, stored_calls(notes))
+        if newest is not None and completed is not None:  # a later `learn` of this script holds the state
+            newest.restore(model.policy, "policy")
+            model.num_timesteps = completed.end
+            calls.holds_state = False
+            return _Phase.SKIPPED
+
+        self._state = TrainingState(model, self._root, self._callback, frozenset(calls.trained))
+        self._totals = {total, *notes.get("totals", ())}
+        if continues:
+            if calls.unfinished is not None:
+                calls.done.append(Call(calls.unfinished, first_step))
         elif newest is None:
             self._resume(self._notes_of_warm_start())
-        elif total in notes.get("earlier", ()):  # a later `learn` of this script holds the state
-            newest.restore(model.policy, "policy")
-            model.num_timesteps = notes["earlier"][total]
-            return _Phase.SKIPPED
         else:
             self._resume(notes)
-
-        smaller_calls = {each: end for each, end in self._earlier_calls.items() if each < total}
-        _last_calls[model] = _LastCall(self._manager.url, total, smaller_calls)
+            if first_step < total <= model.num_timesteps:
+                self._warn_if_never_trained(total, notes)
+        calls.holds_state = True
+        calls.unfinished = total
         model._num_timesteps_at_start = model.num_timesteps
         self._advance_progress_bars(min(total, model.num_timesteps) - first_step)
         self._start_saving()
         return _Phase.TRAINING
 
-    def _continues(self, last_call: _LastCall) -> bool:
+    def _continues(self) -> bool:
         """Say whether the live model goes on from its last `learn`, with nothing newer in the run to resume."""
-        if last_call.url != self._manager.url or self._resets_count:
+        if not self._calls.holds_state or self._resets_count:
             return False
         return bool((self._saved_step or 0) <= self._model.num_timesteps)
+
+    def _warn_if_never_trained(self, total: int, notes: dict[str, Any]) -> None:
+        """The run is past this call's total. That is as it should be only if a finished script is run again."""
+        is_repeated = any(call.total == total for call in self._calls.done)
+        is_unknown = total not in notes.get("totals", [total])  # older checkpoints do not say
+        if is_repeated or is_unknown:
+            warn(
+                f"This learn() trains nothing: it stops at step {total}, and {self._run!r} is at step "
+                f"{self._model.num_timesteps}. The model and its env now hold that step's state. To train further, "
+                "pass reset_num_timesteps=False or a larger total. To count from 0 again, use another Run.",
+                InexactWarning,
+            )
 
     def _notes_of_warm_start(self) -> dict[str, Any]:
         if not sources.is_source(self._warm_start):
@@ -189,7 +223,7 @@ class LearnCall:
         live_callbacks = set(self._state.other_callbacks())
         stored_callbacks = set(notes.get("callbacks", live_callbacks))
         changed = sorted(live_callbacks ^ stored_callbacks)
-        target = self._state.build({}, skip_callbacks=changed)
+        target = self._state.target(notes, skip_callbacks=changed)
         resumed, start = self._run.resume(target, warm_start=_returning_the_state(self._warm_start))
         self._saved_step = self._manager.own_step
         if start == 0:
@@ -200,8 +234,8 @@ class LearnCall:
                 "New ones keep their initial state, and the stored state of missing ones is dropped.",
                 InexactWarning,
             )
-        self._state.put_back(resumed)
-        self._earlier_calls = resumed["learn"]["earlier"]
+        self._state.put_back(resumed, f"step {start - 1} of {self._run!r}")
+        self._calls.stored = stored_calls(resumed["learn"])
         self._model._total_timesteps = self._total
 
     def _advance_progress_bars(self, steps: int) -> None:
@@ -217,7 +251,12 @@ class LearnCall:
         self.hooks.on_removal(self._autosave.stop)
         for env in self._subprocess_envs():
             self.hooks.on_removal(workers.shield(env))
+        self.hooks.on_removal(self._note_what_was_trained)
         self._autosave.start(after=self._model.num_timesteps)
+
+    def _note_what_was_trained(self) -> None:
+        """A later `learn` starts from these values, and must not take them for the script's."""
+        self._calls.trained |= self._state.settings.trained()
 
     def _subprocess_envs(self) -> list[SubprocVecEnv]:
         """Return the model's, and those that callbacks hold, such as `EvalCallback`'s. Each comes once."""

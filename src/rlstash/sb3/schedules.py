@@ -1,0 +1,91 @@
+"""Schedules as plain data. To the tree they are code, which a resume leaves as the script made it."""
+
+import functools
+import hashlib
+from numbers import Real
+from types import CodeType, FunctionType, MethodType
+from typing import Any
+
+from stable_baselines3.common import utils
+
+from rlstash.tree.adapter import set_attributes
+
+Description = list[Any]  # its kind, then what tells it from others of that kind
+
+_FUNCTION = "function"
+_NUMBER = "number"
+_WRAPPER = "FloatSchedule"
+_PLAIN = ("ConstantSchedule", "LinearSchedule")
+_CLASSES: dict[str, type] = {name: getattr(utils, name) for name in (_WRAPPER, *_PLAIN) if hasattr(utils, name)}
+OWN_TYPES = frozenset(_CLASSES.values())
+TYPES = OWN_TYPES | {FunctionType, MethodType, functools.partial}
+_DEEPEST = 4  # of functions in each other's closures
+
+
+def describe(value: Any, depth: int = 0) -> Description | None:
+    """Describe a number, a function or one of SB3's schedules. The tree stores an object of the user's own."""
+    cls = type(value)
+    if isinstance(value, int | float):
+        return [_NUMBER, value if type(value) is int else float(value)]
+    if cls not in TYPES or depth > _DEEPEST:
+        return None
+    if cls.__name__ in _PLAIN:
+        if not all(isinstance(number, Real) for number in vars(value).values()):
+            return None
+        return [cls.__name__, {name: float(number) for name, number in vars(value).items()}]
+    if cls.__name__ == _WRAPPER:
+        inner = describe(value.value_schedule, depth)
+        return inner and [_WRAPPER, inner]
+    return _describe_function(value, depth)
+
+
+def rebuild(description: Description) -> Any:
+    """Return None if a function is part of it."""
+    kind, content, *_ = description
+    if kind == _NUMBER:
+        return content
+    if kind == _WRAPPER:
+        inner = rebuild(content)
+        return inner and _CLASSES[kind](inner)
+    if kind not in _CLASSES:
+        return None
+    schedule: object = object.__new__(_CLASSES[kind])
+    set_attributes(schedule, content)
+    return schedule
+
+
+def text(description: Description) -> str:
+    kind, content, *digest = description
+    if kind == _WRAPPER:
+        return text(content)
+    if kind in _PLAIN:
+        return f"{kind}({', '.join(map(repr, content.values()))})"
+    return " ".join([str(content), *digest])
+
+
+def _describe_function(function: Any, depth: int) -> Description | None:
+    if isinstance(function, MethodType):
+        return describe(function.__func__, depth)
+    if isinstance(function, functools.partial):
+        name = "partial"
+        code = None
+        held = [function.func, *function.args, *function.keywords.values()]
+    else:
+        name = function.__qualname__
+        code = _code(function.__code__)
+        held = [*(function.__defaults__ or ()), *map(_contents, function.__closure__ or ())]
+    parts = [code, *(describe(each, depth + 1) for each in held)]
+    return [_FUNCTION, name, hashlib.blake2b(repr(parts).encode(), digest_size=8).hexdigest()]
+
+
+def _code(code: CodeType) -> list[Any]:
+    """Line numbers are left out, since an edit elsewhere in the script moves them."""
+    numbers = [constant for constant in code.co_consts if isinstance(constant, int | float)]
+    return [code.co_code, code.co_names, numbers]
+
+
+def _contents(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # the variable has no value yet
+        return None
