@@ -249,6 +249,11 @@ class Field(gym.Env):
         self.walker = Walker()
         self.cells = np.zeros(size)
         self.notes = {}
+        self.walls, pits = [], {}
+        for index in range(size):
+            self.walls.append(self.draw())
+            pits[index] = self.draw()
+        self.pits = pits
 
     def draw(self):
         return next(self.random)
@@ -280,7 +285,7 @@ def test_what_differs_by_chance_is_no_edit_though_training_left_it_alone(tmp_pat
         field, draw = Field(), Draw()
         learn(ppo(field, seed=seed, batch_size=8), tmp_path, total, draw)
         values = field.wind, field.rain, field.made, field.goal, field.cells[0], field.notes, field.walker.place
-        return values, draw.offset, draw.first_weights.tolist()
+        return values, field.walls, field.pits, draw.offset, draw.first_weights.tolist()
 
     assert train(16, seed=1) == train(32, seed=2) == train(48, seed=None)
 

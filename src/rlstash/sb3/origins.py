@@ -33,9 +33,15 @@ class Origins(NamedTuple):
     parameters: frozenset[str]  # of the constructors, without leading underscores
     given: frozenset[str]  # made from the constructor's arguments
     random: frozenset[str]
+    filled_at_random: frozenset[str]  # perhaps, if it is a container
     of_process: frozenset[str]  # made from the clock, the process's id or the like
     assigned_later: frozenset[str]  # by the methods that run before the first rollout
     filled_later: frozenset[str]  # which those methods may change in place
+
+
+class _Made(NamedTuple):
+    assigned: frozenset[str]
+    filled: frozenset[str]
 
 
 class _Statement(NamedTuple):
@@ -48,17 +54,19 @@ class _Statement(NamedTuple):
 def origins(cls: type, starters: tuple[str, ...] | None) -> Origins:
     """`starters` names the methods that SB3 has called by the first rollout. None means that any may have run."""
     methods = _methods(cls)
-    constructors = [function for name in _CONSTRUCTORS for function in methods.get(name, ())]
+    constructors = [function for name in _CONSTRUCTORS for function in reversed(methods.get(name, []))]  # bases first
     parameters = {name for function in constructors for name in _parameters(function)}
     names = sorted(methods.keys() - _CONSTRUCTORS) if starters is None else starters
     later = _with_callees([function for name in names for function in methods.get(name, ())], methods)
     later_statements = [statement for function in later for statement in _statements(function.__code__)]
     first = _with_callees(constructors + later, methods)
+    random = _made_from(_RANDOM, first, methods)
     return Origins(
         parameters=frozenset(name.lstrip("_") for name in parameters),
-        given=_made_from(parameters, constructors, methods),
-        random=_made_from(_RANDOM, first, methods),
-        of_process=_made_from(_PROCESS - parameters, first, methods),
+        given=_made_from(parameters, constructors, methods).assigned,
+        random=random.assigned,
+        filled_at_random=random.filled,
+        of_process=_made_from(_PROCESS - parameters, first, methods).assigned,
         assigned_later=frozenset(name for statement in later_statements for name in statement.assigns),
         filled_later=frozenset(name for statement in later_statements for name in statement.fills),
     )
@@ -95,23 +103,24 @@ def _with_callees(functions: list[FunctionType], methods: dict[str, list[Functio
     return found
 
 
-def _made_from(
-    sources: Iterable[str], functions: list[FunctionType], methods: dict[str, list[FunctionType]]
-) -> frozenset[str]:
+def _made_from(sources: Iterable[str], functions: list[FunctionType], methods: dict[str, list[FunctionType]]) -> _Made:
     """Return the attributes to which `functions` give something that they made from one of the `sources`."""
     words = frozenset(sources)
     attributes: set[str] = set()
+    filled: set[str] = set()
     for function in functions:
         derived = set(words)
+        own_variables = set(function.__code__.co_varnames).difference(_parameters(function))
         for name in _names(function.__code__).difference(_CONSTRUCTORS):
             callees = _with_callees(_callees(function, name, methods), methods)
             if any(words & _names(callee.__code__) for callee in callees):
                 derived.add(name)
         for statement in _statements(function.__code__):
             if statement.reads & (derived | attributes):
-                derived |= statement.assigns
+                derived |= statement.assigns | (statement.fills & own_variables)
+                filled |= statement.fills
                 attributes |= statement.assigns.intersection(function.__code__.co_names)
-    return frozenset(attributes)
+    return _Made(frozenset(attributes), frozenset(filled))
 
 
 @functools.lru_cache(maxsize=4096)

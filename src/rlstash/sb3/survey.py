@@ -34,6 +34,7 @@ _DEEPEST = 40
 _LONGEST_MARK = 60
 _LEAF_TAGS = ("", "scalar", "enum", "value")
 _SEQUENCES = (list, tuple, deque, set, frozenset)
+_FILLABLE = (np.ndarray, torch.Tensor, dict, list, set, deque)
 _MODULE_MACHINERY = frozenset(vars(torch.nn.Module()))
 _COUNTERS = ("n_calls", "num_timesteps")  # of a callback
 
@@ -223,6 +224,8 @@ def _place_of_attribute(parent: Place, obj: object, name: str, value: Any) -> Pl
     own = _origins_of(type(obj))
     is_parameter = name.lstrip("_") in own.parameters
     is_state = parent.is_state or name in own.random or "seed" in name.split("_")
+    if isinstance(value, _FILLABLE) and name in own.filled_at_random and not is_parameter:
+        is_state = True
     if parent.env_class is not None and not is_state:
         is_state = name in own.of_process or (not is_parameter and _starts_episodes(parent.env_class, obj, name, value))
     is_given = is_parameter or name in own.given
@@ -238,7 +241,7 @@ def _place_of_attribute(parent: Place, obj: object, name: str, value: Any) -> Pl
 
 def _starts_episodes(env_class: type, obj: object, name: str, value: Any) -> bool:
     """Say whether a reset may have written this attribute of an env, or of an object in it."""
-    can_be_filled = isinstance(value, np.ndarray | torch.Tensor | dict | list | set | deque)
+    can_be_filled = isinstance(value, _FILLABLE)
     for each in _origins_of(env_class), _origins_of(type(obj)):
         if name in each.assigned_later or (can_be_filled and name in each.filled_later):
             return True
