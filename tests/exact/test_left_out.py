@@ -104,6 +104,15 @@ def test_a_loader_that_forgets_what_the_getter_gave(tmp_path):
     assert_exact(tmp_path, script)
 
 
+def test_a_list_of_the_script_that_training_begins_to_fill_only_after_a_save(tmp_path):
+    for stop in 3, 5:
+        log = []
+        agent = learner(log=log)
+        for step in rlstash.Run(tmp_path).steps({"agent": agent}, stop, every=1):
+            agent.log += [step] * (step > 1)
+    assert log == [2, 3, 4]
+
+
 def test_what_training_left_alone_is_not_stored_and_takes_the_scripts_value(tmp_path):
     def script(gamma):
         agent = learner(gamma=gamma, data=np.random.default_rng(0).random(1 << 17))

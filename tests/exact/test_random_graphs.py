@@ -191,9 +191,9 @@ def fault(folder, seed):
     """Return what is wrong with this seed's resumes, or None."""
     fresh = World(seed)
     constants = shown(fresh.constants, {})
-    unbroken, _ = World(seed).train(folder / "unbroken", STEPS)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        unbroken, _ = World(seed).train(folder / "unbroken", STEPS)
         for stop in (*sorted(fresh.random.sample(range(1, STEPS), 2)), STEPS):
             result, constants_after = World(seed).train(folder / "resumed", stop)
             if constants_after != constants:
@@ -213,6 +213,7 @@ def test_a_resume_is_exact_or_says_so(tmp_path, seed):
 
 def test_without_the_check_the_same_graphs_go_wrong(tmp_path, monkeypatch):
     monkeypatch.setattr(fresh_states, "capture_against", lambda state, fresh: rlstash.tree.capture(state))
+    rlstash.register(Plain)  # so that the records, at least, cause no warning
     faults = set()
     for seed in SEEDS[:40]:
         try:

@@ -287,7 +287,10 @@ def test_check_resume_finds_a_generator_that_a_schedule_hides():
         rng = np.random.default_rng(0)
         ppo(learning_rate=lambda _: 0.01 * rng.random()).learn(48, Resume(run, every=16))
 
-    with pytest.raises(rlstash.StateMismatch, match=r"step 32, in 'policy/.*forgotten generator: 'rng'"):
+    with (
+        pytest.warns(rlstash.InexactWarning, match="'model/learning_rate' had other values in its closure"),
+        pytest.raises(rlstash.StateMismatch, match=r"step 32, in 'policy/.*forgotten generator: 'rng'"),
+    ):
         rlstash.check_resume(train)
 
 

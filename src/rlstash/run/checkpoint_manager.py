@@ -172,7 +172,7 @@ class CheckpointManager:
     def resume(self, state: State, warm_start: WarmStart) -> tuple[State, int]:
         check_warm_start(warm_start)
         with self._lock_if_open():
-            self.fresh = fresh_states.of(state, self.url, self.fresh, self._settings)
+            self.look_at(state)
             resumed = self._resume_newest_undamaged(state)
         if resumed is not None:
             return resumed
@@ -181,6 +181,10 @@ class CheckpointManager:
         if is_function(warm_start):
             return call_warm_start(warm_start, state), 0
         return state, 0
+
+    def look_at(self, state: object) -> None:
+        """Take this for the state that the script would resume into, if it were started again."""
+        self.fresh = fresh_states.of(state, self.url, self.fresh, self._settings)
 
     def _resume_newest_undamaged(self, state: State) -> tuple[State, int] | None:
         """Return None if the run has never had a checkpoint."""

@@ -8,11 +8,13 @@ _latest: dict[str, FreshState] = {}  # one entry, by its run's location, for a n
 
 def of(state: object, url: str, own: FreshState, settings: object) -> FreshState:
     """`own` is what the `Run` has gone by so far."""
-    for earlier in own, _latest.get(url):
-        if earlier is not None and earlier.is_of(state):
-            return earlier
+    earlier = own if own.known else _latest.get(url, own)
+    if earlier.is_of(state):
+        return earlier
     fresh = FreshState(settings)
+    fresh.names_edits = own.names_edits
     fresh.look_at(state)
+    fresh.inherit(earlier)
     fresh.note_variables(variables.on_the_stack())
     _latest.clear()
     _latest[url] = fresh

@@ -9,7 +9,6 @@ import time
 
 from rlstash import exiting
 from rlstash.run import handlers
-from rlstash.run.handlers import STOP_SIGNALS as STOP_SIGNALS
 from rlstash.store import in_flight
 from rlstash.threads import at_exit, flushers
 

@@ -173,7 +173,9 @@ class LearnCall:
 
         self._state = TrainingState(model, self._root, self._callback, frozenset(calls.trained))
         self._totals = {total, *notes.get("totals", ())}
+        self._manager.fresh.names_edits = False  # `Settings` applies them, or names them
         if continues:
+            self._manager.look_at(self._state.target({}, skip_callbacks=[]))
             if calls.unfinished is not None:
                 calls.done.append(Call(calls.unfinished, first_step))
         elif newest is None:

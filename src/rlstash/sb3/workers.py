@@ -9,7 +9,7 @@ from typing import Any
 from stable_baselines3.common.vec_env import SubprocVecEnv
 
 from rlstash.errors import Error
-from rlstash.run.signals import STOP_SIGNALS
+from rlstash.run.handlers import STOP_SIGNALS
 from rlstash.tree.adapters.stable_baselines3 import in_workers
 
 _previous: dict[int, Any] = {}  # in a worker: the handlers to put back

@@ -142,12 +142,15 @@ class _Capture:
         self.add_the_rest(state)
         notes = ArrayNotes(self.met, self.blobs)
         if self.may_have_views:
-            notes.note_views(offsets=self.ties is not None)
+            self.note_views(notes)
         notes.note_rings(self.rings)
         return root
 
     def add_the_rest(self, state: object) -> None:
         pass
+
+    def note_views(self, notes: ArrayNotes) -> None:
+        notes.note_views(offsets=False)
 
     def walk_deeper(self) -> None:
         """Each child becomes a shared node, so that the structure nests no deeper than `MAX_DEPTH` either."""
@@ -382,23 +385,30 @@ class _CheckedCapture(_Capture):
         self.objects: list[tuple[Adapter, Any, list[Any], str]] = []  # each live object, with its node and path
         self.methods: list[tuple[list[Any], Any]] = []  # each bound method's node and owner
         self.foresight = foresight.Foresight(fresh)
+        self.main_blobs = 0  # how many belong to the state itself, and not to left-out parts
+        self.unstored: set[int] = set()  # see `ties.record`
         self.in_left_out = False  # here nothing fails the save
 
     def add_the_rest(self, state: object) -> None:
         self.foresight.warn(state)
         self.in_left_out = True
-        main_blobs = len(self.blobs)
+        self.main_blobs = len(self.blobs)
         in_main = {id(obj) for _, obj, _, _ in self.objects}
         for adapter, obj, node, path in self.objects:  # grows as it goes
             if parts := adapter.left_out(obj):
                 node.append(self.left_out(adapter, obj, parts, join(shortened(path), "~"), in_main))
                 self.walk_deeper()
-        if len(self.blobs) > main_blobs:
-            ArrayNotes(self.met, self.blobs).share_blobs(main_blobs)
+        if len(self.blobs) > self.main_blobs:
+            ArrayNotes(self.met, self.blobs).share_blobs(self.main_blobs)
         for node, owner in self.methods:
             if id(owner) in self.met:
                 node[3] = self.link(owner)
-        self.ties = ties.record(self.fresh, self.met, self.number, self.constants(state))
+        self.ties = ties.record(self.fresh, self.met, self.unstored, self.number, self.constants(state))
+
+    def note_views(self, notes: ArrayNotes) -> None:
+        for flags, base, blob in notes.note_views(offsets=True):
+            if blob >= self.main_blobs:
+                flags["base"] = self.link(base)
 
     def left_out(self, adapter: Adapter, obj: object, parts: dict[str, Any], path: str, in_main: set[int]) -> Encoded:
         changed = {}
@@ -409,6 +419,7 @@ class _CheckedCapture(_Capture):
                 wiring.append(name)
             elif id(value) not in self.met and (digest := self.digest_if_not_stored(obj, name, value)):
                 unchanged[name] = digest
+                self.unstored.update(self.fresh.objects_in(obj, name))
                 continue
             changed[name] = value
         self.version = 2

@@ -78,7 +78,7 @@ class ArrayAdapter(Adapter):
         return None
 
     def view_of(self, base: Any, place: Span, dtype: DType, shape: tuple[int, ...]) -> Any:
-        """Return a view into `base`, or None. That is a C-contiguous NumPy array, or an array on a device."""
+        """Return a view into the dense array `base`, or None if this kind of array cannot look into that one."""
         return None
 
     def contiguous(self, array: Any) -> bool:
@@ -183,7 +183,7 @@ class NumpyArrays(ArrayAdapter):
         return self.address(array) - self.address(whole)
 
     def view_of(self, base: Any, place: Span, dtype: DType, shape: tuple[int, ...]) -> Any:
-        if not isinstance(base, np.ndarray):
+        if not isinstance(base, np.ndarray) or not base.flags.c_contiguous:
             return None
         return np.ndarray(shape, dtype, base.reshape(-1).view(np.uint8), place.address, place.strides)
 

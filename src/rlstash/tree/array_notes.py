@@ -36,8 +36,12 @@ class ArrayNotes:
     def _array_nodes(self) -> list[tuple[list[Any], Any]]:
         return [(node, value) for node, value in self._met.values() if node[0] == "array"]
 
-    def note_views(self, offsets: bool) -> None:
-        """Record which arrays share memory, and how, so that a restore can tell views from mere aliases."""
+    def note_views(self, offsets: bool) -> list[tuple[Flags, Any, int]]:
+        """Record which arrays share memory, and how, so that a restore can tell views from mere aliases.
+
+        Return, for each view that was met before the array that it looks into: its flags, that array, and its blob.
+        """
+        early_views = []
         items: list[Any] = [(adapter_for(type(array)), array, (node, array)) for node, array in self._array_nodes()]
         for group in overlaps(items):
             members = [(span, _met_array(node, array)) for span, (node, array) in group]
@@ -47,8 +51,12 @@ class ArrayNotes:
                 first_blob = min(blobs)
                 for span, met in members:
                     met.flags["view"] = [first_blob, span.address - lowest, span.strides]
+                largest, base = max(members, key=lambda member: member[0].size)
+                views = [met for span, met in members if met.blob < base.blob and span.size < largest.size]
+                early_views += [(met.flags, base.array, base.blob) for met in views]
         if offsets:
             _note_offsets(items)
+        return early_views
 
     def share_blobs(self, first: int) -> None:
         """Drop the blobs from `first` on that are the very memory of an earlier one, as a `state_dict` gives it."""

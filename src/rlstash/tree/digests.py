@@ -39,6 +39,8 @@ def _nowhere(value: object) -> bool:
 
 def digest(value: object, stops_at: Callable[[object], bool] = _nowhere) -> Digest:
     """Return the digest of all that `value` leads to. It is the same in every process."""
+    if type(value) in SCALARS:
+        return Digest(of_scalar(value), 0)
     hasher = xxh3_64()
     array_bytes = 0
     for part in _parts(value, stops_at):
@@ -48,6 +50,10 @@ def digest(value: object, stops_at: Callable[[object], bool] = _nowhere) -> Dige
         else:
             hasher.update(part if type(part) is bytes else _spelled(part).encode())
     return Digest(hasher.digest(), array_bytes)
+
+
+def of_scalar(value: object) -> bytes:
+    return xxh3_64_digest(_spelled(value).encode())
 
 
 def holds_blank_buffer(value: object, stops_at: Callable[[object], bool]) -> bool:

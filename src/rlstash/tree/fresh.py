@@ -7,13 +7,16 @@ from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from rlstash.tree import constants, digests, settings
+from rlstash.tree.array_adapter import ArrayAdapter
 from rlstash.tree.digests import Digest
+from rlstash.tree.nodes import SCALARS
 from rlstash.tree.own_classes import OwnClasses
 from rlstash.tree.survey import Found, Survey
-from rlstash.tree.targets import is_parameter, live_adapter
+from rlstash.tree.targets import adapter_of, is_parameter, live_adapter
 
 ITSELF = ""  # as the name of a part: the whole object
 _LONGEST_HELD = 1000  # a list that outgrows this is no constant, and must not be kept alive
@@ -28,6 +31,14 @@ class Tracked:
     holder: int | None  # the id of the nearest live object around it; None at the root
     held_elsewhere: bool
     is_view: bool
+    is_left_out: bool  # it lies in an object that has methods of its own
+
+
+class _Look(NamedTuple):
+    """How a part looks."""
+
+    digest: bytes
+    objects: tuple[int, ...]  # the ids of the tracked objects in it
 
 
 class FreshState:
@@ -36,6 +47,7 @@ class FreshState:
     Attributes:
         known: whether it has seen the state.
         root_persists: whether every save will be given that very root, and not a new dict of the same things.
+        names_edits: whether a resume names edited settings that do not count. If not, its caller sees to them.
         stores_large: whether large values that may be unchanged are stored. If not, they are only checked.
         layout: a digest of the names, classes, shapes and functions in the state, which an edit of the script changes.
         by_path: the tracked objects, under each of their paths.
@@ -47,6 +59,7 @@ class FreshState:
     def __init__(self, config: object = None, *, stores_large: bool = True) -> None:
         self.known = False
         self.root_persists = False
+        self.names_edits = True
         self.stores_large = stores_large
         self.layout: bytes | None = None
         self.tracked: dict[int, Tracked] = {}
@@ -63,7 +76,7 @@ class FreshState:
         self.config = settings.tables_in(config)
         self.arguments: dict[int, Any] = {}  # the parsed arguments that live objects hold
         self._in_state: dict[int, Callable[[], Any]] = {}  # the live objects that are stored in any case
-        self._digests: dict[int, tuple[Callable[[], Any], dict[str, bytes]]] = {}  # of parts that are unchanged so far
+        self._digests: dict[int, tuple[Callable[[], Any], dict[str, _Look]]] = {}  # of parts that are unchanged so far
         self._note_settings()
 
     # Looking at the fresh state
@@ -80,14 +93,19 @@ class FreshState:
         self._note_constants(survey)
         self._note_settings()
         for code in survey.closures:
-            self._digests[id(code)] = _reference(code), {ITSELF: digests.of_carried(code) or b""}
+            self._digests[id(code)] = _reference(code), {ITSELF: _Look(digests.of_carried(code) or b"", ())}
         for obj, adapter in survey.leaving_out:
             self._note_parts(obj, adapter.left_out(obj) or {})
 
     def _track(self, all_found: list[Found]) -> None:
         for found in all_found:
             tracked = Tracked(
-                _reference(found.value), found.paths[0], found.holder, found.held_elsewhere, found.is_view
+                _reference(found.value),
+                found.paths[0],
+                found.holder,
+                found.held_elsewhere,
+                found.is_view,
+                found.is_left_out,
             )
             self.tracked[id(found.value)] = tracked
             self.by_path.update(dict.fromkeys(found.paths, tracked))
@@ -116,14 +134,20 @@ class FreshState:
     def _note_parts(self, obj: object, parts: dict[str, Any]) -> None:
         _, known = self._digests.setdefault(id(obj), (_reference(obj), {}))
         for name, value in parts.items():
-            if not digests.holds_blank_buffer(value, self._stops_for(obj)):
-                known[name] = self.digest(obj, value).value
+            if not digests.holds_blank_buffer(value, partial(self._stops_at, obj)):
+                known[name] = self._look(obj, value)
 
     def note_variables(self, variables: dict[Any, Any]) -> None:
         for name, value in variables.items():
             tracked = self.tracked.get(id(value))
             if tracked and not (tracked.is_view or live_adapter(value) or id(value) in self._named_constants):
                 self.variables.setdefault(tracked.path, []).append(name)
+
+    def inherit(self, earlier: "FreshState") -> None:
+        """Go by an earlier look for the objects that it saw too, which training may have changed since."""
+        for key, (get, parts) in earlier._digests.items():
+            if key in self._digests and get() is self._digests[key][0]() and not self.is_settings(get()):
+                self._digests[key] = get, parts
 
     def is_of(self, state: object) -> bool:
         """Say whether this is the state that it has seen, which training may have changed since."""
@@ -135,10 +159,23 @@ class FreshState:
 
     def digest(self, holder: object, value: object) -> Digest:
         """Return the digest of a part of `holder`, without the live objects that are stored in any case."""
-        return digests.digest(value, self._stops_for(holder))
+        return digests.digest(value, partial(self._stops_at, holder))
 
-    def _stops_for(self, holder: object) -> Callable[[object], bool]:
-        return lambda value: value is holder or self.is_in_state(value)
+    def _stops_at(self, holder: object, value: object) -> bool:
+        return value is holder or self.is_in_state(value)
+
+    def _look(self, holder: object, part: object) -> _Look:
+        """A part has changed too if it points at another object that is equal."""
+        if type(part) in SCALARS:
+            return _Look(digests.of_scalar(part), ())
+        objects = [id(part)] if self._is_tracked(part) else []
+
+        def stops_at(value: object) -> bool:
+            if self._is_tracked(value):
+                objects.append(id(value))
+            return self._stops_at(holder, value)
+
+        return _Look(digests.digest(part, stops_at).value, tuple(objects))
 
     def is_in_state(self, value: object) -> bool:
         get = self._in_state.get(id(value))
@@ -146,16 +183,25 @@ class FreshState:
 
     def first_digest(self, holder: object, name: str) -> bytes | None:
         """Return the digest that a part had in the fresh state, unless it has been seen to change."""
+        first = self._first_look(holder, name)
+        return first and first.digest
+
+    def _first_look(self, holder: object, name: str) -> _Look | None:
         get, known = self._digests.get(id(holder), (None, {}))
         return known.get(name) if get is not None and get() is holder else None
 
     def unchanged(self, holder: object, name: str, value: object) -> bytes | None:
         """Return the digest of a part that is still as the script built it, and else None."""
-        first = self.first_digest(holder, name)
-        if first is not None and first != self.digest(holder, value).value:
+        first = self._first_look(holder, name)
+        if first is not None and first != self._look(holder, value):
             self.note_change(holder, name)
             return None
-        return first
+        return first and first.digest
+
+    def objects_in(self, holder: object, name: str) -> tuple[int, ...]:
+        """Return the ids of the tracked objects in an unchanged part."""
+        first = self._first_look(holder, name)
+        return first.objects if first else ()
 
     def note_change(self, holder: object, name: str) -> None:
         if id(holder) in self._digests:
@@ -204,13 +250,16 @@ class FreshState:
     def _is_tracked(self, value: object) -> bool:
         return id(value) in self.tracked and self.tracked[id(value)].get() is value
 
-    def still_in(self, met: Container[int]) -> Iterator[tuple[Any, Tracked]]:
-        """Yield the tracked objects that a save has met, and add to `let_go` those that only others hold now."""
+    def still_in(self, met: Container[int], unstored: Container[int]) -> Iterator[tuple[Any, Tracked]]:
+        """Yield the tracked objects that a save has met, and add to `let_go` those that only others hold now.
+
+        `unstored` has the ids of those that are in the state too, but were not met since they are unchanged.
+        """
         for path, value in self._successors.items():
             if id(value) in met:
                 yield value, self.by_path[path]
         for key, tracked in list(self.tracked.items()):
-            if tracked.path in self._successors:
+            if tracked.path in self._successors or (key in unstored and key not in met):
                 continue
             value = tracked.get()
             is_strong = type(tracked.get) is _Strong
@@ -226,6 +275,13 @@ class FreshState:
                 self.let_go.add(tracked.path)
             if is_strong:
                 self._forget(key)
+
+    def unstored_arrays(self, met: Container[int]) -> Iterator[tuple[Any, str]]:
+        """Yield the arrays that objects' own methods leave out and a save has not met, with their paths."""
+        for key, tracked in self.tracked.items():
+            value = tracked.get() if tracked.is_left_out and key not in met else None
+            if isinstance(adapter_of(value), ArrayAdapter) and not tracked.is_view:
+                yield value, tracked.path
 
     def _forget(self, key: int) -> None:
         tracked = self.tracked.pop(key)

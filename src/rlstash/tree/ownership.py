@@ -12,9 +12,11 @@ import msgspec
 from rlstash.tree import constants, digests, functions, settings
 from rlstash.tree.adapter import Adapter, attributes, set_attributes
 from rlstash.tree.array_adapter import ArrayAdapter
+from rlstash.tree.dtypes import raw_dtype
 from rlstash.tree.fresh import ITSELF, FreshState
 from rlstash.tree.nodes import ArrayNode, Node, Structure, short_name, show
 from rlstash.tree.plan import Mode
+from rlstash.tree.spans import span_of
 from rlstash.tree.targets import adapter_of, children_of, live_adapter
 from rlstash.tree.ties import Ties
 
@@ -43,6 +45,7 @@ class Ownership:
         self._let_go = {id(value): value for value in map(self._fresh_at, ties.let_go) if value is not None}
         self._saved_constants = {structure.shared(number): digest for number, digest in ties.constants}
         self._saved_settings = {structure.shared(number): keys for number, keys in ties.settings}
+        self._views = {structure.shared(number): where for number, *where in ties.views}
         self._constants = self.fresh.living_constants() | self.fresh.config
         self._entries = {id(target), *(id(child) for _, child in children_of(target) or ())}
         self._classes: set[type] = set()
@@ -75,21 +78,25 @@ class Ownership:
             return True
         if self.fresh.is_settings(target):
             return self._must_keep_off_config(node, target, path, notes)
-        was_constant = node in self._saved_constants
-        if not was_constant and self.origins.get(node) is target:
+        if node not in self._saved_constants and self.origins.get(node) is target:
             return False
         if type(node) is ArrayNode and isinstance(adapter := adapter_of(target), ArrayAdapter):
-            if constants.is_reopened_file(target) and adapter.offset_in_larger(target) is None:
-                if digests.is_blank(adapter, target) or not (mode.inside or was_constant):
-                    return False
-            elif adapter.offset_in_larger(target) is not None:
-                if not was_constant or "view" in node.flags:
-                    return not self._is_same_view(node, adapter, target, mode)
-            elif id(target) not in self._constants:
+            return self._must_keep_off_array(node, adapter, target, path, mode, notes)
+        return id(target) in self._constants and self._is_to_stay(node, target, path, notes)
+
+    def _must_keep_off_array(
+        self, node: ArrayNode, adapter: ArrayAdapter, target: object, path: str, mode: Mode, notes: list[str]
+    ) -> bool:
+        was_constant = node in self._saved_constants
+        if adapter.offset_in_larger(target) is not None:
+            if not was_constant or "view" in node.flags:
+                return not self._is_same_view(node, adapter, target, mode)
+        elif constants.is_reopened_file(target):
+            if not (mode.inside or was_constant) or digests.is_blank(adapter, target):
                 return False
         elif id(target) not in self._constants:
             return False
-        return not was_constant or self._has_been_edited(node, target, path, notes)
+        return self._is_to_stay(node, target, path, notes)
 
     def _must_keep_off_config(self, node: Node, target: object, path: str, notes: list[str]) -> bool:
         if node in self._saved_settings or id(target) not in self.fresh.config:
@@ -104,25 +111,47 @@ class Ownership:
         handed_over = not mode.inside and "offset" not in node.flags  # by the caller, as a place to read into
         return handed_over or (not self.saw_fresh_state and digests.is_blank(adapter, target))
 
-    def _has_been_edited(self, node: Node, constant: object, path: str, notes: list[str]) -> bool:
+    def _is_to_stay(self, node: Node, constant: object, path: str, notes: list[str]) -> bool:
+        """A constant is written to only if the node was that constant, and training changed it or it is equal."""
+        if node not in self._saved_constants:
+            return True
         saved_digest = self._saved_constants[node]
         if saved_digest is None:  # training writes to it, so it is state
             self.fresh.note_change(constant, ITSELF)
             return False
-        if saved_digest == self.fresh.digest(constant, constant).value:
+        digest = self.fresh.digest(constant, constant)
+        if digest.value == saved_digest:
             return False
+        if not (self.fresh.names_edits or digest.array_bytes):
+            return True
         notes.append(
             f"{show(path)} differs from the saved one. The script holds it too, so it is left as it is, and the state "
             "gets a copy with the saved values"
         )
         return True
 
+    def view_of_unstored(self, node: ArrayNode, adapter: ArrayAdapter) -> Any:
+        """If the node was a view of an array that training left unchanged, return the same view of the target's."""
+        if node not in self._views:
+            return None
+        path, offset, strides = self._views[node]
+        base = self._fresh_at(path)
+        dtype = raw_dtype(node.dtype)
+        span = span_of(offset, node.shape, strides, dtype.itemsize)
+        base_adapter = adapter_of(base)
+        if not isinstance(base_adapter, ArrayAdapter) or not base_adapter.contiguous(base):
+            return None
+        if not span or span.low < 0 or span.high > base_adapter.nbytes(base) or base_adapter.dtype(base) != dtype:
+            return None
+        return adapter.view_of(base, span, dtype, node.shape)
+
     def spare(self, class_name: str, claimed: dict[int, Any]) -> Any:
         """Return an object of the fresh state that training dropped and nobody holds, to stand in for one it made."""
         name = short_name(class_name)
         for key, tracked in self.fresh.tracked.items():
             is_free = key not in claimed and key not in self.reserved and key not in self._let_go
-            if is_free and key not in self._constants and type(value := tracked.get()).__name__ == name:
+            is_free = is_free and key not in self._constants and not tracked.is_left_out
+            if is_free and type(value := tracked.get()).__name__ == name:
                 return value if live_adapter(value) else None
         return None
 

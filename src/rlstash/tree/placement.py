@@ -238,10 +238,11 @@ def _allocate_view(place: Place, base: Place, rewire: bool) -> bool:
     if not span or not lies_within or (place.kept and (not should_be_view or _is_there(place.kept, span, base))):
         place.allocate()
         return True
-    host = base.host()
     view = None
     if not place.is_pinned():
-        view = place.adapter.view_of(base.array if host is None else host, span, place.dtype, place.shape)
+        view = place.adapter.view_of(base.array, span, place.dtype, place.shape)
+        if view is None and (host := base.host()) is not None:
+            view = place.adapter.view_of(host, span, place.dtype, place.shape)
     if view is None:
         place.allocate()
         return not should_be_view

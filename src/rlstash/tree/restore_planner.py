@@ -156,7 +156,8 @@ class RestorePlanner(Planner):
 
     def note_losses(self, find: Callable[[], list[str]], mode: Mode) -> None:
         """If the script is as it was, they are training's doing."""
-        if self.checked and self.ownership.edited is not False and not (mode.opaque or mode.strict):
+        may_be_edits = self.checked and self.ownership.edited is not False and self.ownership.fresh.names_edits
+        if may_be_edits and not (mode.opaque or mode.strict):
             self.plan.notes += find()
 
     def kept_code(self, unstored: dict[Any, Any]) -> Entries:
@@ -230,7 +231,12 @@ class RestorePlanner(Planner):
         found = adapter_of(target)
         adapter = found if isinstance(found, ArrayAdapter) else None
         if place is None:
+            if not mode.opaque and (view := self.ownership.view_of_unstored(node, _stored_adapter(node))) is not None:
+                self.results[node] = view
+                return view
             place = self.new_place(node, target, adapter, path, mode)
+        if "base" in node.flags and not mode.opaque:  # which would otherwise wait for a later round
+            self.visit(node.flags["base"], ABSENT, path, Mode())
         place.is_lent &= mode.opaque
         if adapter is None:
             self.drop(target, path, node)
@@ -246,8 +252,7 @@ class RestorePlanner(Planner):
         return self.results.get(node)
 
     def new_place(self, node: ArrayNode, target: Any, own: ArrayAdapter | None, path: str, mode: Mode) -> Place:
-        stored = adapters.array_adapter_for_kind(node.flags["kind"]) if "kind" in node.flags else NUMPY
-        place = self.add_place(node, stored, path)
+        place = self.add_place(node, _stored_adapter(node), path)
         if "grad" in node.flags:
             own_grad = own.grad(target) if own else None
             grad = self.visit(node.flags["grad"], own_grad, join(path, "~grad"), Mode(keep_off=mode.keep_off))
@@ -508,6 +513,10 @@ class RestorePlanner(Planner):
 
     def check_slots(self, cls: type, entries: Entries, path: str) -> None:
         self.plan.compare_keys([key for key, _ in entries if not hasattr(cls, key)], (), path)
+
+
+def _stored_adapter(node: ArrayNode) -> ArrayAdapter:
+    return adapters.array_adapter_for_kind(node.flags["kind"]) if "kind" in node.flags else NUMPY
 
 
 def _blank(adapter: Adapter, cls: type, info: Any) -> Any:

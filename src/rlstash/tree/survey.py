@@ -28,6 +28,7 @@ class Found(NamedTuple):
     holder: int | None
     holders: int
     is_view: bool
+    is_left_out: bool
 
     @property
     def held_elsewhere(self) -> bool:
@@ -127,9 +128,10 @@ class Survey:
             is_view = not around.in_framework and adapter.offset_in_larger(value) is not None
         elif _has_parts(value):
             self._todo.append((value, path, around))
-        if not around.in_framework and _is_worth_tracking(value, adapter, holders > 1 or is_view):
+        may_have_aliases = holders > 1 or is_view or (around.left_out and isinstance(adapter, ArrayAdapter))
+        if not around.in_framework and _is_worth_tracking(value, adapter, may_have_aliases):
             paths = self._paths[id(value)] = [path]
-            self.found.append(Found(value, paths, around.holder, holders, is_view))
+            self.found.append(Found(value, paths, around.holder, holders, is_view, around.left_out))
 
     def _meet_code(self, code: Any, path: str) -> None:
         name = functions.name_of(code)

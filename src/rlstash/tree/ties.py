@@ -3,13 +3,15 @@
 They are hints beside the tree: without them the state comes back whole, so they need no new format version.
 """
 
-from collections.abc import Callable, Container, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, cast
 
 import msgspec
 
 from rlstash.tree import constants
+from rlstash.tree.array_adapter import ArrayAdapter
 from rlstash.tree.fresh import ITSELF, FreshState
+from rlstash.tree.registry import adapter_for
 
 
 class Ties(msgspec.Struct, omit_defaults=True):
@@ -20,20 +22,27 @@ class Ties(msgspec.Struct, omit_defaults=True):
     let_go: list[str] = []  # places in the fresh state whose objects had left the state, and were held by others
     constants: list[tuple[int, bytes | None]] = []  # it was a constant: its digest, or None if training changed it
     settings: list[tuple[int, list[str]]] = []  # it was the script's settings: the keys that training changed
+    # It was a view of an unchanged array that was not stored: where that was, and the view's offset and strides.
+    views: list[tuple[int, str, int, list[int]]] = []
 
 
 def record(
-    fresh: FreshState, met: Container[int], number: Callable[[object], int], suspects: Iterable[Any]
+    fresh: FreshState,
+    met: Mapping[int, tuple[Any, Any]],
+    unstored: set[int],
+    number: Callable[[object], int],
+    suspects: Iterable[Any],
 ) -> dict[str, Any]:
     """Return the ties of a save, as they are stored.
 
     Args:
-        met: the ids of all that is stored.
+        met: all that is stored, by id, each after its node.
+        unstored: the ids of the objects in left-out parts that are unchanged.
         number: makes a stored object's node a shared one, and returns its number.
         suspects: stored values that may be constants, for a save that has not seen the fresh state.
     """
     ties = Ties(fresh.layout)
-    for value, tracked in fresh.still_in(met):
+    for value, tracked in fresh.still_in(met, unstored):
         ties.origins.append((number(value), tracked.path))
     ties.let_go = sorted(fresh.let_go)
     for key, table in (fresh.config | fresh.arguments).items():
@@ -43,8 +52,37 @@ def record(
         if not fresh.is_settings(value):
             digest = fresh.unchanged(value, ITSELF, value) if fresh.known else fresh.digest(value, value).value
             ties.constants.append((number(value), digest))
+    ties.views = [(number(view), *where) for view, *where in _views_of_unstored(fresh, met)]
     stored: dict[str, Any] = msgspec.to_builtins(ties, builtin_types=[bytes])
     return stored
+
+
+def _views_of_unstored(fresh: FreshState, met: Mapping[int, tuple[Any, Any]]) -> Iterator[tuple[Any, ...]]:
+    bases = [(*_adapter(array).bounds(array), path) for array, path in fresh.unstored_arrays(met) if _is_dense(array)]
+    if not bases:
+        return
+    for node, array in list(met.values()):
+        if node[0] != "array" or _adapter(array).offset_in_larger(array) is None:
+            continue
+        span = _adapter(array).span(array)
+        for low, high, path in bases:
+            if span and low <= span.low and span.high <= high:
+                yield array, path, span.address - low, span.strides
+                break
+
+
+def _adapter(array: object) -> ArrayAdapter:
+    return cast(ArrayAdapter, adapter_for(type(array)))
+
+
+def _is_dense(array: Any) -> bool:
+    adapter = _adapter(array)
+    return (
+        not adapter.prepare
+        and not adapter.holds_objects(array)
+        and adapter.writable(array)
+        and adapter.contiguous(array)
+    )
 
 
 def possible_constants(fresh: FreshState, classes: Iterable[type], files: list[Any]) -> dict[int, Any]:

@@ -126,7 +126,8 @@ class Tensors(ArrayAdapter):
 
     def view_of(self, base: Any, place: Span, dtype: DType, shape: tuple[int, ...]) -> Any:
         if isinstance(base, np.ndarray):
-            return as_tensor(NUMPY.view_of(base, place, dtype, shape))
+            view = NUMPY.view_of(base, place, dtype, shape)
+            return None if view is None else as_tensor(view)
         if not isinstance(base, torch.Tensor) or self.dtype(base) != dtype:
             return None
         strides = [stride // dtype.itemsize for stride in place.strides]
