@@ -193,12 +193,12 @@ def test_a_mount_without_links_or_renames(tmp_path, monkeypatch, missing):
 def test_a_newer_format_is_refused_and_stops_collection(tmp_path):
     write(tmp_path, [1, 2, 3])
     path = manifest_of(tmp_path, 3)
-    checked = struct.pack("<IQ", 2, 6) + b"future"
+    checked = struct.pack("<IQ", 3, 6) + b"future"
     path.write_bytes(b"RLSTASH\n" + xxh3_128_digest(checked) + checked)
     before = files(tmp_path)
     run = rlstash.Run(tmp_path, keep=rlstash.Keep(last=1))
     for act in (lambda: rlstash.open(tmp_path), lambda: run.resume(blank()), lambda: gc(Folder(tmp_path))):
-        with pytest.raises(rlstash.UnsupportedFormat, match=r"version 2.*Upgrade"):
+        with pytest.raises(rlstash.UnsupportedFormat, match=r"version 3.*Upgrade"):
             act()
     assert before.items() <= files(tmp_path).items()
 

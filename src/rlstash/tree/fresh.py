@@ -47,7 +47,7 @@ class FreshState:
     Attributes:
         known: whether it has seen the state.
         root_persists: whether every save will be given that very root, and not a new dict of the same things.
-        names_edits: whether a resume names edited settings that do not count. If not, its caller sees to them.
+        names_edits: whether a resume guards and names the script's edited settings. If not, its caller applies them.
         stores_large: whether large values that may be unchanged are stored. If not, they are only checked.
         layout: a digest of the names, classes, shapes and functions in the state, which an edit of the script changes.
         by_path: the tracked objects, under each of their paths.

@@ -45,7 +45,7 @@ class Ownership:
         self._let_go = {id(value): value for value in map(self._fresh_at, ties.let_go) if value is not None}
         self._saved_constants = {structure.shared(number): digest for number, digest in ties.constants}
         self._saved_settings = {structure.shared(number): keys for number, keys in ties.settings}
-        self._views = {structure.shared(number): where for number, *where in ties.views}
+        self._views = {structure.shared(view.number): view for view in ties.views}
         self._constants = self.fresh.living_constants() | self.fresh.config
         self._entries = {id(target), *(id(child) for _, child in children_of(target) or ())}
         self._classes: set[type] = set()
@@ -120,10 +120,9 @@ class Ownership:
             self.fresh.note_change(constant, ITSELF)
             return False
         digest = self.fresh.digest(constant, constant)
-        if digest.value == saved_digest:
+        caller_puts_edit_back = not self.fresh.names_edits and not digest.array_bytes
+        if digest.value == saved_digest or caller_puts_edit_back:
             return False
-        if not (self.fresh.names_edits or digest.array_bytes):
-            return True
         notes.append(
             f"{show(path)} differs from the saved one. The script holds it too, so it is left as it is, and the state "
             "gets a copy with the saved values"
@@ -134,7 +133,7 @@ class Ownership:
         """If the node was a view of an array that training left unchanged, return the same view of the target's."""
         if node not in self._views:
             return None
-        path, offset, strides = self._views[node]
+        _, path, offset, strides = self._views[node]
         base = self._fresh_at(path)
         dtype = raw_dtype(node.dtype)
         span = span_of(offset, node.shape, strides, dtype.itemsize)

@@ -21,11 +21,11 @@ def in_passing() -> FreshState:
     return FreshState(stores_large=False)
 
 
-def pack(state: Any) -> bytes:
-    return msgspec.msgpack.encode(inline(state, in_passing()))
+def pack(state: Any, fresh: FreshState | None = None) -> bytes:
+    return msgspec.msgpack.encode(inline(state, fresh))
 
 
-def unpack(packed: bytes, target: Any) -> Any:
+def unpack(packed: bytes, target: Any, fresh: FreshState | None = None) -> Any:
     """Fill `target` as `restore` does."""
     structure, blobs = msgspec.msgpack.decode(packed)
-    return restore(structure, fill_from(blobs), target, fresh=in_passing())
+    return restore(structure, fill_from(blobs), target, fresh=fresh)

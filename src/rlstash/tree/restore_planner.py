@@ -156,8 +156,15 @@ class RestorePlanner(Planner):
 
     def note_losses(self, find: Callable[[], list[str]], mode: Mode) -> None:
         """If the script is as it was, they are training's doing."""
-        may_be_edits = self.checked and self.ownership.edited is not False and self.ownership.fresh.names_edits
-        if may_be_edits and not (mode.opaque or mode.strict):
+        edited = self.ownership.edited
+        if edited is None and mode.rebinds:  # an env's entries come and go with its episodes
+            return
+        if (
+            self.checked
+            and edited is not False
+            and self.ownership.fresh.names_edits
+            and not (mode.opaque or mode.strict)
+        ):
             self.plan.notes += find()
 
     def kept_code(self, unstored: dict[Any, Any]) -> Entries:

@@ -4,7 +4,7 @@ They are hints beside the tree: without them the state comes back whole, so they
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import msgspec
 
@@ -12,6 +12,15 @@ from rlstash.tree import constants
 from rlstash.tree.array_adapter import ArrayAdapter
 from rlstash.tree.fresh import ITSELF, FreshState
 from rlstash.tree.registry import adapter_for
+
+
+class View(NamedTuple):
+    """A view of an array that was unchanged, and so not stored."""
+
+    number: int
+    base: str  # where that was in the fresh state
+    offset: int
+    strides: list[int]
 
 
 class Ties(msgspec.Struct, omit_defaults=True):
@@ -22,8 +31,7 @@ class Ties(msgspec.Struct, omit_defaults=True):
     let_go: list[str] = []  # places in the fresh state whose objects had left the state, and were held by others
     constants: list[tuple[int, bytes | None]] = []  # it was a constant: its digest, or None if training changed it
     settings: list[tuple[int, list[str]]] = []  # it was the script's settings: the keys that training changed
-    # It was a view of an unchanged array that was not stored: where that was, and the view's offset and strides.
-    views: list[tuple[int, str, int, list[int]]] = []
+    views: list[View] = []
 
 
 def record(
@@ -52,7 +60,7 @@ def record(
         if not fresh.is_settings(value):
             digest = fresh.unchanged(value, ITSELF, value) if fresh.known else fresh.digest(value, value).value
             ties.constants.append((number(value), digest))
-    ties.views = [(number(view), *where) for view, *where in _views_of_unstored(fresh, met)]
+    ties.views = [View(number(view), *where) for view, *where in _views_of_unstored(fresh, met)]
     stored: dict[str, Any] = msgspec.to_builtins(ties, builtin_types=[bytes])
     return stored
 

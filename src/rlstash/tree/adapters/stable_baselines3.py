@@ -15,7 +15,7 @@ from rlstash.errors import Error, InexactWarning, UnsupportedState, warn
 from rlstash.tree.adapter import Adapter, Extra, Framework, Saved, attributes, set_attributes
 from rlstash.tree.general import Code
 from rlstash.tree.generators import global_rng
-from rlstash.tree.packed import pack, unpack
+from rlstash.tree.packed import in_passing, pack, unpack
 
 _CALL = "_rlstash_call"
 _SCHEDULES = ("ConstantSchedule", "LinearSchedule")
@@ -215,13 +215,13 @@ def _call(function: Callable[[Any, Any], Any], argument: Any) -> Any:
 
 
 def _capture(env: Any, _: None) -> bytes:
-    return pack({"env": env, "rng": global_rng()})
+    return pack({"env": env, "rng": global_rng()}, in_passing())
 
 
 def _restore(env: Any, packed: bytes) -> list[str]:
     """Return the warnings, which the script's filters would not see in a worker."""
     with warnings.catch_warnings(record=True, action="always", category=InexactWarning) as caught:
-        unpack(packed, {"env": env, "rng": global_rng()})
+        unpack(packed, {"env": env, "rng": global_rng()}, in_passing())
     return [str(each.message) for each in caught if issubclass(each.category, InexactWarning)]
 
 
