@@ -9,6 +9,7 @@ from rlstash.errors import about
 from rlstash.readers.base import TreeReader
 from rlstash.store.copying import ORIGIN
 from rlstash.store.stored import StoredCheckpoint
+from rlstash.tree.nodes import no_gc
 
 
 class RunReader(TreeReader):
@@ -57,7 +58,8 @@ class RunReader(TreeReader):
 
     def _is_copy_of_a_file(self) -> bool:
         """What a `Run` saved has its libraries' versions too, however often it was copied."""
-        return self.stored.body.versions.keys() == {ORIGIN}
+        with no_gc():  # this decodes the manifest
+            return self.stored.body.versions.keys() == {ORIGIN}
 
 
 def _drop_type_names(data: Any) -> None:

@@ -184,7 +184,8 @@ class CheckpointManager:
 
     def look_at(self, state: object) -> None:
         """Take this for the state that the script would resume into, if it were started again."""
-        self.fresh = fresh_states.of(state, self.url, self.fresh, self._settings)
+        with no_gc():
+            self.fresh = fresh_states.of(state, self.url, self.fresh, self._settings)
 
     def _resume_newest_undamaged(self, state: State) -> tuple[State, int] | None:
         """Return None if the run has never had a checkpoint."""
@@ -196,7 +197,8 @@ class CheckpointManager:
             checkpoint = StoredCheckpoint(self.storage, manifest, history)
             reader = RunReader(checkpoint)
             try:
-                writer.metric_history = checkpoint.metric_history()
+                with no_gc():  # this decodes the manifest
+                    writer.metric_history = checkpoint.metric_history()
                 state = self._restore(reader, state, own_run=True)
             except CorruptCheckpoint as error:
                 damage.append(str(error))

@@ -4,6 +4,7 @@ It runs while training waits, so nodes are bare lists, and the common cases are 
 """
 
 import enum
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from types import NoneType
@@ -40,7 +41,7 @@ from rlstash.tree.nodes import (
     shortened,
 )
 from rlstash.tree.refusals import Holder, Refusals
-from rlstash.tree.registry import adapter_for, data_tag, handlers, is_service
+from rlstash.tree.registry import adapter_for, data_tag, handlers, is_service, key_label
 from rlstash.tree.spans import dense_axes
 from rlstash.tree.targets import children_of
 from rlstash.tree.values import MUTABLE_VALUES, VALUES, value_kind
@@ -48,7 +49,6 @@ from rlstash.tree.values import MUTABLE_VALUES, VALUES, value_kind
 INLINE_BYTES = 16 << 10
 _LOW = -(1 << 63)  # MessagePack's integers
 _HIGH = 1 << 64
-_LONGEST_DECIMAL = 1024  # bits
 _AS_IS = frozenset({NoneType, bool, float})
 _MOST_GETTERS = 10_000
 _TEXT = frozenset({str})
@@ -127,13 +127,14 @@ class _Capture:
         self.shared: dict[int, tuple[int, list[Any]]] = {}  # by the id of each object met twice: its number and node
         self.rings: list[tuple[Any, int]] = []
         self.may_have_views = False
+        self.memory_maps: list[Any] = []
         self.depth = 0
         self.above: list[Holder] = []
         self.deeper: list[_Deeper] = []
         self.getters = 0  # above the start of this turn
         self.refusals = Refusals()
         self.version = 1
-        self.ties: dict[str, Any] | None = None
+        self.ties: ties.Ties | None = None
 
     def whole(self, state: object) -> Encoded:
         root = self.node(state, "")
@@ -281,7 +282,7 @@ class _Capture:
         if key_nodes is keys:
             self.add_children(value_nodes, keys, [*entries.values()], path)
         else:
-            self.add_children(value_nodes, map(_label, keys), [*entries.values()], path)
+            self.add_children(value_nodes, map(key_label, keys), [*entries.values()], path)
             self.add_children(key_nodes, map("<key {}>".format, range(len(keys))), keys, path)
         if tag in ("OrderedDict", "Counter") and vars(value):
             self.add_attributes(node, value, path)
@@ -361,6 +362,8 @@ class _Capture:
         self.blobs.append(tuple.__new__(Blob, (encodable(path), data, None)))
         self.met[id(array)] = node, array
         self.may_have_views = True
+        if type(array) is np.memmap:
+            self.memory_maps.append(array)
         if self.playing:
             for name in adapter.training_flags:
                 flags.pop(name, None)
@@ -384,13 +387,22 @@ class _CheckedCapture(_Capture):
         self.fresh = fresh
         self.objects: list[tuple[Adapter, Any, list[Any], str]] = []  # each live object, with its node and path
         self.methods: list[tuple[list[Any], Any]] = []  # each bound method's node and owner
-        self.foresight = foresight.Foresight(fresh)
-        self.main_blobs = 0  # how many belong to the state itself, and not to left-out parts
+        self.counts: dict[type, tuple[int, str]] = {}  # of the objects that a fresh state must have, with a path
+        self.has_code = False
+        self.main_blobs = sys.maxsize  # how many belong to the state itself, and not to left-out parts
         self.unstored: set[int] = set()  # see `ties.record`
         self.in_left_out = False  # here nothing fails the save
 
     def add_the_rest(self, state: object) -> None:
-        self.foresight.warn(state)
+        if self.objects or self.has_code:
+            foresight.warn_once(self.fresh, state, self.objects, self.counts)
+            self.add_left_out()
+            for node, owner in self.methods:
+                if id(owner) in self.met:
+                    node[3] = self.link(owner)
+        self.ties = ties.record(self.fresh, self.met, self.unstored, self.number, self.constants(state))
+
+    def add_left_out(self) -> None:
         self.in_left_out = True
         self.main_blobs = len(self.blobs)
         in_main = {id(obj) for _, obj, _, _ in self.objects}
@@ -400,10 +412,6 @@ class _CheckedCapture(_Capture):
                 self.walk_deeper()
         if len(self.blobs) > self.main_blobs:
             ArrayNotes(self.met, self.blobs).share_blobs(self.main_blobs)
-        for node, owner in self.methods:
-            if id(owner) in self.met:
-                node[3] = self.link(owner)
-        self.ties = ties.record(self.fresh, self.met, self.unstored, self.number, self.constants(state))
 
     def note_views(self, notes: ArrayNotes) -> None:
         for flags, base, blob in notes.note_views(offsets=True):
@@ -437,22 +445,21 @@ class _CheckedCapture(_Capture):
         return index
 
     def constants(self, state: object) -> list[Any]:
-        classes = {type(obj) for _, obj, _, _ in self.objects}
-        files = [] if self.fresh.known or not self.may_have_views else self.reopened_files()
-        possible = ties.possible_constants(self.fresh, classes, files)
+        if self.fresh.known:
+            return [value for key, value in self.fresh.living_constants().items() if key in self.met]
+        if not self.objects:
+            return []
+        possible = constants.of_classes({type(obj) for _, obj, _, _ in self.objects}) | self.fresh.config_values()
+        possible |= {id(data): data for data in self.memory_maps if constants.is_reopened_file(data)}
         found = [value for key, value in possible.items() if key in self.met]
-        if found and not self.fresh.known:
-            entries = {id(state), *(id(child) for _, child in children_of(state) or ())}
-            return [value for value in found if id(value) not in entries]
-        return found
-
-    def reopened_files(self) -> list[Any]:
-        return [value for _, value in self.met.values() if constants.is_reopened_file(value)]
+        entries = {id(child) for _, child in children_of(state) or ()} if found else set()
+        return [value for value in found if id(value) not in entries and value is not state]
 
     def note_object(self, adapter: Adapter, obj: object, node: list[Any], path: str) -> None:
         self.objects.append((adapter, obj, node, path))
-        if not self.in_left_out:
-            self.foresight.note_object(adapter, obj, path, self.above)
+        if self.fresh.known and not (self.in_left_out or adapter.rebuilds or foresight.may_be_made_by(self.above)):
+            count, _ = self.counts.get(type(obj), (0, ""))
+            self.counts[type(obj)] = count + 1, path
 
     def note_records(self, item: object, tag: str, path: str) -> None:
         if not (self.in_left_out or self.fresh.known or self.fresh.own_classes.may_make(type(item))):
@@ -464,6 +471,7 @@ class _CheckedCapture(_Capture):
             node.append(self.mapping(own, join(path, "~")))
 
     def code(self, value: object, path: str) -> Encoded:
+        self.has_code = True
         name = functions.name_of(value)
         if name is None:
             return super().code(value, path)
@@ -479,7 +487,7 @@ class _CheckedCapture(_Capture):
     def ask(self, adapter: Adapter, obj: object) -> tuple[Any, Extra | None, Any]:
         if self.in_left_out and is_service(type(obj)):
             raise UnsupportedState("it holds no state")
-        return super().ask(adapter, obj)
+        return _Capture.ask(self, adapter, obj)
 
     def refuse(self, value: object, path: str, error: Exception, adapter: Adapter | None = None) -> Encoded:
         if self.in_left_out:
@@ -567,9 +575,3 @@ def _factory_name(factory: Any) -> str | None:
     if not factory:
         return None
     return factory.__name__ if factory in FACTORIES.values() else "code"
-
-
-def _label(key: object) -> object:
-    if type(key) is int and key.bit_length() > _LONGEST_DECIMAL:
-        return hex(key)  # Python refuses to print huge integers in decimal
-    return key if data_tag(type(key)) is not None else f"<{type(key).__name__}>"

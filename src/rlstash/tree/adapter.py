@@ -45,6 +45,7 @@ class Adapter:
     # Stored, and the target's adapter must have the same. Start it with the name of your file, as in "mujoco.MjData".
     kind = "object"
     skip: frozenset[str] = frozenset()  # attributes that are left out
+    caveat = ""  # what a resume loses although the object can be saved, in words that follow its path
     suggests_skip = True  # an error about a part of the state may advise `register(cls, skip=...)`
 
     # How a restore fills the object.
@@ -107,10 +108,6 @@ class Adapter:
     def set_left_out(self, obj: Any, parts: dict[str, Any]) -> None:
         set_attributes(obj, parts)
 
-    def caveat(self, obj: Any) -> str | None:
-        """Say what a resume will lose although the object can be saved, in words that follow its path."""
-        return None
-
     def stores_all_of(self, cls: type) -> bool:
         """Say whether an instance from `new` is whole once it has its stored state."""
         return True
@@ -137,6 +134,10 @@ class Adapter:
     def check(self, obj: Any, saved: Saved) -> Iterable[str]:
         """Return the reasons why `saved` does not fit `obj`."""
         return ()
+
+    def needs_preparing(self, obj: Any, saved: Saved) -> bool:
+        """Say whether `prepare` has anything to do. If it has, the whole restore is planned a second time."""
+        return self.prepare is not None
 
     def expected(self, obj: Any, state: dict[Any, Any], keys: list[Any]) -> dict[Any, Any]:
         """For a strict adapter: return the target's `state`, plus None for those stored `keys` that it may gain."""

@@ -1,7 +1,8 @@
 """What a save can tell of a later resume. It says so now, and not when the job is requeued at night."""
 
 import dataclasses
-from collections import Counter
+from collections.abc import Iterator
+from typing import Any
 
 from rlstash.errors import InexactWarning, warn
 from rlstash.tree import functions
@@ -15,56 +16,47 @@ from rlstash.tree.targets import entries_of, is_code
 _GETTERS = "state_dict", "get_state", "getstate", "get_weights", "parameters", "named_parameters"
 
 
-class Foresight:
-    """Gathers the warnings of one save. Each is given once in a run."""
+def warn_once(
+    fresh: FreshState, state: object, objects: list[tuple[Adapter, Any, Any, str]], counts: dict[type, tuple[int, str]]
+) -> None:
+    """Give the warnings of a save that its run has not had yet.
 
-    def __init__(self, fresh: FreshState) -> None:
-        self._fresh = fresh
-        self._counts: Counter[type] = Counter()
-        self._last_paths: dict[type, str] = {}
-        self._messages: dict[object, str] = {}  # by what they are about
-
-    def note_object(self, adapter: Adapter, obj: object, path: str, above: list[Holder]) -> None:
-        if caveat := adapter.caveat(obj):
-            self._messages[type(obj)] = f"{show(path)} {caveat}."
-        if self._fresh.known and not adapter.rebuilds and not any(_makes_its_parts(each) for each, _, _ in above):
-            self._counts[type(obj)] += 1
-            self._last_paths[type(obj)] = path
-
-    def warn(self, state: object) -> None:
-        self._note_code(state)
-        for cls, count in self._counts.items():
-            if count > self._fresh.counts[class_name(cls)] and not self._can_be_made(cls):
-                self._messages[cls] = _lacking(cls, self._last_paths[cls])
-        for subject, message in self._messages.items():
-            if subject not in self._fresh.warned:
-                self._fresh.warned.add(subject)
-                warn(message, InexactWarning)
-
-    def _can_be_made(self, cls: type) -> bool:
-        can_be_copied = adapter_for(cls).when_registered == "copy" and self._fresh.counts[class_name(cls)] > 0
-        return self._fresh.own_classes.may_make(cls) or (can_be_copied and is_registered(cls))
-
-    def _note_code(self, state: object) -> None:
-        if is_code(state):
-            self._messages[""] = _code_as_state("", state)
-        entries = entries_of(state) or {}
-        if len(entries) > _MOST_ENTRIES:
-            return
-        for key, value in entries.items():
-            if callable(value) and functions.owner_of(value) is not None and value.__name__ in _GETTERS:
-                self._messages[key] = _code_as_state(str(key), value)
+    Args:
+        objects: the live objects, each with its adapter, its node and its path.
+        counts: by class, how many of them a fresh state must have or a resume must make, and the path of one.
+    """
+    messages: dict[object, str] = dict(_code_as_state(state))  # by what they are about
+    for adapter, obj, _, path in objects:
+        if adapter.caveat:
+            messages[type(obj)] = f"{show(path)} {adapter.caveat}."
+    for cls, (count, path) in counts.items():
+        if count > fresh.counts[class_name(cls)] and not _can_be_made(fresh, cls):
+            messages[cls] = _lacking(cls, path)
+    for subject, message in messages.items():
+        if subject not in fresh.warned:
+            fresh.warned.add(subject)
+            warn(message, InexactWarning)
 
 
-_MOST_ENTRIES = 1000  # a larger root is a table of data
+def may_be_made_by(above: list[Holder]) -> bool:
+    """Say whether the code of an object around a place, or its framework, may make what is there during a resume."""
+    return any(adapter.prepare or adapter.opaque or adapter.is_model or adapter.strict for adapter, _, _ in above)
 
 
-def _makes_its_parts(adapter: Adapter) -> bool:
-    """Its own code or its framework may make them during the resume."""
-    return bool(adapter.prepare) or adapter.opaque or adapter.is_model or adapter.strict
+def _can_be_made(fresh: FreshState, cls: type) -> bool:
+    can_be_copied = adapter_for(cls).when_registered == "copy" and fresh.counts[class_name(cls)] > 0
+    return fresh.own_classes.may_make(cls) or (can_be_copied and is_registered(cls))
 
 
-def _code_as_state(path: str, code: object) -> str:
+def _code_as_state(state: object) -> Iterator[tuple[str, str]]:
+    if is_code(state):
+        yield "", _is_code("", state)
+    for key, value in (entries_of(state) or {}).items():
+        if functions.owner_of(value) is not None and value.__name__ in _GETTERS:
+            yield str(key), _is_code(str(key), value)
+
+
+def _is_code(path: str, code: object) -> str:
     name = getattr(code, "__qualname__", type(code).__name__)
     return f"{show(path)} is {name}, which is code, so nothing of it is saved. Put the object itself in the state."
 

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from rlstash.tree import constants, digests, settings
 from rlstash.tree.array_adapter import ArrayAdapter
 from rlstash.tree.digests import Digest
@@ -151,8 +153,14 @@ class FreshState:
 
     def is_of(self, state: object) -> bool:
         """Say whether this is the state that it has seen, which training may have changed since."""
+        if not self._in_state:
+            return False
         entries = [state] if live_adapter(state) else list(settings.entries(state).values())
-        live = [value for value in entries if (adapter := live_adapter(value)) and not adapter.immutable]
+        live = [
+            value
+            for value in entries
+            if type(value) is not np.ndarray and (adapter := live_adapter(value)) and not adapter.immutable
+        ]
         return bool(live) and all(map(self.is_in_state, live))
 
     # What has changed

@@ -8,6 +8,7 @@ import copy
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from rlstash.tree import constants, digests, functions, settings
 from rlstash.tree.adapter import Adapter, attributes, set_attributes
@@ -17,7 +18,7 @@ from rlstash.tree.fresh import ITSELF, FreshState
 from rlstash.tree.nodes import ArrayNode, Node, Structure, short_name, show
 from rlstash.tree.plan import Mode
 from rlstash.tree.spans import span_of
-from rlstash.tree.targets import adapter_of, children_of, live_adapter
+from rlstash.tree.targets import ABSENT, adapter_of, children_of, live_adapter
 from rlstash.tree.ties import Ties
 
 
@@ -47,7 +48,7 @@ class Ownership:
         self._saved_settings = {structure.shared(number): keys for number, keys in ties.settings}
         self._views = {structure.shared(view.number): view for view in ties.views}
         self._constants = self.fresh.living_constants() | self.fresh.config
-        self._entries = {id(target), *(id(child) for _, child in children_of(target) or ())}
+        self._target = target
         self._classes: set[type] = set()
 
     def _fresh_at(self, path: str) -> Any:
@@ -63,7 +64,9 @@ class Ownership:
             self._constants.update({id(value): value for base in cls.__mro__ for value in vars(base).values()})
         elif not self.fresh.known:
             found = constants.of_classes([cls])
-            self._constants.update({key: value for key, value in found.items() if key not in self._entries})
+            for _, entry in (children_of(self._target) or ()) if found else ():
+                found.pop(id(entry), None)  # the caller has handed it over to be filled
+            self._constants.update(found)
 
     def is_class_constant(self, array: object) -> bool:
         """The one rule for a checkpoint without ties."""
@@ -76,6 +79,9 @@ class Ownership:
     def must_keep_off(self, node: Node, target: object, path: str, mode: Mode, notes: list[str]) -> bool:
         if id(target) in self._let_go:
             return True
+        is_lone_array = type(target) is np.ndarray and target.base is None
+        if target is ABSENT or (is_lone_array and id(target) not in self._constants):  # the usual cases
+            return False
         if self.fresh.is_settings(target):
             return self._must_keep_off_config(node, target, path, notes)
         if node not in self._saved_constants and self.origins.get(node) is target:

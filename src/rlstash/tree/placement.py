@@ -206,10 +206,14 @@ def allocate(places: list[Place], earlier: Iterable[Place], rewire: bool) -> lis
     for place in earlier:
         _note_if_base(place, bases)
     notes = []
-    for place in sorted(places, key=lambda place: (-place.nbytes, not place.is_pinned())):
-        if "view" not in place.flags or place.adapter.immutable:
+    views = []
+    for place in places:
+        if "view" in place.flags and not place.adapter.immutable:
+            views.append(place)
+        else:
             place.allocate()
-        elif (base := bases.get(place.flags["view"][0])) is None:
+    for place in sorted(views, key=lambda place: (-place.nbytes, not place.is_pinned())):
+        if (base := bases.get(place.flags["view"][0])) is None:
             place.allocate()
             _note_if_base(place, bases)
         elif not _allocate_view(place, base, rewire):

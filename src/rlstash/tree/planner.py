@@ -110,7 +110,7 @@ class Planner:
         node = self.structure.read(encoded)
         if self.checked:
             target, mode = self.choose_target(node, target, path, mode)
-        if type(node) in _NOT_STORED or _is_own_code(target):
+        if type(node) in _NOT_STORED or is_own_code(target):
             return self.keep_own(node, target, path)
         if type(node) is ArrayNode:
             return self.array(node, target, path, mode)
@@ -445,7 +445,7 @@ def describe(node: object) -> str:
     return f"{article} {name}"
 
 
-def _is_own_code(target: object) -> bool:
+def is_own_code(target: object) -> bool:
     return target is not ABSENT and type(target) is not np.ndarray and is_code(target)  # the usual cases come first
 
 

@@ -68,6 +68,7 @@ _SERVICES = {
     "wandb",
 }
 _SERVICES |= _SYSTEM | {"_csv", "csv", "_socket", "sqlite3", "tensorboard", "matplotlib", "loguru"}
+_LONGEST_DECIMAL = 1024  # bits
 _POINTER = struct.calcsize("P")
 _CACHED_CLASSES = 4096  # classes that are made on the fly must not pile up
 
@@ -193,6 +194,13 @@ def _data_tag(cls: type) -> str | None:
 
 
 data_tag: Callable[[type], str | None] = _data_tag
+
+
+def key_label(key: object) -> object:
+    """Return a dict's key as it shows in a path."""
+    if type(key) is int and key.bit_length() > _LONGEST_DECIMAL:
+        return hex(key)  # Python refuses to print huge integers in decimal
+    return key if data_tag(type(key)) is not None else f"<{type(key).__name__}>"
 
 
 def _is_namedtuple(cls: type) -> bool:

@@ -36,7 +36,7 @@ from rlstash.tree.nodes import (
 from rlstash.tree.ownership import Ownership, shell_of
 from rlstash.tree.placement import Offer, Place
 from rlstash.tree.plan import Entries, Later, Mode, as_dict, now
-from rlstash.tree.planner import Method, Planner, describe, load_node
+from rlstash.tree.planner import Method, Planner, describe, is_own_code, load_node
 from rlstash.tree.registry import adapter_for, data_tag, is_registered
 from rlstash.tree.targets import ABSENT, adapter_of, is_blank, is_code, live_adapter
 
@@ -104,7 +104,7 @@ class RestorePlanner(Planner):
 
     def choose_target(self, node: object, target: Any, path: str, mode: Mode) -> tuple[Any, Mode]:
         ownership = self.ownership
-        if ownership.edited is False and type(node) is not CodeNode and is_code(target):
+        if ownership.edited is False and type(node) is not CodeNode and is_own_code(target):
             return ABSENT, mode  # training put data in its place
         if not isinstance(node, Node):
             return target, mode
@@ -274,7 +274,7 @@ class RestorePlanner(Planner):
             place.adapter = offer.adapter
         if offer.pinned or (strict and not _may_change_dtype(place, offer)):
             self.plan.problems += place.compare(offer)
-        elif self.checked and offer.adapter.shape(offer.array) != place.shape:
+        elif getattr(offer.array, "shape", None) != place.shape:
             self.note_losses(lambda: losses.of_array(place, offer), mode)
         if offer.pinned:
             self.claimed[id(offer.array)] = offer.array, offer.path
@@ -474,7 +474,8 @@ class RestorePlanner(Planner):
         """Plan the object's preparation, and return the mode for its state."""
         adapter = filling.adapter
         preparing = mode.preparing
-        if adapter.prepare and not self.prepared and not filling.is_new:
+        is_ready = self.prepared or filling.is_new
+        if adapter.prepare and not is_ready and guarded(path, adapter.needs_preparing, filling.obj, filling.saved):
             self.plan.preparations.append(functools.partial(guarded, path, adapter.prepare, filling.obj, filling.saved))
             preparing = True
         strict = not filling.is_new and (adapter.strict or (mode.strict and adapter.immutable))

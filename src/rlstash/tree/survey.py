@@ -1,7 +1,7 @@
 """One walk over a fresh state, which calls none of its objects' code. fresh.py keeps what it finds."""
 
 import sys
-from collections import Counter, deque
+from collections import Counter, OrderedDict, deque
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +12,12 @@ from rlstash.tree import functions, memory
 from rlstash.tree.adapter import Adapter, attributes
 from rlstash.tree.array_adapter import ArrayAdapter
 from rlstash.tree.general import Code, Refuse, Subclass
-from rlstash.tree.nodes import SCALARS, class_name, join, shortened
-from rlstash.tree.registry import data_tag, is_service
+from rlstash.tree.nodes import SCALARS, class_name, shortened
+from rlstash.tree.registry import data_tag, is_service, key_label
 from rlstash.tree.targets import adapter_of, children_of
 
 _IMMUTABLE = "tuple", "namedtuple", "frozenset"
+_TABLES = dict, OrderedDict, set
 _MOST_VALUES = 10_000  # in a container that is tracked
 
 
@@ -86,16 +87,20 @@ class Survey:
         else:
             children = self._enter_object(value, adapter, around)
             around = _inside(value, adapter, around)
-        names = sorted(key for key, _ in children if type(key) is str)
+        names = sorted([key for key, _ in children if type(key) is str])
         self._layout.append(f"{path} {type(value).__name__} {len(children)} {_limit(value)} {names}")
         children = [pair for pair in children if type(pair[1]) not in SCALARS]
         holders = _references(children)
         if not path:
             self.entries = {id(child) for _, child in children}
-        prefix = shortened(path)
+        prefix = f"{shortened(path)}/" if path else ""
         for (key, child), count in zip(children, holders, strict=True):
-            label = key if data_tag(type(key)) is not None else "<key>"
-            self._meet(child, join(prefix, label), around, count - _ONE_HOLDER + 1)
+            cls = type(child)
+            if cls is np.ndarray and count == _ONE_HOLDER and _is_lone_array(child, around):  # there may be very many
+                self.seen[id(child)] = child
+                self._layout.append(f"{prefix}{_label(key)} {child.shape}")
+            elif not (around.in_framework and cls in _TABLES and not child):  # a torch module has a dozen of those
+                self._meet(child, f"{prefix}{_label(key)}", around, count - _ONE_HOLDER + 1)
 
     def _enter_object(self, obj: object, adapter: Adapter, around: _Around) -> Children:
         cls = type(obj)
@@ -140,6 +145,14 @@ class Survey:
             self.closures.append(code)
         elif name and functions.owner_of(code) is None and type(code).__weakrefoffset__:
             self.functions[name] = code
+
+
+def _label(key: object) -> object:
+    return key if type(key) is str else key_label(key)
+
+
+def _is_lone_array(array: np.ndarray, around: _Around) -> bool:
+    return array.base is None and not array.dtype.hasobject and not around.left_out
 
 
 def _has_parts(value: object) -> bool:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, cast
 
 import msgspec
 
-from rlstash.tree import constants
 from rlstash.tree.array_adapter import ArrayAdapter
 from rlstash.tree.fresh import ITSELF, FreshState
 from rlstash.tree.registry import adapter_for
@@ -40,8 +39,8 @@ def record(
     unstored: set[int],
     number: Callable[[object], int],
     suspects: Iterable[Any],
-) -> dict[str, Any]:
-    """Return the ties of a save, as they are stored.
+) -> Ties:
+    """Return the ties of a save.
 
     Args:
         met: all that is stored, by id, each after its node.
@@ -50,9 +49,11 @@ def record(
         suspects: stored values that may be constants, for a save that has not seen the fresh state.
     """
     ties = Ties(fresh.layout)
-    for value, tracked in fresh.still_in(met, unstored):
-        ties.origins.append((number(value), tracked.path))
-    ties.let_go = sorted(fresh.let_go)
+    if fresh.by_path:
+        ties.origins = [(number(value), tracked.path) for value, tracked in fresh.still_in(met, unstored)]
+        ties.let_go = sorted(fresh.let_go)
+    if unstored:
+        ties.views = [View(number(view), *where) for view, *where in _views_of_unstored(fresh, met)]
     for key, table in (fresh.config | fresh.arguments).items():
         if key in met:
             ties.settings.append((number(table), fresh.changed_settings(table)))
@@ -60,9 +61,7 @@ def record(
         if not fresh.is_settings(value):
             digest = fresh.unchanged(value, ITSELF, value) if fresh.known else fresh.digest(value, value).value
             ties.constants.append((number(value), digest))
-    ties.views = [View(number(view), *where) for view, *where in _views_of_unstored(fresh, met)]
-    stored: dict[str, Any] = msgspec.to_builtins(ties, builtin_types=[bytes])
-    return stored
+    return ties
 
 
 def _views_of_unstored(fresh: FreshState, met: Mapping[int, tuple[Any, Any]]) -> Iterator[tuple[Any, ...]]:
@@ -91,10 +90,3 @@ def _is_dense(array: Any) -> bool:
         and adapter.writable(array)
         and adapter.contiguous(array)
     )
-
-
-def possible_constants(fresh: FreshState, classes: Iterable[type], files: list[Any]) -> dict[int, Any]:
-    """Return, by id, what a save must treat as constants if it has met them."""
-    if fresh.known:
-        return fresh.living_constants()
-    return constants.of_classes(classes) | fresh.config_values() | {id(file): file for file in files}

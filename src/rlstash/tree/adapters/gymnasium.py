@@ -1,6 +1,7 @@
 """Gymnasium's spaces, environments, wrappers and vector environments."""
 
 import copy
+import sys
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -14,6 +15,7 @@ from rlstash.tree import registry
 from rlstash.tree.adapter import Adapter, Extra, Saved, attributes, set_attributes
 from rlstash.tree.array_adapter import ArrayAdapter
 from rlstash.tree.general import Code, methods_of
+from rlstash.tree.nodes import SCALARS
 
 EPISODE_LOG = "_rlstash_tape"  # the attribute that `rlstash.gym.Resumable` gives the innermost environment
 LOGGED_METHODS = ("reset", "step", "render")  # which the log takes over
@@ -59,6 +61,7 @@ class Walked(Adapter):
         self.bundled = comes_from(cls, "gymnasium.envs.", "pettingzoo.classic.")
         # In a user's class, these names may be real state. `P` is a table of transitions.
         self.skip = SETTINGS | {"P", "isopen"} if self.bundled else SETTINGS
+        self.is_native = registry.has_native_state(cls)
         self.methods = methods_of(cls)
         if self.methods:
             self.kind = self.methods.kind
@@ -74,6 +77,8 @@ class Walked(Adapter):
     def attributes(self, obj: Any) -> dict[str, Any]:
         skip = self.skip.union(LOGGED_METHODS) if EPISODE_LOG in vars(obj) else self.skip
         found = attributes(obj, skip)
+        if "pygame" not in sys.modules:
+            return found
         return {name: None if self.is_display(name, value) else value for name, value in found.items()}
 
     def assign(self, obj: Any, values: dict[str, Any]) -> None:
@@ -92,7 +97,7 @@ class Walked(Adapter):
     def get(self, obj: Any) -> Any:
         if self.methods:
             return self.methods.read(obj)
-        if registry.has_native_state(type(obj)):
+        if self.is_native:
             raise UnsupportedState(registry.why_out_of_sight(type(obj)))
         return self.attributes(obj)
 
@@ -105,13 +110,16 @@ class Walked(Adapter):
         self.assign(obj, parts)
 
     def stores_all_of(self, cls: type) -> bool:
-        return not registry.has_native_state(cls)
+        return not self.is_native
 
     def base(self, obj: Any) -> dict[str, Any]:
         return {name: value for name, value in attributes(obj, self.skip).items() if name in BASE}
 
     def extra(self, obj: Any) -> Extra | None:
         return self.base(obj) if self.methods else None
+
+    def needs_preparing(self, obj: Any, saved: Saved) -> bool:
+        return bool(saved.info) or EPISODE_LOG in vars(obj)
 
     def prepare(self, obj: Any, saved: Saved) -> None:
         """Many environments build their parts in `reset`, and those cannot be made from a checkpoint."""
@@ -284,6 +292,8 @@ def _first(value: Any) -> Any:
 
 
 def _is_unmakeable(value: Any) -> bool:
+    if type(value) in SCALARS:
+        return False
     cls = type(_first(value))
     if registry.data_tag(cls) is not None:
         return False

@@ -112,6 +112,12 @@ class Tensors(ArrayAdapter):
     def address(self, array: Any) -> int:
         return int(array.data_ptr())
 
+    def bounds(self, array: Any) -> tuple[int, int]:
+        if not array.is_contiguous():
+            return super().bounds(array)
+        low = array.data_ptr()  # no further calls, since a save asks for those of every tensor
+        return low, low + array.nbytes
+
     def span(self, array: Any) -> Span | None:
         size = array.element_size()
         return span_of(array.data_ptr(), array.shape, [step * size for step in array.stride()], size)
@@ -546,11 +552,10 @@ class Distribution(Adapter):
 
 
 class Loader(Adapter):
-    def caveat(self, obj: Any) -> str:
-        return (
-            "is a DataLoader, whose place in an epoch lies in its iterator, so a resume begins the epoch again. Use "
-            "torchdata's StatefulDataLoader. If each step takes whole epochs, leave it out of the state"
-        )
+    caveat = (
+        "is a DataLoader, whose place in an epoch lies in its iterator, so a resume begins the epoch again. Use "
+        "torchdata's StatefulDataLoader. If each step takes whole epochs, leave it out of the state"
+    )
 
 
 class Torch(Framework):
