@@ -40,6 +40,26 @@ def test_a_state_dict_that_training_leaves_behind(tmp_path):
     assert len(caught) == 1
 
 
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        (lambda state: state["net"].append(torch.nn.Linear(1, 1)), "Sequential at 'net'"),
+        (lambda state: state["net"].__setitem__(1, torch.nn.Tanh()), "Sequential at 'net'"),
+        (lambda state: state["optim"].add_param_group({"params": torch.zeros(1)}), "Adam at 'optim'"),
+        (lambda state: state.update(best=1), "added 'best'"),
+        (lambda state: state.pop("optim"), "lacks 'optim'"),
+    ],
+)
+def test_what_a_fresh_state_could_not_take_back_is_told_at_the_first_save(tmp_path, change, said):
+    net = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.ReLU())
+    with rlstash.Run(tmp_path) as run:
+        state, _ = run.resume({"net": net, "optim": torch.optim.Adam(net.parameters())})
+        change(state)
+        with pytest.warns(InexactWarning, match=said):
+            run.save(0, state)
+        run.save(1, state)
+
+
 def test_a_plain_data_loader(tmp_path):
     with pytest.warns(InexactWarning, match="'loader' is a DataLoader"):
         saved(tmp_path, {"loader": torch.utils.data.DataLoader([1, 2])})

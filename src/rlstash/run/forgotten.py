@@ -2,10 +2,9 @@
 
 import math
 import weakref
-from argparse import Namespace
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from types import FrameType, SimpleNamespace
+from types import FrameType
 from typing import Any
 
 from rlstash.errors import InexactWarning, warn
@@ -45,17 +44,14 @@ class ForgottenEntries:
     """Spots a loop that says `obs = ...` where it means `state.obs = ...`.
 
     The sign is an array entry that stays as it is from save to save, while the loop's variable of the same name and
-    shape is bound to one new array after another. It also spots an entry that the loop adds, which no resume will fit,
-    and one that is what `state_dict()` once returned, which training leaves behind.
+    shape is bound to one new array after another. It also spots an entry that is what `state_dict()` once returned,
+    which training leaves behind.
     """
 
     def __init__(self, state: Any, fresh: FreshState) -> None:
         self._state = state
         self._fresh = fresh
         self._checks_left = _SNAPSHOT_CHECKS
-        self._first_names: set[Any] | None = None
-        if isinstance(state, dict | SimpleNamespace | Namespace):  # other roots may grow
-            self._first_names = set(entries(state))
         self._suspects: dict[str, _Suspect] = {}
         self._dicts = {name: id(value) for name, value in entries(state).items() if isinstance(value, dict) and value}
         for name, value in entries(state).items():
@@ -64,23 +60,10 @@ class ForgottenEntries:
 
     def check(self, loop: FrameType | None) -> None:
         """Call this after a save, with the frame that runs the loop."""
-        self._check_added_entries()
         if self._dicts and loop is not None:
             self._check_snapshots(loop.f_globals | of_frame(loop))
         if self._suspects and loop is not None:
             self._check_variables(of_frame(loop))
-
-    def _check_added_entries(self) -> None:
-        if self._first_names is None:
-            return
-        added = [name for name in entries(self._state) if name not in self._first_names]
-        if added:
-            self._first_names = None  # one warning is enough
-            warn(
-                f"The loop added {added[0]!r} to the state, so a resume will refuse a fresh state, which lacks it. Put "
-                "it in the state before the loop; None will do.",
-                InexactWarning,
-            )
 
     def _check_snapshots(self, variables: dict[str, Any]) -> None:
         current = entries(self._state)

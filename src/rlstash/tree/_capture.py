@@ -394,6 +394,7 @@ class _CheckedCapture(_Capture):
         self.in_left_out = False  # here nothing fails the save
 
     def add_the_rest(self, state: object) -> None:
+        foresight.warn_of_root(self.fresh, state)
         if self.objects or self.has_code:
             foresight.warn_once(self.fresh, state, self.objects, self.counts)
             self.add_left_out()

@@ -108,6 +108,10 @@ class Adapter:
     def set_left_out(self, obj: Any, parts: dict[str, Any]) -> None:
         set_attributes(obj, parts)
 
+    def build(self, obj: Any) -> object:
+        """Return what only the constructor can give it, such as its layers; None if a restore can give it all."""
+        return None
+
     def stores_all_of(self, cls: type) -> bool:
         """Say whether an instance from `new` is whole once it has its stored state."""
         return True

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from rlstash.errors import InexactWarning, warn
+from rlstash.text import quoted
 from rlstash.tree import functions
 from rlstash.tree.adapter import Adapter
-from rlstash.tree.fresh import FreshState
+from rlstash.tree.fresh import FreshState, root_names
 from rlstash.tree.nodes import class_name, show
 from rlstash.tree.refusals import Holder
 from rlstash.tree.registry import adapter_for, is_registered
@@ -29,9 +30,35 @@ def warn_once(
     for adapter, obj, _, path in objects:
         if adapter.caveat:
             messages[type(obj)] = f"{show(path)} {adapter.caveat}."
+        if fresh.was_built_otherwise(obj):
+            messages[path] = (
+                f"Training has changed the layers or the parameters that the {type(obj).__name__} at {show(path)} is "
+                "made of, and a resume cannot do that to a fresh one. Build it as it is now before the resume."
+            )
     for cls, (count, path) in counts.items():
         if count > fresh.counts[class_name(cls)] and not _can_be_made(fresh, cls):
             messages[cls] = _lacking(cls, path)
+    _warn(fresh, messages)
+
+
+def warn_of_root(fresh: FreshState, state: object) -> None:
+    names = root_names(state) if fresh.root_names is not None else None
+    if fresh.root_names is None or names is None or names == fresh.root_names:
+        return
+    if added := names - fresh.root_names:
+        message = (
+            f"The loop added {quoted(sorted(added, key=str))} to the state, so a resume will refuse a fresh state, "
+            "which lacks it. Put it in the state before the loop; None will do."
+        )
+    else:
+        message = (
+            f"The saved state lacks {quoted(sorted(fresh.root_names - names, key=str))}, so a resume will refuse a "
+            "fresh state, which has it. Keep it in the state; None will do."
+        )
+    _warn(fresh, {FreshState: message})
+
+
+def _warn(fresh: FreshState, messages: dict[object, str]) -> None:
     for subject, message in messages.items():
         if subject not in fresh.warned:
             fresh.warned.add(subject)

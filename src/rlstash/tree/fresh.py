@@ -17,8 +17,9 @@ from rlstash.tree.array_adapter import ArrayAdapter
 from rlstash.tree.digests import Digest
 from rlstash.tree.nodes import SCALARS
 from rlstash.tree.own_classes import OwnClasses
+from rlstash.tree.registry import adapter_for
 from rlstash.tree.survey import Found, Survey
-from rlstash.tree.targets import adapter_of, is_parameter, live_adapter
+from rlstash.tree.targets import adapter_of, entries_of, is_parameter, live_adapter
 
 ITSELF = ""  # as the name of a part: the whole object
 _LONGEST_HELD = 1000  # a list that outgrows this is no constant, and must not be kept alive
@@ -55,6 +56,7 @@ class FreshState:
         by_path: the tracked objects, under each of their paths.
         counts: how many places it has for live objects of each class, by the class's name.
         variables: by path, the script's variables that held a tracked array or container.
+        root_names: the keys of the root, if it is a dict or a namespace. A resume wants the very same.
         warned: what a save has warned of already.
     """
 
@@ -71,6 +73,8 @@ class FreshState:
         self.warned: set[object] = set()
         self.variables: dict[str, list[Any]] = {}
         self._successors: dict[str, Any] = {}  # during a save, by path: what those variables hold instead
+        self._builds: dict[int, object] = {}
+        self.root_names: set[Any] | None = None
         self._named_constants: set[int] = set()
         self.own_classes = OwnClasses(())
         self.functions: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
@@ -92,6 +96,8 @@ class FreshState:
         self.functions.update(survey.functions)
         self._in_state = {id(obj): _reference(obj) for obj in survey.stored_objects}
         self._track(survey.found)
+        self._builds = {id(obj): build for obj in survey.stored_objects if (build := _build_of(obj)) is not None}
+        self.root_names = root_names(state)
         self._note_constants(survey)
         self._note_settings()
         for code in survey.closures:
@@ -216,6 +222,10 @@ class FreshState:
             _, known = self._digests[id(holder)]
             known.pop(name, None)
 
+    def was_built_otherwise(self, obj: object) -> bool:
+        """Say whether training has changed what only the object's constructor can give it."""
+        return id(obj) in self._builds and self.is_in_state(obj) and _build_of(obj) != self._builds[id(obj)]
+
     def changed_settings(self, table: object) -> list[str]:
         """Return the keys whose values training has set, added or removed."""
         _, known = self._digests[id(table)]
@@ -297,6 +307,15 @@ class FreshState:
         if key not in self.constants and key not in self.config and key not in self.arguments:
             self._digests.pop(key, None)
             self._in_state.pop(key, None)
+
+
+def root_names(state: object) -> set[Any] | None:
+    entries = entries_of(state)
+    return None if entries is None else set(entries)
+
+
+def _build_of(obj: object) -> object:
+    return adapter_for(type(obj)).build(obj)
 
 
 def _is_shared_data(found: Found) -> bool:

@@ -24,6 +24,7 @@ from rlstash.tree.spans import Span, span_of
 _MACHINERY = frozenset(vars(torch.nn.Module())) - {"training"} | {"_compiled_call_impl", "_flat_weight_refs"}
 _WRAPPERS = ("torch._dynamo", "torch.jit", "torch.nn.parallel", "torch.distributed", "torch.fx", "torch.ao")
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size
+_MOST_LAYERS = 100_000
 _PARAMETERS = "params"
 _pinned = threading.local()
 
@@ -248,6 +249,15 @@ class Module(Adapter):
             return dict(state)
         return {name: value for name, value in state.items() if not self.skips(name)}
 
+    def build(self, obj: Any) -> object:
+        layers = [_unwrap(obj)]
+        for layer in layers:  # grows as it goes; torch's own walk takes several times as long
+            layers += [child for child in layer._modules.values() if child is not None]
+            if isinstance(layer, torch.nn.modules.lazy.LazyModuleMixin) or len(layers) > _MOST_LAYERS:
+                return None
+        shapes = [each.shape for layer in layers for each in layer._parameters.values() if each is not None]
+        return [type(layer).__name__ for layer in layers], shapes
+
     def skips(self, name: str) -> bool:
         return name in self.skip or name.partition(".")[0] in self.skip
 
@@ -417,6 +427,9 @@ class Optimizer(Adapter):
     def info(self, obj: Any) -> Any:
         """Return the shapes of the parameters, group by group."""
         return [list(map(_known_shape, group["params"])) for group in obj.param_groups]
+
+    def build(self, obj: Any) -> object:
+        return [len(group["params"]) for group in obj.param_groups]
 
     def get(self, obj: Any) -> Any:
         return obj.state_dict()
