@@ -8,7 +8,7 @@ from rlstash import tree
 
 class Stored:
     def __init__(self, state):
-        structure, self.blobs = tree.capture(state, fresh=tree.FreshState())
+        structure, self.blobs = tree.checked_capture(state, tree.FreshState())
         self.structure = msgspec.msgpack.decode(msgspec.msgpack.encode(structure))
         self.bytes = [raw(blob.data) for blob in self.blobs]
         self.batches = []

@@ -78,7 +78,7 @@ def test_weights_that_the_methods_and_the_attributes_both_hold_are_stored_once(t
         def load_state_dict(self, state):
             self.net.load_state_dict(state)
 
-    blobs = rlstash.tree.capture(Whole(net=nn.Linear(100, 100)), fresh=rlstash.tree.FreshState()).blobs
+    blobs = rlstash.tree.checked_capture(Whole(net=nn.Linear(100, 100)), rlstash.tree.FreshState()).blobs
     assert sum(blob.data.nbytes for blob in blobs) == 4 * 101 * 100
 
 

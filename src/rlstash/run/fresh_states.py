@@ -1,7 +1,7 @@
 """Which fresh state a resume goes by. A state that is resumed again in one process is no longer as it was built."""
 
 from rlstash.run import variables
-from rlstash.tree import FreshState, Snapshot, capture
+from rlstash.tree import FreshState, Snapshot, checked_capture
 
 _latest: dict[str, FreshState] = {}  # one entry, by its run's location, for a notebook cell that makes a new Run
 
@@ -23,7 +23,7 @@ def of(state: object, url: str, own: FreshState, settings: object) -> FreshState
 
 def capture_against(state: object, fresh: FreshState) -> Snapshot:
     if not fresh.variables:
-        return capture(state, fresh=fresh)
+        return checked_capture(state, fresh)
     functions = {code for names in fresh.variables.values() for code, _ in names}
     with fresh.following(variables.on_the_stack(only=functions)):
-        return capture(state, fresh=fresh)
+        return checked_capture(state, fresh)

@@ -2,6 +2,7 @@
 
 from rlstash.tree._capture import capture, capture_global_rng
 from rlstash.tree._restore import load, plain, restore, restore_plain
+from rlstash.tree.checked_capture import checked_capture
 from rlstash.tree.fresh import FreshState
 from rlstash.tree.generators import global_rng
 from rlstash.tree.memory import fill_from
@@ -19,6 +20,7 @@ __all__ = [
     "arrays",
     "capture",
     "capture_global_rng",
+    "checked_capture",
     "distrust",
     "fill_from",
     "global_rng",

@@ -1,10 +1,9 @@
-"""From live objects to a structure and blobs. This is the one file that writes nodes; nodes.py names their fields.
+"""From live objects to a structure and blobs. Only this file and checked_capture.py write nodes; see nodes.py.
 
 It runs while training waits, so nodes are bare lists, and the common cases are inlined.
 """
 
 import enum
-import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from types import NoneType
@@ -14,12 +13,11 @@ import numpy as np
 
 from rlstash.errors import UnsupportedState
 from rlstash.text import encodable
-from rlstash.tree import constants, digests, foresight, functions, memory, ties
-from rlstash.tree.adapter import HINT, Adapter, Extra, attributes
+from rlstash.tree import foresight, memory
+from rlstash.tree.adapter import HINT, Adapter, Extra
 from rlstash.tree.array_adapter import NUMPY, ArrayAdapter
 from rlstash.tree.array_notes import ArrayNotes
 from rlstash.tree.dtypes import DType, DTypeCode, encode_dtype
-from rlstash.tree.fresh import ITSELF, FreshState
 from rlstash.tree.general import Code, Value
 from rlstash.tree.generators import GlobalRandom, global_rng, pack_globals, read_globals
 from rlstash.tree.memory import Window
@@ -41,9 +39,8 @@ from rlstash.tree.nodes import (
     shortened,
 )
 from rlstash.tree.refusals import Holder, Refusals
-from rlstash.tree.registry import adapter_for, data_tag, handlers, is_service, key_label
+from rlstash.tree.registry import adapter_for, data_tag, handlers, key_label
 from rlstash.tree.spans import dense_axes
-from rlstash.tree.targets import children_of
 from rlstash.tree.values import MUTABLE_VALUES, VALUES, value_kind
 
 INLINE_BYTES = 16 << 10
@@ -54,30 +51,12 @@ _MOST_GETTERS = 10_000
 _TEXT = frozenset({str})
 _dtype_codes: dict[DType, str] = {}
 
-Handler = Callable[["_Capture", Any, str], Encoded]
+Handler = Callable[["Capture", Any, str], Encoded]
 
 
-def capture(state: object, *, playing: bool = False, fresh: FreshState | None = None) -> Snapshot:
-    """Return the structure of `state`, and its arrays, uncopied.
-
-    Args:
-        playing: leave out gradients and modules' modes.
-        fresh: if it is given, add all that an exact resume needs: what objects' own methods leave out, the names of
-            functions, and the state's ties to what lies outside it.
-    """
-    walk = _Capture(playing) if fresh is None else _CheckedCapture(fresh)
-    try:
-        root = walk.whole(state)
-    except RecursionError:
-        raise UnsupportedState("the state is too deep for this call stack: raise sys.setrecursionlimit") from None
-    shared = []
-    for index, node in walk.shared.values():
-        shared.append(node.copy())
-        node[:] = "shared", index  # the place where it was first met becomes a link too
-    structure = {"version": walk.version, "root": root, "shared": shared}
-    if walk.ties is not None:
-        structure["ties"] = walk.ties
-    return Snapshot(structure, walk.blobs)
+def capture(state: object, *, playing: bool = False) -> Snapshot:
+    """Return the structure of `state`, and its arrays, uncopied. `playing` leaves out gradients and modules' modes."""
+    return Capture(playing).snapshot(state)
 
 
 def capture_global_rng() -> Snapshot:
@@ -113,10 +92,11 @@ class _Deeper(NamedTuple):
     getters: int  # how many objects above them made their state with code of their own
 
 
-class _Capture:
+class Capture:
     """One walk. Most methods take a value and its path, and return its node.
 
-    A node is remembered in `met` before its children are walked, so that a cycle becomes a link.
+    A node is remembered in `met` before its children are walked, so that a cycle becomes a link. The methods that do
+    nothing are for `CheckedCapture`.
     """
 
     def __init__(self, playing: bool) -> None:
@@ -134,7 +114,17 @@ class _Capture:
         self.getters = 0  # above the start of this turn
         self.refusals = Refusals()
         self.version = 1
-        self.ties: ties.Ties | None = None
+
+    def snapshot(self, state: object) -> Snapshot:
+        try:
+            root = self.whole(state)
+        except RecursionError:
+            raise UnsupportedState("the state is too deep for this call stack: raise sys.setrecursionlimit") from None
+        shared = []
+        for index, node in self.shared.values():
+            shared.append(node.copy())
+            node[:] = "shared", index  # the place where it was first met becomes a link too
+        return Snapshot({"version": self.version, "root": root, "shared": shared}, self.blobs)
 
     def whole(self, state: object) -> Encoded:
         root = self.node(state, "")
@@ -379,130 +369,13 @@ class _Capture:
         return node
 
 
-class _CheckedCapture(_Capture):
-    """The walk for a run's checkpoint. After the state itself, it stores what an exact resume needs besides."""
-
-    def __init__(self, fresh: FreshState) -> None:
-        super().__init__(playing=False)
-        self.fresh = fresh
-        self.objects: list[tuple[Adapter, Any, list[Any], str]] = []  # each live object, with its node and path
-        self.methods: list[tuple[list[Any], Any]] = []  # each bound method's node and owner
-        self.counts: dict[type, tuple[int, str]] = {}  # of the objects that a fresh state must have, with a path
-        self.has_code = False
-        self.main_blobs = sys.maxsize  # how many belong to the state itself, and not to left-out parts
-        self.unstored: set[int] = set()  # see `ties.record`
-        self.in_left_out = False  # here nothing fails the save
-
-    def add_the_rest(self, state: object) -> None:
-        foresight.warn_of_root(self.fresh, state)
-        if self.objects or self.has_code:
-            foresight.warn_once(self.fresh, state, self.objects, self.counts)
-            self.add_left_out()
-            for node, owner in self.methods:
-                if id(owner) in self.met:
-                    node[3] = self.link(owner)
-        self.ties = ties.record(self.fresh, self.met, self.unstored, self.number, self.constants(state))
-
-    def add_left_out(self) -> None:
-        self.in_left_out = True
-        self.main_blobs = len(self.blobs)
-        in_main = {id(obj) for _, obj, _, _ in self.objects}
-        for adapter, obj, node, path in self.objects:  # grows as it goes
-            if parts := adapter.left_out(obj):
-                node.append(self.left_out(adapter, obj, parts, join(shortened(path), "~"), in_main))
-                self.walk_deeper()
-        if len(self.blobs) > self.main_blobs:
-            ArrayNotes(self.met, self.blobs).share_blobs(self.main_blobs)
-
-    def note_views(self, notes: ArrayNotes) -> None:
-        for flags, base, blob in notes.note_views(offsets=True):
-            if blob >= self.main_blobs:
-                flags["base"] = self.link(base)
-
-    def left_out(self, adapter: Adapter, obj: object, parts: dict[str, Any], path: str, in_main: set[int]) -> Encoded:
-        changed = {}
-        unchanged = {}
-        wiring = []
-        for name, value in parts.items():
-            if name in adapter.wiring or id(value) in in_main:
-                wiring.append(name)
-            elif id(value) not in self.met and (digest := self.digest_if_not_stored(obj, name, value)):
-                unchanged[name] = digest
-                self.unstored.update(self.fresh.objects_in(obj, name))
-                continue
-            changed[name] = value
-        self.version = 2
-        return ["left out", self.mapping(changed, path), unchanged, wiring]
-
-    def digest_if_not_stored(self, obj: object, name: str, value: object) -> bytes | None:
-        if self.fresh.stores_large:
-            return self.fresh.unchanged(obj, name, value)
-        digest = self.fresh.digest(obj, value)
-        return digest.value if digest.array_bytes > memory.SMALL else None
-
-    def number(self, value: object) -> int:
-        self.link(value)
-        index, _ = self.shared[id(value)]
-        return index
-
-    def constants(self, state: object) -> list[Any]:
-        if self.fresh.known:
-            return [value for key, value in self.fresh.living_constants().items() if key in self.met]
-        if not self.objects:
-            return []
-        possible = constants.of_classes({type(obj) for _, obj, _, _ in self.objects}) | self.fresh.config_values()
-        possible |= {id(data): data for data in self.memory_maps if constants.is_reopened_file(data)}
-        found = [value for key, value in possible.items() if key in self.met]
-        entries = {id(child) for _, child in children_of(state) or ()} if found else set()
-        return [value for value in found if id(value) not in entries and value is not state]
-
-    def note_object(self, adapter: Adapter, obj: object, node: list[Any], path: str) -> None:
-        self.objects.append((adapter, obj, node, path))
-        if self.fresh.known and not (self.in_left_out or adapter.rebuilds or foresight.may_be_made_by(self.above)):
-            count, _ = self.counts.get(type(obj), (0, ""))
-            self.counts[type(obj)] = count + 1, path
-
-    def note_records(self, item: object, tag: str, path: str) -> None:
-        if not (self.in_left_out or self.fresh.known or self.fresh.own_classes.may_make(type(item))):
-            foresight.warn_of_records(item, tag, path)
-
-    def add_attributes(self, node: list[Any], table: object, path: str) -> None:
-        if own := attributes(table):
-            self.version = 2
-            node.append(self.mapping(own, join(path, "~")))
-
-    def code(self, value: object, path: str) -> Encoded:
-        self.has_code = True
-        name = functions.name_of(value)
-        if name is None:
-            return super().code(value, path)
-        carried = digests.of_carried(value)
-        if carried is not None and carried == self.fresh.first_digest(value, ITSELF):
-            carried = None
-        node = ["code", type(value).__name__, encodable(name), None, carried]
-        if (owner := functions.owner_of(value)) is not None:
-            self.methods.append((node, owner))
-        self.version = 2
-        return node
-
-    def ask(self, adapter: Adapter, obj: object) -> tuple[Any, Extra | None, Any]:
-        if self.in_left_out and is_service(type(obj)):
-            raise UnsupportedState("it holds no state")
-        return _Capture.ask(self, adapter, obj)
-
-    def refuse(self, value: object, path: str, error: Exception, adapter: Adapter | None = None) -> Encoded:
-        if self.in_left_out:
-            return ["unsaved", type(value).__name__, digests.of_unsavable(value)]
-        return super().refuse(value, path, error, adapter)
-
-
 _BY_TAG: dict[str, Handler] = {
-    **dict.fromkeys(SEQUENCES, _Capture.sequence),
-    **dict.fromkeys(MAPS, _Capture.mapping),
-    "": _Capture.scalar,
-    "scalar": _Capture.numpy_scalar,
-    "enum": _Capture.enum_member,
-    "namedtuple": _Capture.namedtuple,
+    **dict.fromkeys(SEQUENCES, Capture.sequence),
+    **dict.fromkeys(MAPS, Capture.mapping),
+    "": Capture.scalar,
+    "scalar": Capture.numpy_scalar,
+    "enum": Capture.enum_member,
+    "namedtuple": Capture.namedtuple,
 }
 
 
@@ -510,26 +383,26 @@ def _handler(cls: type) -> Handler:
     """Choose the method for a class's instances, and remember it."""
     tag = data_tag(cls)
     if tag == "value":
-        handler = _with(_Capture.value, value_kind(cls))
+        handler = _with(Capture.value, value_kind(cls))
     elif tag is not None:
         handler = _BY_TAG[tag]
     elif hasattr(cls, "__rlstash_reference__"):
-        handler = _Capture.reference
+        handler = Capture.reference
     elif isinstance(adapter := adapter_for(cls), Code):
         handler = _code
     elif isinstance(adapter, ArrayAdapter):
-        handler = _with(_Capture.array, adapter)
+        handler = _with(Capture.array, adapter)
     else:
-        handler = _with(_Capture.live_object, adapter)
+        handler = _with(Capture.live_object, adapter)
     handlers[cls] = handler
     return handler
 
 
-def _code(walk: _Capture, value: object, path: str) -> Encoded:
+def _code(walk: Capture, value: object, path: str) -> Encoded:
     return walk.code(value, path)
 
 
-def _with(method: Callable[[_Capture, Any, Any, str], Encoded], first: object) -> Handler:
+def _with(method: Callable[[Capture, Any, Any, str], Encoded], first: object) -> Handler:
     return lambda walk, value, path: method(walk, first, value, path)
 
 

@@ -6,13 +6,14 @@ import msgspec
 
 from rlstash.tree._capture import capture
 from rlstash.tree._restore import restore
+from rlstash.tree.checked_capture import checked_capture
 from rlstash.tree.fresh import FreshState
 from rlstash.tree.memory import fill_from, to_bytes
 
 
 def inline(state: Any, fresh: FreshState | None = None) -> tuple[Any, list[bytes]]:
     """The structure, and a copy of each blob."""
-    structure, blobs = capture(state, fresh=fresh)
+    structure, blobs = capture(state) if fresh is None else checked_capture(state, fresh)
     return structure, [to_bytes(blob.data) for blob in blobs]
 
 

@@ -1,0 +1,148 @@
+"""The walk for a run's checkpoint. To the state itself it adds what an exact resume needs.
+
+That is what objects' own methods leave out, the names of functions, and the state's ties to what lies outside it.
+"""
+
+import sys
+from typing import Any
+
+from rlstash.errors import UnsupportedState
+from rlstash.text import encodable
+from rlstash.tree import constants, digests, foresight, functions, memory, ties
+from rlstash.tree._capture import Capture
+from rlstash.tree.adapter import Adapter, Extra, attributes
+from rlstash.tree.array_notes import ArrayNotes
+from rlstash.tree.fresh import ITSELF, FreshState
+from rlstash.tree.nodes import (
+    Encoded,
+    Snapshot,
+    join,
+    shortened,
+)
+from rlstash.tree.registry import is_service
+from rlstash.tree.targets import children_of
+
+
+def checked_capture(state: object, fresh: FreshState) -> Snapshot:
+    return CheckedCapture(fresh).snapshot(state)
+
+
+class CheckedCapture(Capture):
+    def __init__(self, fresh: FreshState) -> None:
+        super().__init__(playing=False)
+        self.fresh = fresh
+        self.ties: ties.Ties | None = None
+        self.objects: list[tuple[Adapter, Any, list[Any], str]] = []  # each live object, with its node and path
+        self.methods: list[tuple[list[Any], Any]] = []  # each bound method's node and owner
+        self.counts: dict[type, tuple[int, str]] = {}  # of the objects that a fresh state must have, with a path
+        self.has_code = False
+        self.main_blobs = sys.maxsize  # how many belong to the state itself, and not to left-out parts
+        self.unstored: set[int] = set()  # see `ties.record`
+        self.in_left_out = False  # here nothing fails the save
+
+    def snapshot(self, state: object) -> Snapshot:
+        snapshot = super().snapshot(state)
+        snapshot.structure["ties"] = self.ties
+        return snapshot
+
+    def add_the_rest(self, state: object) -> None:
+        foresight.warn_of_root(self.fresh, state)
+        if self.objects or self.has_code:
+            foresight.warn_once(self.fresh, state, self.objects, self.counts)
+            self.add_left_out()
+            for node, owner in self.methods:
+                if id(owner) in self.met:
+                    node[3] = self.link(owner)
+        self.ties = ties.record(self.fresh, self.met, self.unstored, self.number, self.constants(state))
+
+    def add_left_out(self) -> None:
+        self.in_left_out = True
+        self.main_blobs = len(self.blobs)
+        in_main = {id(obj) for _, obj, _, _ in self.objects}
+        for adapter, obj, node, path in self.objects:  # grows as it goes
+            if parts := adapter.left_out(obj):
+                node.append(self.left_out(adapter, obj, parts, join(shortened(path), "~"), in_main))
+                self.walk_deeper()
+        if len(self.blobs) > self.main_blobs:
+            ArrayNotes(self.met, self.blobs).share_blobs(self.main_blobs)
+
+    def note_views(self, notes: ArrayNotes) -> None:
+        for flags, base, blob in notes.note_views(offsets=True):
+            if blob >= self.main_blobs:
+                flags["base"] = self.link(base)
+
+    def left_out(self, adapter: Adapter, obj: object, parts: dict[str, Any], path: str, in_main: set[int]) -> Encoded:
+        changed = {}
+        unchanged = {}
+        wiring = []
+        for name, value in parts.items():
+            if name in adapter.wiring or id(value) in in_main:
+                wiring.append(name)
+            elif id(value) not in self.met and (digest := self.digest_if_not_stored(obj, name, value)):
+                unchanged[name] = digest
+                self.unstored.update(self.fresh.objects_in(obj, name))
+                continue
+            changed[name] = value
+        self.version = 2
+        return ["left out", self.mapping(changed, path), unchanged, wiring]
+
+    def digest_if_not_stored(self, obj: object, name: str, value: object) -> bytes | None:
+        if self.fresh.stores_large:
+            return self.fresh.unchanged(obj, name, value)
+        digest = self.fresh.digest(obj, value)
+        return digest.value if digest.array_bytes > memory.SMALL else None
+
+    def number(self, value: object) -> int:
+        self.link(value)
+        index, _ = self.shared[id(value)]
+        return index
+
+    def constants(self, state: object) -> list[Any]:
+        if self.fresh.known:
+            return [value for key, value in self.fresh.living_constants().items() if key in self.met]
+        if not self.objects:
+            return []
+        possible = constants.of_classes({type(obj) for _, obj, _, _ in self.objects}) | self.fresh.config_values()
+        possible |= {id(data): data for data in self.memory_maps if constants.is_reopened_file(data)}
+        found = [value for key, value in possible.items() if key in self.met]
+        entries = {id(child) for _, child in children_of(state) or ()} if found else set()
+        return [value for value in found if id(value) not in entries and value is not state]
+
+    def note_object(self, adapter: Adapter, obj: object, node: list[Any], path: str) -> None:
+        self.objects.append((adapter, obj, node, path))
+        if self.fresh.known and not (self.in_left_out or adapter.rebuilds or foresight.may_be_made_by(self.above)):
+            count, _ = self.counts.get(type(obj), (0, ""))
+            self.counts[type(obj)] = count + 1, path
+
+    def note_records(self, item: object, tag: str, path: str) -> None:
+        if not (self.in_left_out or self.fresh.known or self.fresh.own_classes.may_make(type(item))):
+            foresight.warn_of_records(item, tag, path)
+
+    def add_attributes(self, node: list[Any], table: object, path: str) -> None:
+        if own := attributes(table):
+            self.version = 2
+            node.append(self.mapping(own, join(path, "~")))
+
+    def code(self, value: object, path: str) -> Encoded:
+        self.has_code = True
+        name = functions.name_of(value)
+        if name is None:
+            return super().code(value, path)
+        carried = digests.of_carried(value)
+        if carried is not None and carried == self.fresh.first_digest(value, ITSELF):
+            carried = None
+        node = ["code", type(value).__name__, encodable(name), None, carried]
+        if (owner := functions.owner_of(value)) is not None:
+            self.methods.append((node, owner))
+        self.version = 2
+        return node
+
+    def ask(self, adapter: Adapter, obj: object) -> tuple[Any, Extra | None, Any]:
+        if self.in_left_out and is_service(type(obj)):
+            raise UnsupportedState("it holds no state")
+        return Capture.ask(self, adapter, obj)
+
+    def refuse(self, value: object, path: str, error: Exception, adapter: Adapter | None = None) -> Encoded:
+        if self.in_left_out:
+            return ["unsaved", type(value).__name__, digests.of_unsavable(value)]
+        return super().refuse(value, path, error, adapter)
