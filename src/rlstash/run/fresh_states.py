@@ -13,17 +13,16 @@ def of(state: object, url: str, own: FreshState, settings: object) -> FreshState
         return earlier
     fresh = FreshState(settings)
     fresh.names_edits = own.names_edits
-    fresh.look_at(state)
-    fresh.inherit(earlier)
-    fresh.note_variables(variables.on_the_stack())
+    fresh.look_at(state, variables.on_the_stack)
+    fresh.baseline.inherit(earlier.baseline, but=fresh.is_settings)
     _latest.clear()
     _latest[url] = fresh
     return fresh
 
 
 def capture_against(state: object, fresh: FreshState) -> Snapshot:
-    if not fresh.variables:
+    if not fresh.tracker.variables:
         return checked_capture(state, fresh)
-    functions = {code for names in fresh.variables.values() for code, _ in names}
-    with fresh.following(variables.on_the_stack(only=functions)):
+    functions = {code for names in fresh.tracker.variables.values() for code, _ in names}
+    with fresh.tracker.following(variables.on_the_stack(only=functions)):
         return checked_capture(state, fresh)

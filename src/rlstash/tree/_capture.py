@@ -47,6 +47,7 @@ INLINE_BYTES = 16 << 10
 _LOW = -(1 << 63)  # MessagePack's integers
 _HIGH = 1 << 64
 _AS_IS = frozenset({NoneType, bool, float})
+_LOWEST_ID = 1 << 20
 _MOST_GETTERS = 10_000
 _TEXT = frozenset({str})
 _dtype_codes: dict[DType, str] = {}
@@ -271,12 +272,20 @@ class Capture:
         self.met[id(value)] = node, value
         if key_nodes is keys:
             self.add_children(value_nodes, keys, [*entries.values()], path)
+            if keys and type(keys[0]) is int and keys[0] > _LOWEST_ID:
+                self.note_large_keys(node, value, path)
         else:
             self.add_children(value_nodes, map(key_label, keys), [*entries.values()], path)
             self.add_children(key_nodes, map("<key {}>".format, range(len(keys))), keys, path)
         if tag in ("OrderedDict", "Counter") and vars(value):
             self.add_attributes(node, value, path)
         return node
+
+    def note_large_keys(self, node: list[Any], table: object, path: str) -> None:
+        pass
+
+    def note_graph(self, array: Any, path: str) -> None:
+        pass
 
     def add_attributes(self, node: list[Any], table: object, path: str) -> None:
         pass
@@ -359,6 +368,8 @@ class Capture:
                 flags.pop(name, None)
         elif (grad := adapter.grad(array)) is not None:
             flags["grad"] = self.node(grad, join(path, "~grad"))
+        elif adapter.is_computed(array):
+            self.note_graph(array, path)
         return node
 
     def object_array(self, array: np.ndarray, path: str) -> Encoded:

@@ -116,7 +116,7 @@ def _left_out_round(
     with distrust():
         part_paths = left_out.paths(earlier, objects)
     given_up: set[str] = set()
-    while len(given_up) < len(set(part_paths)):
+    for _ in range(len(part_paths) + 1):  # each try but the last gives up a part
         walk = functools.partial(left_out.plan, objects=objects, given_up=given_up, whole=whole)
         try:
             planner, _ = _round(earlier.terms, walk, earlier)

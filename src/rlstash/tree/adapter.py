@@ -45,6 +45,7 @@ class Adapter:
     # Stored, and the target's adapter must have the same. Start it with the name of your file, as in "mujoco.MjData".
     kind = "object"
     skip: frozenset[str] = frozenset()  # attributes that are left out
+    has_build = False  # see `build`
     caveat = ""  # what a resume loses although the object can be saved, in words that follow its path
     suggests_skip = True  # an error about a part of the state may advise `register(cls, skip=...)`
 
@@ -109,7 +110,7 @@ class Adapter:
         set_attributes(obj, parts)
 
     def build(self, obj: Any) -> object:
-        """Return what only the constructor can give it, such as its layers; None if a restore can give it all."""
+        """If `has_build`: return what only the constructor can give it, such as its layers; None if that is open."""
         return None
 
     def stores_all_of(self, cls: type) -> bool:

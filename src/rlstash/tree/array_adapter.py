@@ -56,6 +56,14 @@ class ArrayAdapter(Adapter):
     def grad(self, array: Any) -> Any:
         return None
 
+    def is_computed(self, array: Any) -> bool:
+        """Say whether it remembers how it was computed, which is not stored."""
+        return False
+
+    def awaits_backward(self, array: Any) -> bool:
+        """For such an array: say whether gradients may yet flow through it."""
+        return False
+
     def holds_objects(self, array: Any) -> bool:
         return False
 
@@ -76,6 +84,10 @@ class ArrayAdapter(Adapter):
     def offset_in_larger(self, array: Any) -> int | None:
         """Return where it starts in a larger array that it is a view of, or None if it is no such view."""
         return None
+
+    def is_borrowed(self, array: Any) -> bool:
+        """Say whether its memory may be another array's, even one of another framework."""
+        return self.offset_in_larger(array) is not None
 
     def view_of(self, base: Any, place: Span, dtype: DType, shape: tuple[int, ...]) -> Any:
         """Return a view into the dense array `base`, or None if this kind of array cannot look into that one."""
@@ -171,6 +183,9 @@ class NumpyArrays(ArrayAdapter):
 
     def holds_objects(self, array: Any) -> bool:
         return bool(array.dtype.kind == "O")
+
+    def is_borrowed(self, array: Any) -> bool:
+        return hasattr(array.base, "data_ptr") or self.offset_in_larger(array) is not None
 
     def offset_in_larger(self, array: Any) -> int | None:
         whole = array

@@ -12,7 +12,7 @@ from rlstash.tree import constants, digests, foresight, functions, memory, ties
 from rlstash.tree._capture import Capture
 from rlstash.tree.adapter import Adapter, Extra, attributes
 from rlstash.tree.array_notes import ArrayNotes
-from rlstash.tree.fresh import ITSELF, FreshState
+from rlstash.tree.fresh import FreshState
 from rlstash.tree.nodes import (
     Encoded,
     Snapshot,
@@ -20,7 +20,9 @@ from rlstash.tree.nodes import (
     shortened,
 )
 from rlstash.tree.registry import is_service
-from rlstash.tree.targets import children_of
+from rlstash.tree.targets import adapter_of, children_of
+
+_MOST_GRAPHS = 8
 
 
 def checked_capture(state: object, fresh: FreshState) -> Snapshot:
@@ -36,6 +38,8 @@ class CheckedCapture(Capture):
         self.methods: list[tuple[list[Any], Any]] = []  # each bound method's node and owner
         self.counts: dict[type, tuple[int, str]] = {}  # of the objects that a fresh state must have, with a path
         self.has_code = False
+        self.in_graph: list[tuple[Any, str]] = []  # some of the tensors that were computed with gradients on
+        self.large_keys: list[tuple[list[Any], Any, str, bool]] = []  # each dict whose keys may be ids
         self.main_blobs = sys.maxsize  # how many belong to the state itself, and not to left-out parts
         self.unstored: set[int] = set()  # see `ties.record`
         self.in_left_out = False  # here nothing fails the save
@@ -47,24 +51,39 @@ class CheckedCapture(Capture):
 
     def add_the_rest(self, state: object) -> None:
         foresight.warn_of_root(self.fresh, state)
-        if self.objects or self.has_code:
-            foresight.warn_once(self.fresh, state, self.objects, self.counts)
+        if self.objects or self.has_code or self.in_graph or self.large_keys:
+            main_objects = len(self.objects)
             self.add_left_out()
             for node, owner in self.methods:
                 if id(owner) in self.met:
                     node[3] = self.link(owner)
-        self.ties = ties.record(self.fresh, self.met, self.unstored, self.number, self.constants(state))
+            foresight.warn_of_objects(self.fresh, self.objects, main_objects, self.counts)
+            foresight.warn_of_the_rest(self.fresh, state, self.met, self.in_graph, self.keyed_by_id())
+        self.ties = ties.record(state, self.fresh, self.met, self.unstored, self.number, self.constants(state))
 
     def add_left_out(self) -> None:
         self.in_left_out = True
         self.main_blobs = len(self.blobs)
-        in_main = {id(obj) for _, obj, _, _ in self.objects}
+        in_main = None
         for adapter, obj, node, path in self.objects:  # grows as it goes
-            if parts := adapter.left_out(obj):
+            if (adapter.has_own_methods or adapter.wiring) and (parts := adapter.left_out(obj)):
+                in_main = in_main or {id(each) for _, each, _, _ in self.objects}
                 node.append(self.left_out(adapter, obj, parts, join(shortened(path), "~"), in_main))
                 self.walk_deeper()
         if len(self.blobs) > self.main_blobs:
             ArrayNotes(self.met, self.blobs).share_blobs(self.main_blobs)
+
+    def keyed_by_id(self) -> list[str]:
+        """Return the paths of the dicts whose keys mean nothing in another process. Left-out ones are not stored."""
+        paths = []
+        for node, table, path, is_left_out in self.large_keys:
+            if not all(key in self.met or key in self.unstored for key in table):
+                continue
+            if is_left_out:
+                node[:] = "unsaved", type(table).__name__, digests.of_unsavable(table)
+            else:
+                paths.append(path)
+        return paths
 
     def note_views(self, notes: ArrayNotes) -> None:
         for flags, base, blob in notes.note_views(offsets=True):
@@ -80,16 +99,19 @@ class CheckedCapture(Capture):
                 wiring.append(name)
             elif id(value) not in self.met and (digest := self.digest_if_not_stored(obj, name, value)):
                 unchanged[name] = digest
-                self.unstored.update(self.fresh.objects_in(obj, name))
+                self.unstored.update(self.fresh.baseline.objects_in(obj, name))
                 continue
             changed[name] = value
+        if any(self.fresh.was_built_otherwise(part) for part in parts.values() if _has_build(part)):
+            # A flag may say that this is done. Without the flag, the object does it again.
+            changed = {name: part for name, part in changed.items() if part is not True}
         self.version = 2
-        return ["left out", self.mapping(changed, path), unchanged, wiring]
+        return ["left out", self.mapping(changed, path), unchanged, wiring, self.fresh.baseline.removed(obj, parts)]
 
     def digest_if_not_stored(self, obj: object, name: str, value: object) -> bytes | None:
         if self.fresh.stores_large:
-            return self.fresh.unchanged(obj, name, value)
-        digest = self.fresh.digest(obj, value)
+            return self.fresh.baseline.unchanged(obj, name, value)
+        digest = self.fresh.baseline.digest(obj, value)
         return digest.value if digest.array_bytes > memory.SMALL else None
 
     def number(self, value: object) -> int:
@@ -114,6 +136,14 @@ class CheckedCapture(Capture):
             count, _ = self.counts.get(type(obj), (0, ""))
             self.counts[type(obj)] = count + 1, path
 
+    def note_graph(self, array: Any, path: str) -> None:
+        is_the_scripts = all(adapter.holds_weights and not adapter.rebinds for adapter, _, _ in self.above)
+        if is_the_scripts and len(self.in_graph) < _MOST_GRAPHS:  # a framework's own are left over from a last call
+            self.in_graph.append((array, path))
+
+    def note_large_keys(self, node: list[Any], table: object, path: str) -> None:
+        self.large_keys.append((node, table, path, self.in_left_out))
+
     def note_records(self, item: object, tag: str, path: str) -> None:
         if not (self.in_left_out or self.fresh.known or self.fresh.own_classes.may_make(type(item))):
             foresight.warn_of_records(item, tag, path)
@@ -128,10 +158,7 @@ class CheckedCapture(Capture):
         name = functions.name_of(value)
         if name is None:
             return super().code(value, path)
-        carried = digests.of_carried(value)
-        if carried is not None and carried == self.fresh.first_digest(value, ITSELF):
-            carried = None
-        node = ["code", type(value).__name__, encodable(name), None, carried]
+        node = ["code", type(value).__name__, encodable(name), None, self.fresh.carried_if_new(value)]
         if (owner := functions.owner_of(value)) is not None:
             self.methods.append((node, owner))
         self.version = 2
@@ -146,3 +173,8 @@ class CheckedCapture(Capture):
         if self.in_left_out:
             return ["unsaved", type(value).__name__, digests.of_unsavable(value)]
         return super().refuse(value, path, error, adapter)
+
+
+def _has_build(value: object) -> bool:
+    adapter = adapter_of(value)
+    return adapter is not None and adapter.has_build

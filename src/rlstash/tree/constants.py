@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from rlstash.errors import is_users_file
 from rlstash.tree import adapters
 from rlstash.tree.array_adapter import ArrayAdapter
 from rlstash.tree.general import Code
@@ -72,7 +73,7 @@ def _names(cls: type) -> list[tuple[Mapping[Any, Any], Any]]:
 def _candidates(cls: type) -> Iterator[tuple[Mapping[Any, Any], Any]]:
     """Class attributes, default arguments, globals in capitals, and global data that a method names."""
     own = vars(cls)
-    yield from ((own, name) for name in own if not name.startswith(("__", "_abc_")))
+    yield from ((own, name) for name in own if _is_own(name))
     for method in own.values():
         if type(method) is not types.FunctionType:
             continue
@@ -82,6 +83,20 @@ def _candidates(cls: type) -> Iterator[tuple[Mapping[Any, Any], Any]]:
         yield from ((module, name) for name in method.__code__.co_names if _is_data(module.get(name, cls)))
     module = getattr(sys.modules.get(cls.__module__), "__dict__", {})
     yield from ((module, name) for name in list(module) if name.isupper())
+
+
+def class_data(classes: Iterable[type]) -> set[tuple[type, str]]:
+    """Return the attributes of the user's own classes that are numbers or data, each as its class and its name."""
+    found = set()
+    for base in {base for cls in classes for base in cls.__mro__}:
+        file = getattr(sys.modules.get(base.__module__), "__file__", None)
+        if base.__module__ == "__main__" or (file and is_users_file(file)):
+            found |= {(base, name) for name, value in vars(base).items() if _is_own(name) and _is_data(value)}
+    return found
+
+
+def _is_own(name: str) -> bool:
+    return not name.startswith(("__", "_abc_"))
 
 
 def is_reopened_file(array: object) -> bool:

@@ -17,14 +17,13 @@ from rlstash.tree import functions, memory
 from rlstash.tree.adapter import Adapter, attributes
 from rlstash.tree.array_adapter import ArrayAdapter
 from rlstash.tree.general import Code
-from rlstash.tree.generators import RandomAdapter
 from rlstash.tree.nodes import SCALARS
 from rlstash.tree.registry import data_tag, is_service
 from rlstash.tree.targets import adapter_of, children_of
 
 NO_STATE = b""  # the digest of a lock, a progress bar and the like
 _NUMBERS = frozenset({bool, int, float})
-_MOST_CARRIED = 1000  # items in one container of a closure
+_MANY = 100  # items, from which a container is hashed by pickle
 _SAMPLES = 256
 
 
@@ -45,7 +44,10 @@ def digest(value: object, stops_at: Callable[[object], bool] = _nowhere) -> Dige
     array_bytes = 0
     for part in _parts(value, stops_at):
         adapter = adapter_of(part)
-        if isinstance(adapter, ArrayAdapter):
+        if type(part) is Digest:
+            hasher.update(part.value)
+            array_bytes += part.array_bytes
+        elif isinstance(adapter, ArrayAdapter):
             array_bytes += _add_array(hasher, adapter, part)
         else:
             hasher.update(part if type(part) is bytes else _spelled(part).encode())
@@ -58,7 +60,7 @@ def of_scalar(value: object) -> bytes:
 
 def holds_blank_buffer(value: object, stops_at: Callable[[object], bool]) -> bool:
     """Say whether it leads to a large array of zeros, which is there to be filled, and not worth hashing."""
-    for part in _parts(value, stops_at):
+    for part in _parts(value, stops_at, skims_long=True):
         if isinstance(adapter := adapter_of(part), ArrayAdapter) and not adapter.immutable:
             with contextlib.suppress(Exception):  # an array that has no values yet
                 if adapter.nbytes(part) > memory.WINDOW and is_blank(adapter, part):
@@ -75,8 +77,11 @@ def is_blank(adapter: ArrayAdapter, array: Any) -> bool:
     return not any(sample.tobytes())
 
 
-def _parts(root: object, stops_at: Callable[[object], bool]) -> Iterator[Any]:
-    """Yield the arrays that `root` leads to, and plain values that describe the rest."""
+def _parts(root: object, stops_at: Callable[[object], bool], skims_long: bool = False) -> Iterator[Any]:
+    """Yield the arrays that `root` leads to, and plain values that describe the rest.
+
+    With `skims_long`, it looks only at the start of a long container.
+    """
     todo = [root]
     seen: dict[int, tuple[int, object]] = {}
     while todo:
@@ -90,21 +95,22 @@ def _parts(root: object, stops_at: Callable[[object], bool]) -> Iterator[Any]:
         else:
             if data_tag(type(value)) not in ("tuple", "scalar", "value", "enum"):  # Python shares these by chance
                 seen[id(value)] = len(seen), value
-            description, inside = _open(value)
+            description, inside = _open(value, skims_long)
             yield description
             todo += inside
 
 
-def _open(value: Any) -> tuple[Any, list[Any]]:
+def _open(value: Any, skims_long: bool) -> tuple[Any, list[Any]]:
     """Return what stands for a value itself, and the values in it."""
     name = type(value).__name__
     adapter = adapter_of(value)
     if adapter is None or type(value) is np.ndarray:
-        return _open_data(value)
+        return _open_data(value, skims_long)
     if isinstance(adapter, ArrayAdapter):
         return value, []
     if isinstance(adapter, Code):
-        return (functions.without_module(functions.name_of(value)), of_carried(value)), [functions.owner_of(value)]
+        own = [each for each in functions.carried_by(value) if _is_number_or_code(each)]
+        return functions.without_module(functions.name_of(value)), [functions.owner_of(value), *own]
     if hasattr(type(value), "__rlstash_reference__") or is_service(type(value)):
         return name, []
     try:
@@ -113,7 +119,49 @@ def _open(value: Any) -> tuple[Any, list[Any]]:
         return (name, of_unsavable(value)), []
 
 
-def _open_data(value: Any) -> tuple[Any, list[Any]]:
+def _is_number_or_code(value: object) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_number_or_code, value))
+    return type(value) in _NUMBERS or isinstance(adapter_of(value), Code)
+
+
+class _NotPlain(Exception):
+    pass
+
+
+class _PlainPickler(pickle.Pickler):
+    """Hashes a long container of built-in values and NumPy arrays, many times faster than a walk in Python."""
+
+    def __init__(self) -> None:
+        self.hasher = xxh3_64()
+        self.array_bytes = 0
+        super().__init__(types.SimpleNamespace(write=self.hasher.update), protocol=4)
+        self.fast = True  # with no memo, what is shared by chance makes no difference
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is np.ndarray and not value.dtype.hasobject:
+            self.array_bytes += value.nbytes
+            return tuple, (value.shape, value.dtype.str, value.tobytes())
+        if isinstance(value, np.generic):
+            return tuple, (value.dtype.str, value.tobytes())
+        if isinstance(value, tuple):  # a named one
+            return tuple, (*value,)
+        if value is tuple:
+            return NotImplemented
+        raise _NotPlain
+
+
+def _of_long_container(items: list[Any]) -> Digest | None:
+    """Return None unless all in it is plain. A set of texts is plain too, but differs from process to process."""
+    pickler = _PlainPickler()
+    try:
+        pickler.dump(items)
+    except (_NotPlain, ValueError, RecursionError):  # the last two mean a cycle
+        return None
+    return Digest(pickler.hasher.digest(), pickler.array_bytes)
+
+
+def _open_data(value: Any, skims_long: bool) -> tuple[Any, list[Any]]:
     name = type(value).__name__
     children = children_of(value)
     if children is None:
@@ -121,9 +169,13 @@ def _open_data(value: Any) -> tuple[Any, list[Any]]:
     items = [child for _, child in children]
     if isinstance(value, set | frozenset):  # their order differs from process to process
         return (name, sorted(digest(item).value for item in items)), []
-    if isinstance(value, list | tuple | deque):
-        return ((name, items), []) if SCALARS.issuperset(map(type, items)) else ((name, len(items)), items)
-    return (name, len(items)), [key for key, _ in children] + items
+    if not isinstance(value, list | tuple | deque):
+        items += [key for key, _ in children]
+    if len(items) > _MANY and not skims_long and (whole := _of_long_container(items)):
+        return whole, []
+    if SCALARS.issuperset(map(type, items)):
+        return (name, items), []
+    return (name, len(items)), items[:_MANY] if skims_long else items
 
 
 def _contents(adapter: Adapter, obj: object) -> list[Any]:
@@ -156,25 +208,6 @@ def _add_array(hasher: Any, adapter: ArrayAdapter, array: Any) -> int:
     return window.nbytes
 
 
-def of_carried(code: object) -> bytes | None:
-    """Return the digest of the numbers, small arrays and generators that come with a function, if there are any."""
-    carried = list(filter(_is_light, functions.carried_by(code)))
-    return digest(carried).value if carried else None
-
-
-def _is_light(value: Any, depth: int = 0) -> bool:
-    if type(value) in _NUMBERS or isinstance(value, np.number):
-        return True
-    adapter = adapter_of(value)
-    if isinstance(adapter, ArrayAdapter):
-        return type(value) is np.ndarray and not value.dtype.hasobject and value.nbytes <= memory.SMALL
-    if adapter is not None:
-        return isinstance(adapter, RandomAdapter) or type(value) is itertools.count
-    if type(value) not in (list, tuple, dict, deque) or len(value) > _MOST_CARRIED or depth > 1:
-        return False
-    return all(_is_light(child, depth + 1) for _, child in children_of(value) or ())
-
-
 def of_unsavable(value: Any) -> bytes | None:
     """Return a digest of where an iterator or a native object stands, or None if it does not show that."""
     if is_service(type(value)) and not _is_being_read(value):
@@ -193,8 +226,10 @@ def _is_being_read(value: object) -> bool:
 def _position(value: Any) -> bytes:
     if type(value) is types.GeneratorType:
         frame = value.gi_frame
-        numbers = {name: each for name, each in frame.f_locals.items() if _is_light(each)} if frame else None
+        numbers = {name: each for name, each in frame.f_locals.items() if type(each) in _NUMBERS} if frame else None
         return digest([value.gi_suspended, numbers]).value
+    if isinstance(value, dict):  # its keys are ids
+        return digest(list(value.values())).value
     if type(value) is itertools.count:
         return repr(value).encode()
     if isinstance(value, io.IOBase):

@@ -58,6 +58,7 @@ class LeftOut(NamedTuple):
     filling: Filling
     node: LeftOutNode
     path: str
+    unchanged: dict[str, Any]  # the parts that were not stored, as they were before its loading method ran
 
 
 def guarded(path: str, function: Callable[..., Any], *args: object) -> Any:

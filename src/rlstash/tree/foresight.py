@@ -1,43 +1,64 @@
 """What a save can tell of a later resume. It says so now, and not when the job is requeued at night."""
 
 import dataclasses
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Container, Iterator
+from typing import Any, cast
 
 from rlstash.errors import InexactWarning, warn
 from rlstash.text import quoted
 from rlstash.tree import functions
 from rlstash.tree.adapter import Adapter
+from rlstash.tree.array_adapter import ArrayAdapter
 from rlstash.tree.fresh import FreshState, root_names
 from rlstash.tree.nodes import class_name, show
 from rlstash.tree.refusals import Holder
 from rlstash.tree.registry import adapter_for, is_registered
 from rlstash.tree.targets import entries_of, is_code
 
+_GRAPH = object()  # what a warning is about
 _GETTERS = "state_dict", "get_state", "getstate", "get_weights", "parameters", "named_parameters"
 
 
-def warn_once(
-    fresh: FreshState, state: object, objects: list[tuple[Adapter, Any, Any, str]], counts: dict[type, tuple[int, str]]
+def warn_of_objects(
+    fresh: FreshState, objects: list[tuple[Adapter, Any, Any, str]], main: int, counts: dict[type, tuple[int, str]]
 ) -> None:
-    """Give the warnings of a save that its run has not had yet.
+    """Warn of the live objects that a resume will not give back as they are.
 
     Args:
-        objects: the live objects, each with its adapter, its node and its path.
+        objects: each with its adapter, its node and its path. Those after the first `main` are left-out parts.
         counts: by class, how many of them a fresh state must have or a resume must make, and the path of one.
     """
-    messages: dict[object, str] = dict(_code_as_state(state))  # by what they are about
-    for adapter, obj, _, path in objects:
-        if adapter.caveat:
+    messages: dict[object, str] = {}  # by what they are about
+    for index, (adapter, obj, _, path) in enumerate(objects):
+        if adapter.caveat and index < main:
             messages[type(obj)] = f"{show(path)} {adapter.caveat}."
-        if fresh.was_built_otherwise(obj):
+        if adapter.has_build and path not in fresh.warned and fresh.was_built_otherwise(obj):
             messages[path] = (
-                f"Training has changed the layers or the parameters that the {type(obj).__name__} at {show(path)} is "
-                "made of, and a resume cannot do that to a fresh one. Build it as it is now before the resume."
+                f"Training has changed what the {type(obj).__name__} at {show(path)} is built from: its layers, hooks, "
+                "groups or static fields. A resume cannot do that to a fresh one, so build it as it is now."
             )
     for cls, (count, path) in counts.items():
         if count > fresh.counts[class_name(cls)] and not _can_be_made(fresh, cls):
             messages[cls] = _lacking(cls, path)
+    _warn(fresh, messages)
+
+
+def warn_of_the_rest(
+    fresh: FreshState, state: object, met: Container[int], in_graph: list[tuple[Any, str]], keyed_by_id: list[str]
+) -> None:
+    """`in_graph` has tensors that were computed with gradients on, and their paths."""
+    messages: dict[object, str] = dict(_code_as_state(state))
+    for name in fresh.changed_class_values(met):
+        messages[name] = f"Training changes the class attribute {name}, which is not saved. Set it on the instance."
+    for path in keyed_by_id:
+        messages[path] = f"The keys of {show(path)} are ids, which differ in the next process. Use names or indices."
+    for array, path in in_graph if _GRAPH not in fresh.warned else ():
+        if cast(ArrayAdapter, adapter_for(type(array))).awaits_backward(array):
+            messages[_GRAPH] = (
+                f"{show(path)} is part of an autograd graph, which is not saved, so after a resume no gradient flows "
+                "through it. Save after backward(), or detach() it if none is meant to."
+            )
+            break
     _warn(fresh, messages)
 
 

@@ -7,8 +7,11 @@ without them, so a part that does not fit is named in a warning, and never stops
 import functools
 from typing import Any
 
-from rlstash.tree.filling import LeftOut
-from rlstash.tree.nodes import MapNode, join, show
+from rlstash.tree.adapter import attributes
+from rlstash.tree.digests import NO_STATE
+from rlstash.tree.filling import Filling, LeftOut
+from rlstash.tree.nodes import CodeNode, Encoded, MapNode, UnsavedNode, join, show
+from rlstash.tree.paths import named_children
 from rlstash.tree.plan import Entries, Mode, as_dict
 from rlstash.tree.restore_planner import RestorePlanner
 
@@ -23,31 +26,47 @@ def next_round(waiting: list[LeftOut]) -> tuple[list[LeftOut], list[LeftOut]]:
 
 def plan(planner: RestorePlanner, objects: list[LeftOut], given_up: set[str], whole: bool) -> None:
     """Plan the parts whose paths are not `given_up`. Unless the `whole` state is restored, no wiring is."""
-    for filling, node, path in objects:
+    for filling, node, path, _ in objects:
         adapter = filling.adapter
         obj = filling.successor.value
-        changed = planner.structure.read_map(node.changed)
-        wanted = MapNode.of({})
-        for name, value in zip(changed.keys, changed.values, strict=True):
-            if not (adapter.skips(str(name)) or join(path, name) in given_up or (name in node.wiring and not whole)):
-                wanted.keys.append(name)
-                wanted.values.append(value)
-                planner.ownership.fresh.note_change(obj, str(name))
-        own = {name: value for name, value in _parts(filling).items() if name in wanted.keys}
-        entries, _ = planner.entries(wanted, own, path, Mode(rebinds=adapter.rebinds, inside=True))
-        planner.plan.add_step(functools.partial(_set, filling, entries))
+        stored = named_children(planner.structure, node.changed)
+        parts = _parts(filling)
+        lacking = [name for name in stored if join(path, name) in given_up]
+        if not filling.is_new:
+            lacking += [name for name in stored if _is_made_on_use(planner, stored[name]) and parts.get(name) is None]
+        flags = [name for name in stored if stored[name] is True and parts.get(name) is False] if lacking else []
+        for name in flags:  # it may say that the lacking part has been made
+            planner.plan.notes.append(f"{show(join(path, name))} stays False, since {lacking[0]!r} does not come back")
+        passed_over = {*lacking, *flags, *(() if whole else node.wiring)}
+        wanted = {name: value for name, value in stored.items() if name not in passed_over and not adapter.skips(name)}
+        for name in wanted:
+            planner.ownership.fresh.baseline.note_change(obj, name)
+        own = {name: part for name, part in parts.items() if name in wanted}
+        entries, _ = planner.entries(MapNode.of(wanted), own, path, Mode(rebinds=adapter.rebinds, inside=True))
+        planner.plan.add_step(functools.partial(_set, filling, entries, node.removed))
 
 
-def _parts(filling: Any) -> dict[str, Any]:
+def _is_made_on_use(planner: RestorePlanner, encoded: Encoded) -> bool:
+    """Say whether it is a writer, a thread, a compiled function or the like, which is made when it is needed."""
+    node = planner.structure.read(encoded)
+    if isinstance(node, UnsavedNode):
+        return node.digest == NO_STATE
+    return isinstance(node, CodeNode) and node.name is None
+
+
+def _parts(filling: Filling) -> dict[str, Any]:
     return filling.adapter.left_out(filling.successor.value) or {}
 
 
-def _set(filling: Any, entries: Entries) -> None:
-    filling.adapter.set_left_out(filling.successor.value, as_dict(entries))
+def _set(filling: Filling, entries: Entries, removed: list[str]) -> None:
+    obj = filling.successor.value
+    filling.adapter.set_left_out(obj, as_dict(entries))
+    for name in attributes(obj).keys() & removed:
+        object.__delattr__(obj, name)
 
 
 def paths(planner: RestorePlanner, objects: list[LeftOut]) -> list[str]:
-    return [join(path, name) for _, node, path in objects for name in planner.structure.read_map(node.changed).keys]
+    return [join(each.path, name) for each in objects for name in named_children(planner.structure, each.node.changed)]
 
 
 def at_fault(part_paths: list[str], problems: list[str]) -> set[str]:
@@ -61,21 +80,22 @@ def at_fault(part_paths: list[str], problems: list[str]) -> set[str]:
 
 
 def check_unchanged(planner: RestorePlanner, objects: list[LeftOut]) -> list[str]:
-    """Name the parts that were not stored since training had left them alone, and that are different now.
+    """See to the parts that were not stored, since training had left them alone. Name those that are different now.
 
     One without arrays that is still as the script built it is a setting, and the script's value counts.
     """
-    fresh = planner.ownership.fresh
+    baseline = planner.ownership.fresh.baseline
     notes = []
-    for filling, node, path in objects:
+    for filling, node, path, before in objects:
         obj = filling.successor.value
-        parts = _parts(filling) if node.unchanged else {}
-        for name, saved_digest in node.unchanged.items():
-            if name not in parts:
+        for name, part in _parts(filling).items() if node.unchanged else ():
+            saved_digest = node.unchanged.get(name)
+            if saved_digest is None or (digest := baseline.digest(obj, part)).value == saved_digest:
                 continue
-            digest = fresh.digest(obj, parts[name])
-            is_setting = not digest.array_bytes and fresh.first_digest(obj, name) is not None
-            if digest.value != saved_digest and not is_setting:
+            first_digest = baseline.first_digest(obj, name)
+            if name in before and before[name] is not part and baseline.digest(obj, before[name]).value == saved_digest:
+                filling.adapter.set_left_out(obj, {name: before[name]})  # its loading method had set it to another
+            elif digest.array_bytes or first_digest in (None, saved_digest):
                 notes.append(
                     f"{show(join(path, name))} differs from when it was saved. The {type(obj).__name__}'s own methods "
                     "leave it out, and it was not stored"

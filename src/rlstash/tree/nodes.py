@@ -142,6 +142,7 @@ class LeftOutNode(Node):
     changed: Encoded  # a dict of the parts that training changed
     unchanged: dict[str, bytes]  # the digests of the others
     wiring: list[str]  # those of `changed` that point at other parts of the state
+    removed: list[str]  # the parts that training deleted
 
 
 class CodeNode(Node):

@@ -4,18 +4,17 @@ A restore repeats what training did. It fills an object in place if training kep
 It keeps off one that training let go of, and off constants and data sets that training left unchanged.
 """
 
-import copy
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from rlstash.tree import constants, digests, functions, settings
-from rlstash.tree.adapter import Adapter, attributes, set_attributes
+from rlstash.tree import constants, digests, settings
 from rlstash.tree.array_adapter import ArrayAdapter
+from rlstash.tree.baseline import ITSELF
 from rlstash.tree.dtypes import raw_dtype
-from rlstash.tree.fresh import ITSELF, FreshState
-from rlstash.tree.nodes import ArrayNode, Node, Structure, short_name, show
+from rlstash.tree.fresh import FreshState
+from rlstash.tree.nodes import ArrayNode, Node, Structure, show
 from rlstash.tree.plan import Mode
 from rlstash.tree.spans import span_of
 from rlstash.tree.targets import ABSENT, adapter_of, children_of, live_adapter
@@ -40,20 +39,18 @@ class Ownership:
         self.edited = ties.layout != self.fresh.layout if ties.layout and self.fresh.known else None
         self.origins: dict[Node, Any] = {}
         for number, path in ties.origins:
-            if (value := self._fresh_at(path)) is not None:
+            if (value := self.fresh.tracker.at(path)) is not None:
                 self.origins[structure.shared(number)] = value
         self.reserved = set(map(id, self.origins.values()))
-        self._let_go = {id(value): value for value in map(self._fresh_at, ties.let_go) if value is not None}
+        self._let_go = {id(value): value for value in map(self.fresh.tracker.at, ties.let_go) if value is not None}
         self._saved_constants = {structure.shared(number): digest for number, digest in ties.constants}
         self._saved_settings = {structure.shared(number): keys for number, keys in ties.settings}
         self._views = {structure.shared(view.number): view for view in ties.views}
-        self._constants = self.fresh.living_constants() | self.fresh.config
+        # Where a save did not see that others hold a value, only its name can make it a constant.
+        were_constants = {id(self.origins[node]) for node in self._saved_constants if node in self.origins}
+        self._constants = self.fresh.named_constants | self.fresh.config.keys() | were_constants
         self._target = target
         self._classes: set[type] = set()
-
-    def _fresh_at(self, path: str) -> Any:
-        tracked = self.fresh.by_path.get(path)
-        return tracked and tracked.get()
 
     def note_class(self, cls: type) -> None:
         """Call it for each live object, before its parts are planned."""
@@ -61,7 +58,7 @@ class Ownership:
             return
         self._classes.add(cls)
         if not self.checked:
-            self._constants.update({id(value): value for base in cls.__mro__ for value in vars(base).values()})
+            self._constants.update(id(value) for base in cls.__mro__ for value in vars(base).values())
         elif not self.fresh.known:
             found = constants.of_classes([cls])
             for _, entry in (children_of(self._target) or ()) if found else ():
@@ -123,9 +120,9 @@ class Ownership:
             return True
         saved_digest = self._saved_constants[node]
         if saved_digest is None:  # training writes to it, so it is state
-            self.fresh.note_change(constant, ITSELF)
+            self.fresh.baseline.note_change(constant, ITSELF)
             return False
-        digest = self.fresh.digest(constant, constant)
+        digest = self.fresh.baseline.digest(constant, constant)
         caller_puts_edit_back = not self.fresh.names_edits and not digest.array_bytes
         if digest.value == saved_digest or caller_puts_edit_back:
             return False
@@ -140,7 +137,7 @@ class Ownership:
         if node not in self._views:
             return None
         _, path, offset, strides = self._views[node]
-        base = self._fresh_at(path)
+        base = self.fresh.tracker.at(path)
         dtype = raw_dtype(node.dtype)
         span = span_of(offset, node.shape, strides, dtype.itemsize)
         base_adapter = adapter_of(base)
@@ -150,28 +147,16 @@ class Ownership:
             return None
         return adapter.view_of(base, span, dtype, node.shape)
 
-    def spare(self, class_name: str, claimed: dict[int, Any]) -> Any:
-        """Return an object of the fresh state that training dropped and nobody holds, to stand in for one it made."""
-        name = short_name(class_name)
-        for key, tracked in self.fresh.tracked.items():
-            is_free = key not in claimed and key not in self.reserved and key not in self._let_go
-            is_free = is_free and key not in self._constants and not tracked.is_left_out
-            if is_free and type(value := tracked.get()).__name__ == name:
-                return value if live_adapter(value) else None
-        return None
+    def dropped_objects(self) -> list[Any]:
+        """Return the fresh state's live objects that the checkpoint lacks, and that nobody else holds."""
+        found = []
+        for key, tracked in self.fresh.tracker.by_id.items():
+            is_needed = key in self.reserved or key in self._let_go or key in self._constants
+            if not (is_needed or tracked.is_left_out or tracked.is_outside) and live_adapter(obj := tracked.get()):
+                found.append(obj)
+        return found
 
     def note_changed_settings(self, table: object, keys: list[str]) -> None:
         for key in keys:
             if key in settings.entries(table):
-                self.fresh.note_change(table, key)
-
-
-def shell_of(obj: object, adapter: Adapter) -> Any:
-    """Return another instance with the same attributes, or None if that would not be a working copy."""
-    own = attributes(obj)
-    has_closures = any(functions.carried_by(value) for value in own.values())  # which may refer to `obj` itself
-    if type(adapter) is not Adapter or has_closures:
-        return copy.copy(obj) if adapter.kind.endswith(" subclass") and not has_closures else None
-    shell = object.__new__(type(obj))
-    set_attributes(shell, own)
-    return shell
+                self.fresh.baseline.note_change(table, key)

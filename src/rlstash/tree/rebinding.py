@@ -58,7 +58,8 @@ class Rebinding:
         if chosen is None:
             self._note_other(node, target, path)
             return target
-        if node.carried is not None:
+        looked_alike = self._ownership.saw_fresh_state == self._ownership.fresh.known  # see `FreshState.carried`
+        if node.carried is not None and looked_alike:
             self._plan.checks.append(functools.partial(self._compare_carried, node, chosen, path))
         return chosen
 
@@ -86,9 +87,9 @@ class Rebinding:
         self._plan.notes.append(f"{show(path)} was {stored}, but code is not stored, and the target has {own}")
 
     def _compare_carried(self, node: CodeNode, code: object, path: str) -> None:
-        if digests.of_carried(code) != node.carried:
+        if self._ownership.fresh.carried(code) != node.carried:
             self._plan.notes.append(
-                f"{show(path)} had other values in its closure or its bound arguments, and those are not stored"
+                f"{show(path)} had other values in its closure, its arguments or its object, which are not stored"
             )
 
 

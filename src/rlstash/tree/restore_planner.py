@@ -1,6 +1,5 @@
 """The walk that plans a restore. To planner.py it adds the target's own arrays, code and live objects."""
 
-import copy
 import functools
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -33,11 +32,12 @@ from rlstash.tree.nodes import (
     short_name,
     show,
 )
-from rlstash.tree.ownership import Ownership, shell_of
+from rlstash.tree.ownership import Ownership
 from rlstash.tree.placement import Offer, Place
 from rlstash.tree.plan import Entries, Later, Mode, as_dict, now
-from rlstash.tree.planner import Method, Planner, describe, is_own_code, load_node
-from rlstash.tree.registry import adapter_for, data_tag, is_registered
+from rlstash.tree.planner import Method, Planner, is_own_code, load_node
+from rlstash.tree.rebuilding import Rebuilder, why_not_rebuilt
+from rlstash.tree.registry import adapter_for, data_tag
 from rlstash.tree.targets import ABSENT, adapter_of, is_blank, is_code, live_adapter
 
 
@@ -74,7 +74,7 @@ class RestorePlanner(Planner):
         self.filled_from: dict[int, Node] = {}  # by the id of each live object
         self.lent: set[Node] = set()  # those that have only gone, as copies, to an object's own methods
         self.earlier_places: list[Place] = []
-        self.find_own_class = functools.cache(self.ownership.fresh.own_classes.find)
+        self.rebuilder = Rebuilder(self.structure, self.ownership, terms.own_run, self.claimed)
         self.rebinding = rebinding.Rebinding(self.plan, self.ownership, terms.own_run, self.results)
         self.is_later_round = earlier is not None
         if earlier is not None:
@@ -124,7 +124,7 @@ class RestorePlanner(Planner):
 
     def was_made_by_a_loader(self, target: object) -> bool:
         """An object that `load_state_dict` put in the place of the first may hold what cannot be stored."""
-        is_new = self.is_later_round and id(target) not in self.ownership.fresh.tracked
+        is_new = self.is_later_round and id(target) not in self.ownership.fresh.tracker.by_id
         return is_new and id(target) not in self.claimed and live_adapter(target) is not None
 
     def must_wait(self, encoded: Encoded, node: Node, target: Any) -> bool:
@@ -284,7 +284,9 @@ class RestorePlanner(Planner):
     # Live objects.
 
     def live_object(self, node: ObjectNode, target: Any, path: str, mode: Mode) -> Any:
-        target, mode = self.object_to_fill(node, target, path, mode)
+        target, mode = self.rebuilder.object_to_fill(node, target, path, mode)
+        if (other := self.filled_from.get(id(target))) in self.shared_nodes and other not in self.ownership.origins:
+            self.terms.pointers.add((other, id(target)))
         saved = self.saved(node.header, node.state, node.extra)
         adapter = live_adapter(target)
         reasons = self.misfit(adapter, node.header.kind, saved, target, path) if adapter else []
@@ -295,52 +297,11 @@ class RestorePlanner(Planner):
         else:
             if not reasons and not mode.preparing:
                 self.cannot_rebuild = True
-                reasons = [_why_not_rebuilt(node, target)]
+                reasons = [why_not_rebuilt(node, target)]
             return self.leave_unfilled(node, target, path, reasons)
         if isinstance(left_out := self.structure.read(node.left_out), LeftOutNode):
-            self.left_out.append(LeftOut(filling, left_out, path))
+            self.left_out.append(LeftOut(filling, left_out, path, _unchanged_parts(filling, left_out)))
         return self.fill_object(node, filling, node.state, node.extra, path, mode)
-
-    def object_to_fill(self, node: ObjectNode, target: Any, path: str, mode: Mode) -> tuple[Any, Mode]:
-        """Return the target's object, or another one if that is not this node's to fill."""
-        adapter = live_adapter(target)
-        writable = mode._replace(keep_off=False) if mode.keep_off else mode
-        if adapter is None:
-            return (self.copy_of_another(node, target, path) if is_blank(target) else target), writable
-        if self.training_changed_class(node, adapter, target):
-            return self.ownership.spare(node.header.class_name, self.claimed) or ABSENT, writable
-        if adapter.immutable:
-            return target, mode
-        is_anothers = id(target) in self.ownership.reserved and self.ownership.origins.get(node) is not target
-        is_taken = id(target) in self.claimed and self.ownership.edited is False
-        if is_taken or (is_anothers and mode.keep_off):
-            return self.stand_in(node, adapter, target, path, mode)
-        if (other := self.filled_from.get(id(target))) in self.shared_nodes and other not in self.ownership.origins:
-            self.terms.pointers.add((other, id(target)))
-        if not mode.keep_off or adapter.rebuilds:
-            return (ABSENT if mode.keep_off else target), writable
-        if (shell := shell_of(target, adapter)) is not None:
-            return shell, mode
-        return (guarded(path, copy.deepcopy, target) if adapter.is_model else target), writable
-
-    def training_changed_class(self, node: ObjectNode, adapter: Adapter, target: object) -> bool:
-        name = node.header.class_name
-        if self.ownership.edited is not False or adapter.accepts == "any class":
-            return False
-        if type(target).__name__ == short_name(name):
-            return False
-        return self.class_to_make(node) is not None or self.ownership.spare(name, self.claimed) is not None
-
-    def stand_in(self, node: ObjectNode, adapter: Adapter, taken: Any, path: str, mode: Mode) -> tuple[Any, Mode]:
-        """Training made this object, and the target's one at its place is needed elsewhere."""
-        writable = mode._replace(keep_off=False)
-        if (spare := self.ownership.spare(node.header.class_name, self.claimed)) is not None:
-            return spare, writable
-        if adapter.rebuilds:
-            return ABSENT, writable
-        if (shell := shell_of(taken, adapter)) is not None:
-            return shell, mode._replace(keep_off=True)
-        return guarded(path, copy.deepcopy, taken), writable
 
     def dict_into_object(self, node: Node, target: Any, path: str, mode: Mode) -> Any:
         """Plan a stored dict as the state of the target's object, whatever that dict was saved from."""
@@ -396,7 +357,7 @@ class RestorePlanner(Planner):
         in_a_list = self.terms.own_run and path.rpartition("/")[2].isdigit() and self.ownership.edited is None
         if not saved.name or (own_adapter and not own_adapter.rebuilds and not in_a_list):
             return None
-        cls = self.class_to_make(node)
+        cls = self.rebuilder.class_to_make(node)
         if cls is None:
             return None
         adapter = adapter_for(cls)
@@ -406,36 +367,6 @@ class RestorePlanner(Planner):
         filling = Filling(adapter, obj, saved, is_new=True)
         filling.takes_state = adapter.rebuilds or not adapter.has_own_methods  # those count on `__init__` having run
         return filling
-
-    def class_to_make(self, node: ObjectNode) -> type | None:
-        adapters.load_kind(node.header.kind)
-        cls = self.classes.find(node.header.class_name)
-        if cls is None or not adapter_for(cls).rebuilds:
-            cls = self.own_class(node, "new")
-        return cls if cls is not None and adapter_for(cls).kind == node.header.kind else None
-
-    def own_class(self, node: ObjectNode, how: str) -> type | None:
-        """Return the node's class, if it is one that a resume may make in this way without `register`."""
-        cls = self.find_own_class(node.header.class_name) if self.terms.own_run else None
-        if cls is None or adapter_for(cls).when_registered != how:
-            return None
-        if how == "new" and adapter_for(cls).has_own_methods:
-            left_out = self.structure.read(node.left_out)
-            has_all_attributes = isinstance(left_out, LeftOutNode) and not left_out.unchanged
-            return cls if has_all_attributes else None
-        return cls
-
-    def copy_of_another(self, node: ObjectNode, target: Any, path: str) -> Any:
-        """Only its constructor knows a model's layers, so one is rebuilt from another of its class."""
-        if adapters.for_kind(node.header.kind).when_registered != "copy":
-            return target
-        cls = self.classes.find(node.header.class_name)
-        if cls is None or not is_registered(cls):
-            cls = self.own_class(node, "copy")
-        for obj, _ in self.claimed.values():
-            if type(obj) is cls:
-                return guarded(path, copy.deepcopy, obj)
-        return target
 
     def leave_unfilled(self, node: Node, target: Any, path: str, reasons: list[str]) -> Any:
         for reason in reasons:
@@ -523,6 +454,11 @@ class RestorePlanner(Planner):
         self.plan.compare_keys([key for key, _ in entries if not hasattr(cls, key)], (), path)
 
 
+def _unchanged_parts(filling: Filling, node: LeftOutNode) -> dict[str, Any]:
+    parts = filling.adapter.left_out(filling.obj) if node.unchanged and not filling.is_new else None
+    return {name: part for name, part in (parts or {}).items() if name in node.unchanged}
+
+
 def _stored_adapter(node: ArrayNode) -> ArrayAdapter:
     return adapters.array_adapter_for_kind(node.flags["kind"]) if "kind" in node.flags else NUMPY
 
@@ -534,23 +470,6 @@ def _blank(adapter: Adapter, cls: type, info: Any) -> Any:
 
 def _may_change_dtype(place: Place, offer: Offer) -> bool:
     return offer.adapter.scalars_change_dtype and not place.shape and not offer.adapter.shape(offer.array)
-
-
-def _why_not_rebuilt(node: ObjectNode, target: object) -> str:
-    if target is ABSENT:
-        found = "nothing"
-    elif target is None:
-        found = "None"
-    else:
-        found = f"a {type(target).__name__}"
-    text = f"stored {describe(node)}, but the target has {found} there. Create it before the restore"
-    register = f"rlstash.register({short_name(node.header.class_name)})"
-    match adapters.for_kind(node.header.kind).when_registered:
-        case "new":
-            return f"{text}, or allow it to be rebuilt with {register}"
-        case "copy":
-            return f"{text}, or call {register} to have another one in the target copied"
-    return text
 
 
 def _without_skipped(node: MapNode, adapter: Adapter) -> MapNode:

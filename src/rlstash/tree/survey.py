@@ -14,22 +14,23 @@ from rlstash.tree.array_adapter import ArrayAdapter
 from rlstash.tree.general import Code, Refuse, Subclass
 from rlstash.tree.nodes import SCALARS, class_name, shortened
 from rlstash.tree.registry import data_tag, is_service, key_label
-from rlstash.tree.targets import adapter_of, children_of
+from rlstash.tree.targets import adapter_of, children_of, live_adapter
 
 _IMMUTABLE = "tuple", "namedtuple", "frozenset"
 _TABLES = dict, OrderedDict, set
+_MANY = 1000
 _MOST_VALUES = 10_000  # in a container that is tracked
 
 
 class Found(NamedTuple):
-    """An object that others may point at. `holder` is the id of the nearest live object around it."""
+    """An object that others may point at."""
 
     value: Any
     paths: list[str]
-    holder: int | None
-    holders: int
-    is_view: bool
-    is_left_out: bool
+    holder: int | None  # the id of the nearest live object around it; None in the root's own containers
+    holders: int  # how many references there are to it
+    is_view: bool  # its memory may be another array's
+    is_left_out: bool  # it lies in an object that has methods of its own
 
     @property
     def held_elsewhere(self) -> bool:
@@ -52,13 +53,17 @@ def _references(children: Children) -> list[int]:
 
 
 class Survey:
-    """Attributes:
-    found: live objects, and the arrays and small containers that have a second holder.
-    seen: all but scalars, by id.
-    entries: the ids of the root's own entries.
-    stored_objects: the live objects that every save stores.
-    leaving_out: those whose own methods may leave something out.
-    closures: the functions that carry values.
+    """What the walk finds.
+
+    Attributes:
+        found: live objects, and the arrays and small containers that have a second holder.
+        seen: all but scalars, by id.
+        entries: the ids of the root's own entries.
+        stored_objects: the live objects that every save stores.
+        leaving_out: those whose own methods may leave something out.
+        built: those that have something which only their constructor gives them.
+        functions: those that their name alone can stand for, by name.
+        code: the others, which come with a closure or an object.
     """
 
     def __init__(self, state: object) -> None:
@@ -70,7 +75,8 @@ class Survey:
         self.stored_objects: list[Any] = []
         self.leaving_out: list[tuple[Any, Adapter]] = []
         self.functions: dict[str, Any] = {}
-        self.closures: list[Any] = []
+        self.code: list[Any] = []
+        self.built: list[tuple[Any, Adapter]] = []
         self._paths: dict[int, list[str]] = {}  # of what is in `found`
         self._layout: list[Any] = []
         self._todo = deque([(state, "", _Around())])
@@ -84,6 +90,8 @@ class Survey:
         adapter = adapter_of(value)
         if adapter is None or isinstance(adapter, ArrayAdapter):
             children = children_of(value) or []
+            if around.left_out and _is_a_data_set(children):
+                children = []
         else:
             children = self._enter_object(value, adapter, around)
             around = _inside(value, adapter, around)
@@ -111,6 +119,8 @@ class Survey:
             self.counts[class_name(cls)] += 1
         if not around.left_out:
             self.stored_objects.append(obj)
+        if adapter.has_build and (adapter.immutable or not around.in_framework):
+            self.built.append((obj, adapter))
         if adapter.has_own_methods:
             self.leaving_out.append((obj, adapter))
         contents = children_of(obj) if isinstance(adapter, Subclass) else None
@@ -130,7 +140,7 @@ class Survey:
         is_view = False
         if isinstance(adapter, ArrayAdapter) and not _holds_objects(value):
             self._layout.append(f"{path} {adapter.outline(value)}")
-            is_view = not around.in_framework and adapter.offset_in_larger(value) is not None
+            is_view = not around.in_framework and adapter.is_borrowed(value)
         elif _has_parts(value):
             self._todo.append((value, path, around))
         may_have_aliases = holders > 1 or is_view or (around.left_out and isinstance(adapter, ArrayAdapter))
@@ -141,14 +151,19 @@ class Survey:
     def _meet_code(self, code: Any, path: str) -> None:
         name = functions.name_of(code)
         self._layout.append(f"{path} {functions.without_module(name)}")
-        if functions.carried_by(code):
-            self.closures.append(code)
-        elif name and functions.owner_of(code) is None and type(code).__weakrefoffset__:
+        if functions.carried_by(code) or functions.owner_of(code) is not None:
+            self.code.append(code)
+        elif name and type(code).__weakrefoffset__:
             self.functions[name] = code
 
 
 def _label(key: object) -> object:
     return key if type(key) is str else key_label(key)
+
+
+def _is_a_data_set(children: Children) -> bool:
+    """Nothing in it needs tracking, and it may take long to walk."""
+    return len(children) > _MANY and not live_adapter(children[0][1])
 
 
 def _is_lone_array(array: np.ndarray, around: _Around) -> bool:

@@ -4,12 +4,14 @@ They are hints beside the tree: without them the state comes back whole, so they
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import msgspec
 
 from rlstash.tree.array_adapter import ArrayAdapter
-from rlstash.tree.fresh import ITSELF, FreshState
+from rlstash.tree.baseline import ITSELF
+from rlstash.tree.fresh import FreshState
 from rlstash.tree.registry import adapter_for
 
 
@@ -34,6 +36,7 @@ class Ties(msgspec.Struct, omit_defaults=True):
 
 
 def record(
+    state: object,
     fresh: FreshState,
     met: Mapping[int, tuple[Any, Any]],
     unstored: set[int],
@@ -49,9 +52,12 @@ def record(
         suspects: stored values that may be constants, for a save that has not seen the fresh state.
     """
     ties = Ties(fresh.layout)
-    if fresh.by_path:
-        ties.origins = [(number(value), tracked.path) for value, tracked in fresh.still_in(met, unstored)]
-        ties.let_go = sorted(fresh.let_go)
+    if fresh.tracker.by_path:
+        for value, tracked in fresh.tracker.still_in(met, unstored, partial(fresh.has_left, state, met)):
+            ties.origins.append((number(value), tracked.path))
+            if tracked.is_outside:  # nothing says whether training has changed it
+                ties.constants.append((number(value), fresh.baseline.digest(value, value).value))
+        ties.let_go = sorted(fresh.tracker.let_go)
     if unstored:
         ties.views = [View(number(view), *where) for view, *where in _views_of_unstored(fresh, met)]
     for key, table in (fresh.config | fresh.arguments).items():
@@ -59,13 +65,16 @@ def record(
             ties.settings.append((number(table), fresh.changed_settings(table)))
     for value in suspects:
         if not fresh.is_settings(value):
-            digest = fresh.unchanged(value, ITSELF, value) if fresh.known else fresh.digest(value, value).value
+            baseline = fresh.baseline
+            digest = baseline.unchanged(value, ITSELF, value) if fresh.known else baseline.digest(value, value).value
             ties.constants.append((number(value), digest))
     return ties
 
 
 def _views_of_unstored(fresh: FreshState, met: Mapping[int, tuple[Any, Any]]) -> Iterator[tuple[Any, ...]]:
-    bases = [(*_adapter(array).bounds(array), path) for array, path in fresh.unstored_arrays(met) if _is_dense(array)]
+    bases = [
+        (*_adapter(array).bounds(array), path) for array, path in fresh.tracker.unstored_arrays(met) if _is_dense(array)
+    ]
     if not bases:
         return
     for node, array in list(met.values()):

@@ -109,6 +109,13 @@ def _weak(array: np.ndarray) -> Any:
 class Pytree(general.Pytree):
     """A registered node. The target supplies the static part."""
 
+    has_build = True
+
+    def build(self, obj: Any) -> object:
+        _, treedef = self.flatten(obj)
+        _, static = treedef.node_data()
+        return [static]
+
     def flatten(self, obj: Any) -> tuple[dict[Any, Any], Any]:
         calls = itertools.count()  # the first is for `obj` itself, and all that lies below counts as a leaf
         pairs, treedef = jax.tree_util.tree_flatten_with_path(obj, lambda _: next(calls) > 0)

@@ -1,6 +1,7 @@
 """torch: tensors, modules, optimizers and generators. Schedulers need only their `state_dict`."""
 
 import functools
+import itertools
 import operator
 import threading
 from collections import OrderedDict
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlstash.errors import InexactWarning, UnsupportedState, warn
+from rlstash.errors import InexactWarning, UnsupportedState, is_users_file, warn
 from rlstash.tree import memory, parts, registry
 from rlstash.tree.adapter import Adapter, Extra, Framework, Saved, WeightViews, attributes, set_attributes
 from rlstash.tree.array_adapter import NUMPY, ArrayAdapter
@@ -24,6 +25,7 @@ from rlstash.tree.spans import Span, span_of
 _MACHINERY = frozenset(vars(torch.nn.Module())) - {"training"} | {"_compiled_call_impl", "_flat_weight_refs"}
 _WRAPPERS = ("torch._dynamo", "torch.jit", "torch.nn.parallel", "torch.distributed", "torch.fx", "torch.ao")
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size
+_MOST_GRAPH_STEPS = 30
 _MOST_LAYERS = 100_000
 _PARAMETERS = "params"
 _pinned = threading.local()
@@ -99,6 +101,21 @@ class Tensors(ArrayAdapter):
             return grad._indices(), grad._values()
         return grad
 
+    def is_computed(self, array: Any) -> bool:
+        return array.grad_fn is not None
+
+    def awaits_backward(self, array: Any) -> bool:
+        steps = [array.grad_fn]
+        for step in itertools.islice(steps, _MOST_GRAPH_STEPS):  # grows as it goes
+            try:
+                for name in dir(step):
+                    if name.startswith("_saved_"):
+                        getattr(step, name)
+            except RuntimeError:  # a backward pass has freed what it saved
+                return False
+            steps += [earlier for earlier, _ in step.next_functions if earlier is not None]
+        return True
+
     def host(self, array: Any) -> Any:
         if not array.is_cpu:
             return None
@@ -130,6 +147,12 @@ class Tensors(ArrayAdapter):
         if not offset and (array._base is None or array.untyped_storage().nbytes() <= array.nbytes):
             return None
         return int(offset * array.element_size()) if array.numel() else None
+
+    def is_borrowed(self, array: Any) -> bool:
+        if self.offset_in_larger(array) is not None:
+            return True
+        is_plain = type(array) is torch.Tensor and array.layout is torch.strided and not array.is_nested
+        return is_plain and array.is_cpu and not array.untyped_storage().resizable()  # as from `from_numpy`
 
     def view_of(self, base: Any, place: Span, dtype: DType, shape: tuple[int, ...]) -> Any:
         if isinstance(base, np.ndarray):
@@ -228,6 +251,7 @@ class Module(Adapter):
     accepts_dict = True
     when_registered = "copy"
     is_model = True
+    has_build = True
 
     def __init__(self, cls: Any) -> None:
         self.has_own_methods = cls.state_dict is not torch.nn.Module.state_dict and not _is_torchs(cls.state_dict)
@@ -255,8 +279,12 @@ class Module(Adapter):
             layers += [child for child in layer._modules.values() if child is not None]
             if isinstance(layer, torch.nn.modules.lazy.LazyModuleMixin) or len(layers) > _MOST_LAYERS:
                 return None
-        shapes = [each.shape for layer in layers for each in layer._parameters.values() if each is not None]
-        return [type(layer).__name__ for layer in layers], shapes
+        parameters = [each for layer in layers for each in layer._parameters.values() if each is not None]
+        hooks = [each._backward_hooks for each in parameters]
+        for layer in layers:
+            hooks += layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks
+        own_hooks = sum(_is_users(hook) for table in hooks if table for hook in table.values())
+        return [type(layer).__name__ for layer in layers], [each.shape for each in parameters], own_hooks
 
     def skips(self, name: str) -> bool:
         return name in self.skip or name.partition(".")[0] in self.skip
@@ -380,6 +408,12 @@ class _Held:
         return [value for table in self._tables for value in table.values()]
 
 
+def _is_users(hook: Any) -> bool:
+    """A library's hook, such as that of `wandb.watch`, only looks on."""
+    code = getattr(getattr(hook, "func", hook), "__code__", None)
+    return code is not None and is_users_file(code.co_filename)
+
+
 def _is_torchs(function: Any) -> bool:
     return str(function.__module__).startswith("torch.")
 
@@ -419,6 +453,7 @@ class Optimizer(Adapter):
     accepts_dict = True
     when_registered = "never"
     holds_weights = False
+    has_build = True
     wiring = (_PARAMETERS,)
 
     def __init__(self, cls: Any) -> None:
