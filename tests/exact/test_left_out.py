@@ -164,6 +164,57 @@ def test_a_native_object_that_the_methods_do_restore_stays_as_they_made_it(tmp_p
     assert_exact(tmp_path, script)
 
 
+def test_what_a_loader_resets_and_what_training_deleted(tmp_path):
+    class Resetting(Learner):
+        def set_weights(self, weights):
+            self.warmup = 0
+
+    def script():
+        agent = Resetting(w=np.zeros(1), warmup=9, demos=[1])
+        return {"agent": agent}, lambda n: n or delattr(agent, "demos"), lambda: (agent.warmup, list(vars(agent)))
+
+    assert_exact(tmp_path, script)
+
+
+def test_a_dict_whose_keys_are_ids_is_left_to_the_methods(tmp_path):
+    class Average(Thing):
+        def state_dict(self):
+            return list(self.shadow.values())
+
+        def load_state_dict(self, state):
+            self.shadow = {id(self.of): state[0]}
+
+    alive = []  # so that no id is used again
+
+    def script():
+        alive.append(weights := np.zeros(1))
+        average = Average(of=weights, shadow={id(weights): 0})
+
+        def step(number):
+            average.shadow[id(weights)] += number
+
+        return {"average": average}, step, average.state_dict
+
+    assert_exact(tmp_path, script)
+
+
+def test_a_flag_that_guards_what_cannot_come_back_stays_down(tmp_path):
+    saved(tmp_path, {"agent": learner(started=True, worker=threading.Thread(), epsilon=0.5)})
+    agent = learner(started=False, worker=None, epsilon=1.0)
+    with pytest.warns(InexactWarning, match="'agent/started' stays False, since 'worker'"):
+        resume(tmp_path, {"agent": agent})
+    assert (agent.started, agent.epsilon) == (False, 0.5)
+
+
+@pytest.mark.parametrize("changes", [False, True])
+def test_a_change_deep_in_a_long_list_is_seen(tmp_path, changes):
+    def script():
+        agent = learner(demos=[(np.full(2, n), n) for n in range(2000)])
+        return {"agent": agent}, lambda _: agent.demos[1500][0].__iadd__(changes), lambda: agent.demos[1500][0][0]
+
+    assert_exact(tmp_path, script)
+
+
 def test_a_part_that_does_not_fit_is_named_and_the_others_come_back(tmp_path):
     saved(tmp_path, {"agent": learner(net=nn.Linear(2, 2), epsilon=0.1)})
     agent = learner(net=nn.Linear(3, 3), epsilon=1.0)

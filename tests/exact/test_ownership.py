@@ -97,6 +97,36 @@ def test_a_window_onto_a_data_set(tmp_path, arange, root):
     assert prices.tolist() == list(range(20))
 
 
+@pytest.mark.parametrize(
+    ("make", "borrow"), [(lambda: np.ones(2), torch.from_numpy), (lambda: torch.ones(2), torch.Tensor.numpy)]
+)
+def test_memory_that_is_borrowed_from_another_framework(tmp_path, make, borrow):
+    for step in range(4):
+        constant = make()
+        with rlstash.Run(tmp_path) as run:
+            state, _ = run.resume({"theta": borrow(constant)})
+            assert (constant.tolist(), state["theta"].tolist()) == ([1, 1], [step + 1] * 2)
+            run.save(step, {"theta": state["theta"] + 1})
+
+
+def test_a_view_of_a_temporary_that_the_loop_copies_into_the_state_is_still_filled(tmp_path):
+    def run(stop):
+        obs = torch.from_numpy(np.zeros((2, 1))[0])
+        state = {"obs": obs}
+        for _ in rlstash.Run(tmp_path).steps(state, stop):
+            obs = state["obs"] = obs + 1
+        return obs.item()
+
+    assert [run(2), run(5)] == [2, 5]
+
+
+def test_an_array_that_only_the_resuming_script_holds_is_filled_in_place(tmp_path):
+    saved(tmp_path, {"agent": Thing(weights=np.ones(1))})
+    weights = np.zeros(1)
+    resume(tmp_path, {"agent": Thing(weights=weights)})
+    assert weights[0] == 1
+
+
 def test_a_view_that_training_writes_through_is_filled_in_place(tmp_path):
     def script():
         shared = np.ones((2, 3))

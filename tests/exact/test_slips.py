@@ -46,6 +46,8 @@ def test_a_state_dict_that_training_leaves_behind(tmp_path):
         (lambda state: state["net"].append(torch.nn.Linear(1, 1)), "Sequential at 'net'"),
         (lambda state: state["net"].__setitem__(1, torch.nn.Tanh()), "Sequential at 'net'"),
         (lambda state: state["optim"].add_param_group({"params": torch.zeros(1)}), "Adam at 'optim'"),
+        (lambda state: state["net"][0].weight.register_hook(lambda grad: grad / 2), "Sequential at 'net'"),
+        (lambda state: state.update(net=torch.nn.Sequential(state["net"][0], torch.nn.Tanh())), "Sequential at 'net'"),
         (lambda state: state.update(best=1), "added 'best'"),
         (lambda state: state.pop("optim"), "lacks 'optim'"),
     ],
@@ -58,6 +60,44 @@ def test_what_a_fresh_state_could_not_take_back_is_told_at_the_first_save(tmp_pa
         with pytest.warns(InexactWarning, match=said):
             run.save(0, state)
         run.save(1, state)
+
+
+def test_a_static_field_of_a_pytree_that_training_changed(tmp_path):
+    optax = pytest.importorskip("optax")
+    from flax.training.train_state import TrainState
+
+    state = {"train": TrainState.create(apply_fn=None, params={}, tx=optax.adam(0.1))}
+    with rlstash.Run(tmp_path) as run:
+        run.resume(state)
+        run.save(0, {"train": state["train"].replace(tx=optax.adam(0.1))})
+        with pytest.warns(InexactWarning, match="TrainState at 'train'"):
+            run.save(1, {"train": state["train"].replace(tx=optax.adam(0.01))})
+
+
+def test_a_tensor_that_gradients_may_yet_flow_through(tmp_path):
+    loss = torch.nn.Linear(1, 1)(torch.ones(1)).square().sum()
+    with pytest.warns(InexactWarning, match="'losses/0' is part of an autograd graph"):
+        saved(tmp_path / "before", {"losses": [loss]})
+    loss.backward()
+    saved(tmp_path / "after", {"losses": [loss]})
+
+
+def test_a_class_attribute_that_training_changes(tmp_path):
+    class Agent:
+        memory = []  # noqa: RUF012
+
+    with rlstash.Run(tmp_path) as run:
+        state, _ = run.resume({"agent": Agent()})
+        run.save(0, state)
+        state["agent"].memory.append(1)
+        with pytest.warns(InexactWarning, match=r"class attribute Agent\.memory"):
+            run.save(1, state)
+
+
+def test_a_dict_whose_keys_are_ids(tmp_path):
+    weights = torch.ones(1)
+    with pytest.warns(InexactWarning, match="keys of 'shadow' are ids"):
+        saved(tmp_path, {"weights": weights, "shadow": {id(weights): 0.5}})
 
 
 def test_a_plain_data_loader(tmp_path):

@@ -67,7 +67,7 @@ def test_critics_that_change_places(tmp_path, holder, optim_first):
 
 
 @pytest.mark.parametrize("make", [lambda: Thing(games=[]), list, lambda: np.zeros(1)])
-@pytest.mark.parametrize("order", itertools.permutations(["current", "waiting", "white", "black"], 4))
+@pytest.mark.parametrize("order", list(itertools.permutations(["current", "waiting", "white", "black"])))
 def test_pointers_in_any_order_and_the_scripts_own_variables(tmp_path, make, order):
     def play(player, number):
         games = getattr(player, "games", player)
@@ -90,8 +90,8 @@ def test_pointers_in_any_order_and_the_scripts_own_variables(tmp_path, make, ord
     assert_exact(tmp_path, script, (3, 4))
 
 
-@pytest.mark.parametrize("order", itertools.permutations(["current", "white", "black"]))
-@pytest.mark.parametrize(("was", "now"), itertools.product(["white", "black"], repeat=2))
+@pytest.mark.parametrize("order", list(itertools.permutations(["current", "white", "black"])))
+@pytest.mark.parametrize(("was", "now"), list(itertools.product(["white", "black"], repeat=2)))
 def test_a_pointer_in_a_plain_restore(tmp_path, order, was, now):
     def build(current, games):
         players = {"white": Thing(games=games), "black": Thing(games=2 * games)}
@@ -229,6 +229,24 @@ def test_a_count_in_a_closure_is_named_and_a_setting_in_one_is_not(tmp_path):
     train(tmp_path / "setting", lambda: script(2, 0), 2)
     with pytest.warns(InexactWarning, match="'tick' had other values in its closure"):
         resumed(tmp_path, lambda: script(0, 1))
+
+
+def test_a_method_of_an_object_outside_the_state_is_named_if_that_changes(tmp_path):
+    def script():
+        rng = np.random.default_rng(0)
+        noise = Player(name="noise", counts=Counter(), rng=rng)
+        return {"agent": Thing(act=noise.greet)}, lambda number: noise.counts.update([number]), int
+
+    with pytest.warns(InexactWarning, match="'agent/act' had other values"):
+        resumed(tmp_path, script)
+
+
+def test_the_scripts_own_objects_that_training_brings_into_the_state(tmp_path):
+    for stop in 2, 5:
+        tasks, tries = [Thing(size=1), Thing(size=2)], Counter()
+        for step in rlstash.Run(tmp_path).steps({"tries": tries}, stop):
+            tries[tasks[step % 2]] += 1
+    assert [tries[task] for task in tasks] == [3, 2]
 
 
 def test_a_function_that_the_script_has_changed_stays(tmp_path):

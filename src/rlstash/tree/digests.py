@@ -120,7 +120,7 @@ def _open(value: Any, skims_long: bool) -> tuple[Any, list[Any]]:
 
 
 def _is_number_or_code(value: object) -> bool:
-    if type(value) is tuple:
+    if isinstance(value, tuple):
         return all(map(_is_number_or_code, value))
     return type(value) in _NUMBERS or isinstance(adapter_of(value), Code)
 

@@ -88,7 +88,10 @@ def _warn(fresh: FreshState, messages: dict[object, str]) -> None:
 
 def may_be_made_by(above: list[Holder]) -> bool:
     """Say whether the code of an object around a place, or its framework, may make what is there during a resume."""
-    return any(adapter.prepare or adapter.opaque or adapter.is_model or adapter.strict for adapter, _, _ in above)
+    for adapter, _, _ in above:  # noqa: SIM110 - it runs for every object, and a generator takes twice as long
+        if adapter.prepare or adapter.opaque or adapter.is_model or adapter.strict:
+            return True
+    return False
 
 
 def _can_be_made(fresh: FreshState, cls: type) -> bool:

@@ -52,7 +52,7 @@ class FreshState:
         self.arguments: dict[int, Any] = {}  # the parsed arguments that live objects hold
         self._constants: dict[int, Reference] = {}  # the named ones, and all other data that others hold too
         self._in_state: dict[int, Reference] = {}  # the live objects that are stored in any case
-        self._builds: dict[object, list[object]] = {}  # see `_build_key`
+        self._builds: dict[object, list[object]] = {}  # by class, and by the id of a tracked object
         self._carried: set[bytes] = set()
         self._class_values: dict[tuple[type, str], bytes | None] = {}
         self._note_settings()
@@ -76,7 +76,10 @@ class FreshState:
         for obj, adapter in survey.leaving_out:
             self.baseline.note(obj, adapter.left_out(obj) or {})
         for obj, adapter in survey.built:
-            self._builds.setdefault(_build_key(obj), []).append(adapter.build(obj))
+            build = adapter.build(obj)
+            self._builds.setdefault(type(obj), []).append(build)
+            if self.tracker.has(obj):
+                self._builds[id(obj)] = [build]
         self._carried = {digest for code in survey.code if (digest := self.carried(code))}
         for cls, name in constants.class_data(survey.classes):
             self._class_values[cls, name] = carried.digest_of(vars(cls)[name], self.is_in_state)
@@ -141,8 +144,8 @@ class FreshState:
     def was_built_otherwise(self, obj: object) -> bool:
         """Say whether training has changed what only the object's constructor can give it."""
         adapter = adapter_for(type(obj))
-        builds = self._builds.get(_build_key(obj))
-        if builds is None or not (adapter.immutable or self.tracker.has(obj) or self.is_in_state(obj)):
+        builds = self._builds.get(id(obj) if self.tracker.has(obj) else type(obj))  # a new one goes into any of those
+        if builds is None:
             return False
         build = adapter.build(obj)
         if None in builds or build in builds:
@@ -180,11 +183,6 @@ class FreshState:
 def root_names(state: object) -> set[Any] | None:
     entries = entries_of(state)
     return None if entries is None else set(entries)
-
-
-def _build_key(obj: object) -> object:
-    """An immutable object is a new one after every step, so it is compared with all of its class."""
-    return type(obj) if adapter_for(type(obj)).immutable else id(obj)
 
 
 def _is_shared_data(found: Found) -> bool:

@@ -43,6 +43,7 @@ class Ownership:
                 self.origins[structure.shared(number)] = value
         self.reserved = set(map(id, self.origins.values()))
         self._let_go = {id(value): value for value in map(self.fresh.tracker.at, ties.let_go) if value is not None}
+        self.fresh.tracker.let_go.update(ties.let_go)  # those may be gone before the next save can see them
         self._saved_constants = {structure.shared(number): digest for number, digest in ties.constants}
         self._saved_settings = {structure.shared(number): keys for number, keys in ties.settings}
         self._views = {structure.shared(view.number): view for view in ties.views}

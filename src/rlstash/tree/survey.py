@@ -43,6 +43,7 @@ class _Around(NamedTuple):
     holder: int | None = None  # the id of the nearest live object
     in_framework: bool = False  # a framework's adapter decides what is stored here, so nothing is tracked
     left_out: bool = False  # an object's own methods decide it
+    one_of_many: bool = False  # it is an item of a long container
 
 
 def _references(children: Children) -> list[int]:
@@ -102,6 +103,8 @@ class Survey:
         if not path:
             self.entries = {id(child) for _, child in children}
         prefix = f"{shortened(path)}/" if path else ""
+        if len(children) > _MANY:
+            around = around._replace(one_of_many=True)
         for (key, child), count in zip(children, holders, strict=True):
             cls = type(child)
             if cls is np.ndarray and count == _ONE_HOLDER and _is_lone_array(child, around):  # there may be very many
@@ -144,7 +147,8 @@ class Survey:
         elif _has_parts(value):
             self._todo.append((value, path, around))
         may_have_aliases = holders > 1 or is_view or (around.left_out and isinstance(adapter, ArrayAdapter))
-        if not around.in_framework and _is_worth_tracking(value, adapter, may_have_aliases):
+        is_interchangeable = around.one_of_many and holders == 1 and type(adapter) is Adapter
+        if not (around.in_framework or is_interchangeable) and _is_worth_tracking(value, adapter, may_have_aliases):
             paths = self._paths[id(value)] = [path]
             self.found.append(Found(value, paths, around.holder, holders, is_view, around.left_out))
 
