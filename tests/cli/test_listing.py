@@ -76,7 +76,8 @@ def test_show(cli):
         run.resume(rlstash.open("parent").load(), warm_start="parent")
         tied = np.ones((3, 4), np.float32)
         state = {"model": {"w": tied, "half": np.ones(5, ml_dtypes.bfloat16)}, "tied": tied, "n": 7}
-        run.save(4, state, metrics={"loss": math.nan})
+        with pytest.warns(rlstash.InexactWarning, match="a resume will refuse a fresh state"):
+            run.save(4, state, metrics={"loss": math.nan})
     shown = cli.json("show", "run")
     assert (shown["step"], shown["bytes"], shown["metrics"]) == (4, 58, {"loss": None})
     assert shown["parent"].endswith("parent@3")

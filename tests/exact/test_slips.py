@@ -100,6 +100,16 @@ def test_a_dict_whose_keys_are_ids(tmp_path):
         saved(tmp_path, {"weights": weights, "shadow": {id(weights): 0.5}})
 
 
+def test_a_fault_in_the_check_is_named_and_costs_no_checkpoint(tmp_path, monkeypatch):
+    monkeypatch.setattr(rlstash.tree.carried, "of_function", lambda *_: 1 / 0)
+    for stop in 1, 2:
+        state = {"count": 0, "act": [].append}
+        with pytest.warns(InexactWarning, match="check of the state failed with ZeroDivisionError"):  # noqa: PT031
+            for _ in rlstash.Run(tmp_path).steps(state, stop):
+                state["count"] += 1
+    assert state["count"] == 2
+
+
 def test_a_plain_data_loader(tmp_path):
     with pytest.warns(InexactWarning, match="'loader' is a DataLoader"):
         saved(tmp_path, {"loader": torch.utils.data.DataLoader([1, 2])})

@@ -1,19 +1,27 @@
-"""Which fresh state a resume goes by. A state that is resumed again in one process is no longer as it was built."""
+"""A run's look at its fresh state, and its saves against that.
 
+The check looks at more than is stored, so it meets odder things. If it fails, the run goes on unchecked and says so.
+"""
+
+from rlstash.errors import Error, InexactWarning, warn
 from rlstash.run import variables
-from rlstash.tree import FreshState, Snapshot, checked_capture
+from rlstash.tree import FreshState, Snapshot, capture, checked_capture
 
 _latest: dict[str, FreshState] = {}  # one entry, by its run's location, for a notebook cell that makes a new Run
 
 
 def of(state: object, url: str, own: FreshState, settings: object) -> FreshState:
-    """`own` is what the `Run` has gone by so far."""
+    """`own` is what the `Run` has gone by so far. A state that is resumed again is no longer as it was built."""
     earlier = own if own.known else _latest.get(url, own)
-    if earlier.is_of(state):
-        return earlier
     fresh = FreshState(settings)
     fresh.names_edits = own.names_edits
-    fresh.look_at(state, variables.on_the_stack)
+    try:
+        if earlier.is_of(state):
+            return earlier
+        fresh.look_at(state, variables.on_the_stack)
+    except Exception as error:
+        _warn_unchecked(error)
+        return FreshState(settings)
     fresh.baseline.inherit(earlier.baseline, but=fresh.is_settings)
     _latest.clear()
     _latest[url] = fresh
@@ -21,8 +29,23 @@ def of(state: object, url: str, own: FreshState, settings: object) -> FreshState
 
 
 def capture_against(state: object, fresh: FreshState) -> Snapshot:
+    try:
+        return _checked(state, fresh)
+    except (Error, Warning, MemoryError):
+        raise
+    except Exception as error:
+        snapshot = capture(state)  # first, since it raises too if the fault is in the state itself
+        _warn_unchecked(error)
+        return snapshot
+
+
+def _checked(state: object, fresh: FreshState) -> Snapshot:
     if not fresh.tracker.variables:
         return checked_capture(state, fresh)
     functions = {code for names in fresh.tracker.variables.values() for code, _ in names}
     with fresh.tracker.following(variables.on_the_stack(only=functions)):
         return checked_capture(state, fresh)
+
+
+def _warn_unchecked(error: Exception) -> None:
+    warn(f"The check of the state failed with {error!r}, so a resume may be inexact without saying so.", InexactWarning)

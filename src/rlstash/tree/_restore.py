@@ -120,7 +120,7 @@ def _left_out_round(
         walk = functools.partial(left_out.plan, objects=objects, given_up=given_up, whole=whole)
         try:
             planner, _ = _round(earlier.terms, walk, earlier)
-        except StateMismatch as error:
+        except (StateMismatch, UnsupportedState) as error:
             problems = getattr(error, "problems", None) or [str(error).removeprefix("cannot restore ")]
             given_up |= left_out.at_fault([path for path in part_paths if path not in given_up], problems)
             notes += [f"what an object's own methods leave out does not come back at {each}" for each in problems]

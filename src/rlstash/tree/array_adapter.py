@@ -77,7 +77,11 @@ class ArrayAdapter(Adapter):
 
     def outline(self, array: Any) -> object:
         """Return its shape, also if it has no values."""
-        return array.shape
+        return self.shape(array)
+
+    def has_plain_memory(self, array: Any) -> bool:
+        """Say whether the methods below can be called on it, whatever kind of array it is."""
+        return not (self.immutable or self.prepare or self.holds_objects(array))
 
     # Its memory.
 

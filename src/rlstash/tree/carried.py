@@ -13,7 +13,7 @@ from rlstash.tree.digests import digest
 from rlstash.tree.general import Code, Refuse, Subclass
 from rlstash.tree.generators import RandomAdapter
 from rlstash.tree.registry import is_service
-from rlstash.tree.targets import adapter_of, children_of
+from rlstash.tree.targets import adapter_outside, children_of
 
 _MOST_VALUES = 2000
 _DEEPEST = 6
@@ -50,25 +50,25 @@ def digest_of(root: object, is_in_state: IsInState, depth: int = 0) -> bytes | N
 def _is_light(value: Any) -> bool:
     if type(value) in (bool, int, float, itertools.count) or isinstance(value, np.number):
         return True
-    adapter = adapter_of(value)
+    adapter = adapter_outside(value)
     if isinstance(adapter, ArrayAdapter):
-        return not (adapter.immutable or adapter.prepare or adapter.holds_objects(value)) and _is_small(value)
+        return _is_small(adapter, value)
     return isinstance(adapter, RandomAdapter)
 
 
-def _is_small(array: Any) -> bool:
-    return bool(np.prod(array.shape) * array.itemsize <= memory.SMALL)
+def _is_small(adapter: ArrayAdapter, array: Any) -> bool:
+    return adapter.has_plain_memory(array) and adapter.nbytes(array) <= memory.SMALL
 
 
 def _inside(value: Any, is_in_state: IsInState) -> list[Any]:
-    adapter = adapter_of(value)
+    adapter = adapter_outside(value)
     if isinstance(value, set | frozenset):  # their order differs from process to process
         return []
     if adapter is None or isinstance(adapter, Subclass):
         return [child for _, child in children_of(value) or ()]
     if isinstance(adapter, Code):
         owner = functions.owner_of(value)
-        looks_at_owner = is_in_state is not None and owner is not None and not isinstance(adapter_of(owner), Code)
+        looks_at_owner = is_in_state is not None and owner is not None and not isinstance(adapter_outside(owner), Code)
         return [owner] if looks_at_owner else functions.carried_by(value)
     if is_in_state is None or is_in_state(value) or is_service(type(value)) or isinstance(adapter, Refuse):
         return []

@@ -133,6 +133,8 @@ class CheckedCapture(Capture):
     def note_object(self, adapter: Adapter, obj: object, node: list[Any], path: str) -> None:
         self.objects.append((adapter, obj, node, path))
         if self.fresh.known and not (self.in_left_out or adapter.rebuilds or foresight.may_be_made_by(self.above)):
+            if (tracked := self.fresh.tracker.by_id.get(id(obj))) and tracked.is_outside:
+                return
             count, _ = self.counts.get(type(obj), (0, ""))
             self.counts[type(obj)] = count + 1, path
 

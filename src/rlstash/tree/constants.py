@@ -11,10 +11,10 @@ import numpy as np
 from rlstash.errors import is_users_file
 from rlstash.tree import adapters
 from rlstash.tree.array_adapter import ArrayAdapter
-from rlstash.tree.general import Code
+from rlstash.tree.general import Code, Refuse
 from rlstash.tree.nodes import SCALARS
-from rlstash.tree.registry import adapter_for, data_tag
-from rlstash.tree.targets import children_of
+from rlstash.tree.registry import data_tag
+from rlstash.tree.targets import adapter_outside, children_of
 
 _MOST_INSIDE = 1000  # of the values in a constant table, this many count as constants too
 _LEAVES = "", "scalar", "enum", "value"  # by `data_tag`
@@ -51,12 +51,12 @@ def _may_change(value: object) -> bool:
         return tag not in _LEAVES and tag != "frozenset"
     if hasattr(cls, "__get__") or hasattr(cls, "__rlstash_reference__"):  # methods, properties and slots
         return False
-    adapter = adapter_for(cls)
-    return not adapter.immutable and not isinstance(adapter, Code)
+    adapter = adapter_outside(value)
+    return adapter is not None and not adapter.immutable and not isinstance(adapter, Code | Refuse)
 
 
 def _is_data(value: object) -> bool:
-    return data_tag(type(value)) is not None or isinstance(adapter_for(type(value)), ArrayAdapter)
+    return data_tag(type(value)) is not None or isinstance(adapter_outside(value), ArrayAdapter)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -52,7 +52,8 @@ class FreshState:
         self.arguments: dict[int, Any] = {}  # the parsed arguments that live objects hold
         self._constants: dict[int, Reference] = {}  # the named ones, and all other data that others hold too
         self._in_state: dict[int, Reference] = {}  # the live objects that are stored in any case
-        self._builds: dict[object, list[object]] = {}  # by class, and by the id of a tracked object
+        self._builds: dict[int, tuple[Reference, object]] = {}  # by id; see `Adapter.build`
+        self._builds_by_class: dict[type, list[object]] = {}
         self._carried: set[bytes] = set()
         self._class_values: dict[tuple[type, str], bytes | None] = {}
         self._note_settings()
@@ -75,11 +76,11 @@ class FreshState:
         self._note_settings()
         for obj, adapter in survey.leaving_out:
             self.baseline.note(obj, adapter.left_out(obj) or {})
-        for obj, adapter in survey.built:
-            build = adapter.build(obj)
-            self._builds.setdefault(type(obj), []).append(build)
-            if self.tracker.has(obj):
-                self._builds[id(obj)] = [build]
+        for obj, build in survey.built:
+            if build is not None:
+                self._builds_by_class.setdefault(type(obj), []).append(build)
+            if not adapter_for(type(obj)).immutable:
+                self._builds[id(obj)] = reference(obj), build
         self._carried = {digest for code in survey.code if (digest := self.carried(code))}
         for cls, name in constants.class_data(survey.classes):
             self._class_values[cls, name] = carried.digest_of(vars(cls)[name], self.is_in_state)
@@ -143,12 +144,10 @@ class FreshState:
 
     def was_built_otherwise(self, obj: object) -> bool:
         """Say whether training has changed what only the object's constructor can give it."""
-        adapter = adapter_for(type(obj))
-        builds = self._builds.get(id(obj) if self.tracker.has(obj) else type(obj))  # a new one goes into any of those
-        if builds is None:
-            return False
-        build = adapter.build(obj)
-        if None in builds or build in builds:
+        get, first = self._builds.get(id(obj), (None, None))
+        is_first = get is not None and get() is obj
+        builds = [first] if is_first else self._builds_by_class.get(type(obj), [None])  # a new one goes into any
+        if builds[0] is None or (build := adapter_for(type(obj)).build(obj)) is None or build in builds:
             return False
         return digests.digest(build) not in map(digests.digest, builds)  # a function may be another but equal
 

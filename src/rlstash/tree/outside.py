@@ -8,7 +8,7 @@ from rlstash.tree.adapter import Adapter, attributes
 from rlstash.tree.array_adapter import ArrayAdapter
 from rlstash.tree.nodes import SCALARS
 from rlstash.tree.registry import is_service, key_label
-from rlstash.tree.targets import adapter_of, live_adapter
+from rlstash.tree.targets import adapter_outside, live_adapter
 from rlstash.tree.tracker import Tracker
 
 Variables = dict[tuple[Any, str], Any]  # each key ends with the variable's name
@@ -24,7 +24,7 @@ def track(variables: Variables, tracker: Tracker, in_state: Container[int], cons
         if id(value) not in in_state:
             others += [(path, each) for path, each in _with_items(f"${name}", value) if id(each) not in in_state]
     for path, value in others:
-        if type(adapter_of(value)) is Adapter and type(value).__weakrefoffset__ and not is_service(type(value)):
+        if type(adapter_outside(value)) is Adapter and type(value).__weakrefoffset__ and not is_service(type(value)):
             tracker.add_outside(value, path)
     for key, value in variables.items():
         if not tracker.has(value) or live_adapter(value) or id(value) in constants:
@@ -48,12 +48,16 @@ def _with_items(path: str, value: Any) -> Iterator[tuple[str, Any]]:
 def _looks_into(view: Any, others: list[Any]) -> bool:
     """Say whether a view's memory belongs to an array that the script holds, such as a data set."""
     low, high = _bounds(view)
-    held = [each for other in others for each in (attributes(other).values() if live_adapter(other) else [other])]
+    held = [each for other in others for each in (other, *_own_values(other))]
     return any(start < high and low < end for start, end in map(_bounds, held))
 
 
+def _own_values(value: object) -> list[Any]:
+    return list(attributes(value).values()) if type(adapter_outside(value)) is Adapter else []
+
+
 def _bounds(value: object) -> tuple[int, int]:
-    adapter = adapter_of(value)
-    if isinstance(adapter, ArrayAdapter) and not adapter.prepare and adapter.writable(value):
+    adapter = adapter_outside(value)
+    if isinstance(adapter, ArrayAdapter) and adapter.has_plain_memory(value):
         return adapter.bounds(value)
     return 0, 0

@@ -62,7 +62,7 @@ class Survey:
         entries: the ids of the root's own entries.
         stored_objects: the live objects that every save stores.
         leaving_out: those whose own methods may leave something out.
-        built: those that have something which only their constructor gives them.
+        built: those that have something which only their constructor gives them, each with that.
         functions: those that their name alone can stand for, by name.
         code: the others, which come with a closure or an object.
     """
@@ -77,7 +77,7 @@ class Survey:
         self.leaving_out: list[tuple[Any, Adapter]] = []
         self.functions: dict[str, Any] = {}
         self.code: list[Any] = []
-        self.built: list[tuple[Any, Adapter]] = []
+        self.built: list[tuple[Any, object]] = []
         self._paths: dict[int, list[str]] = {}  # of what is in `found`
         self._layout: list[Any] = []
         self._todo = deque([(state, "", _Around())])
@@ -122,8 +122,9 @@ class Survey:
             self.counts[class_name(cls)] += 1
         if not around.left_out:
             self.stored_objects.append(obj)
-        if adapter.has_build and (adapter.immutable or not around.in_framework):
-            self.built.append((obj, adapter))
+        if adapter.has_build:
+            is_a_layer = adapter.is_model and around.in_framework  # the model around it answers for it
+            self.built.append((obj, None if is_a_layer else adapter.build(obj)))
         if adapter.has_own_methods:
             self.leaving_out.append((obj, adapter))
         contents = children_of(obj) if isinstance(adapter, Subclass) else None

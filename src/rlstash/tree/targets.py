@@ -9,7 +9,7 @@ import numpy as np
 from rlstash import containers
 from rlstash.tree.adapter import Adapter, attributes
 from rlstash.tree.array_adapter import ArrayAdapter
-from rlstash.tree.general import Code
+from rlstash.tree.general import Code, Refuse
 from rlstash.tree.nodes import NAMESPACES, QUEUES, SCALARS, join
 from rlstash.tree.registry import adapter_for, data_tag
 
@@ -34,6 +34,14 @@ def adapter_of(value: object) -> Adapter | None:
     if value is ABSENT or data_tag(type(value)) is not None:
         return None
     return adapter_for(type(value))
+
+
+def adapter_outside(value: object) -> Adapter | None:
+    """Like `adapter_of`, for a value that is not to be stored, and so must never fail a save or a resume."""
+    try:
+        return adapter_of(value)
+    except Exception as error:  # such as a release that its framework's file does not support
+        return Refuse(str(error))
 
 
 def live_adapter(value: object) -> Adapter | None:

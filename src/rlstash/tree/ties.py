@@ -93,9 +93,4 @@ def _adapter(array: object) -> ArrayAdapter:
 
 def _is_dense(array: Any) -> bool:
     adapter = _adapter(array)
-    return (
-        not adapter.prepare
-        and not adapter.holds_objects(array)
-        and adapter.writable(array)
-        and adapter.contiguous(array)
-    )
+    return adapter.has_plain_memory(array) and adapter.contiguous(array)

@@ -57,6 +57,9 @@ class JaxArrays(ArrayAdapter):
             return None  # a whole copy on the host would stay cached on the array
         return np.asarray(array)
 
+    def outline(self, array: Any) -> object:
+        return array.shape
+
     def contiguous(self, array: Any) -> bool:
         return False
 

@@ -163,6 +163,10 @@ class Tensors(ArrayAdapter):
         strides = [stride // dtype.itemsize for stride in place.strides]
         return base.detach().as_strided(shape, strides, base.storage_offset() + place.address // dtype.itemsize)
 
+    def has_plain_memory(self, array: Any) -> bool:
+        is_dense = type(array) in (torch.Tensor, torch.nn.Parameter) and array.layout is torch.strided
+        return is_dense and not (array.is_meta or array.is_nested or array.is_quantized)
+
     def outline(self, array: Any) -> object:
         return None if array.is_nested or torch.nn.parameter.is_lazy(array) else array.shape
 
