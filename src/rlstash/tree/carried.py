@@ -57,7 +57,10 @@ def _is_light(value: Any) -> bool:
 
 
 def _is_small(adapter: ArrayAdapter, array: Any) -> bool:
-    return adapter.has_plain_memory(array) and adapter.nbytes(array) <= memory.SMALL
+    try:
+        return adapter.has_plain_memory(array) and adapter.nbytes(array) <= memory.SMALL
+    except Exception:  # it is not to be stored, so it need not be readable
+        return False
 
 
 def _inside(value: Any, is_in_state: IsInState) -> list[Any]:
