@@ -1,8 +1,11 @@
 """What an object's own methods leave out."""
 
 import copy
+import gc
 import itertools
+import tempfile
 import threading
+import weakref
 from collections import deque
 
 import gymnasium as gym
@@ -213,6 +216,43 @@ def test_a_change_deep_in_a_long_list_is_seen(tmp_path, changes):
         return {"agent": agent}, lambda _: agent.demos[1500][0].__iadd__(changes), lambda: agent.demos[1500][0][0]
 
     assert_exact(tmp_path, script)
+
+
+def test_what_an_object_sets_up_on_first_use_is_set_up_again(tmp_path):
+    with open(tmp_path / "log", "w") as file, tempfile.TemporaryDirectory() as scratch:
+        used = learner(log=Thing(keys=["a"], file=file), workers=[threading.Thread()], scratch=scratch, epsilon=0.5)
+        saved(tmp_path / "run", {"agent": used})
+    agent = learner(log=Thing(keys=None, file=None), workers=[], scratch=None, epsilon=1.0)
+    with pytest.warns(InexactWarning, match="'agent/log/file'.*'agent/workers/0'"):
+        resume(tmp_path / "run", {"agent": agent})
+    assert (agent.log.keys, agent.workers, agent.scratch, agent.epsilon) == (None, [], None, 0.5)
+
+
+def lattice():
+    nodes = [{}, {}]
+    for _ in range(150):
+        nodes.append({"next": nodes[-2:]})
+    return nodes
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: torch.empty(2, device="meta"), lambda: np.zeros(2, [("name", object)]), lattice]
+)
+def test_odd_parts_that_training_leaves_alone(tmp_path, make):
+    assert_exact(tmp_path, lambda: ({"agent": learner(odd=make())}, int, int))
+
+
+def test_a_finished_run_keeps_no_part_of_the_state_alive(tmp_path):
+    def train_once():
+        memory = []
+        with rlstash.Run(tmp_path) as run:
+            for _ in run.steps({"agent": learner(memory=memory)}, 2):
+                memory.append(np.ones(1))
+        return run, weakref.ref(memory[0])
+
+    _run, first = train_once()
+    gc.collect()
+    assert first() is None
 
 
 def test_a_part_that_does_not_fit_is_named_and_the_others_come_back(tmp_path):

@@ -81,6 +81,15 @@ def test_an_object_that_training_replaced_by_one_of_another_class(tmp_path):
     assert_exact(tmp_path, script)
 
 
+def test_a_lazy_layer_that_has_become_an_ordinary_one_is_nothing_new(tmp_path):
+    def script():
+        torch.manual_seed(0)
+        net = torch.nn.LazyLinear(1)
+        return {"net": net}, lambda _: net(torch.ones(2)), lambda: net.bias.item()
+
+    assert_exact(tmp_path, script)
+
+
 def test_no_other_way_to_read_makes_them(tmp_path):
     saved(tmp_path / "parent", {"memory": [Transition(1)]})
     with pytest.raises(StateMismatch, match=r"register\(Transition\)"):

@@ -277,6 +277,7 @@ class CheckpointManager:
             self.writer.release_staging()
             self.writer.unlock()
         self.writer = None
+        self.fresh = tree.FreshState()  # it holds parts of the state
         self._closed = True
         self.holds_signals_until_close = False
         self.signals.release()

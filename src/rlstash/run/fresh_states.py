@@ -3,11 +3,16 @@
 The check looks at more than is stored, so it meets odder things. If it fails, the run goes on unchecked and says so.
 """
 
+import weakref
+from typing import Any
+
 from rlstash.errors import Error, InexactWarning, warn
 from rlstash.run import variables
 from rlstash.tree import FreshState, Snapshot, capture, checked_capture
+from rlstash.tree.fresh import live_entries
 
 _latest: dict[str, FreshState] = {}  # one entry, by its run's location, for a notebook cell that makes a new Run
+_watchers: list[object] = []
 
 
 def of(state: object, url: str, own: FreshState, settings: object) -> FreshState:
@@ -23,9 +28,18 @@ def of(state: object, url: str, own: FreshState, settings: object) -> FreshState
         _warn_unchecked(error)
         return FreshState(settings)
     fresh.baseline.inherit(earlier.baseline, but=fresh.is_settings)
-    _latest.clear()
-    _latest[url] = fresh
+    _remember(url, fresh, live_entries(state))
     return fresh
+
+
+def _remember(url: str, fresh: FreshState, objects: list[Any]) -> None:
+    """It holds some of the state's lists, so it is kept only for as long as all the state's own objects live."""
+    _latest.clear()
+    _watchers.clear()
+    if objects and all(type(obj).__weakrefoffset__ for obj in objects):
+        _latest[url] = fresh
+        forget = _latest.clear  # at exit, the global may be gone
+        _watchers.extend(weakref.ref(obj, lambda _: forget()) for obj in objects)
 
 
 def capture_against(state: object, fresh: FreshState) -> Snapshot:

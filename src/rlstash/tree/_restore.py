@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from rlstash.errors import InexactWarning, StateMismatch, UnsupportedState, warn
-from rlstash.text import listed
+from rlstash.text import listed, quoted
 from rlstash.tree import left_out, memory, paths, placement, rings, roots
 from rlstash.tree._capture import capture
 from rlstash.tree.filling import LeftOut
@@ -122,8 +122,10 @@ def _left_out_round(
             planner, _ = _round(earlier.terms, walk, earlier)
         except (StateMismatch, UnsupportedState) as error:
             problems = getattr(error, "problems", None) or [str(error).removeprefix("cannot restore ")]
-            given_up |= left_out.at_fault([path for path in part_paths if path not in given_up], problems)
-            notes += [f"what an object's own methods leave out does not come back at {each}" for each in problems]
+            at_fault = left_out.at_fault([path for path in part_paths if path not in given_up], problems)
+            given_up |= at_fault
+            reasons = listed(problems, _NOTES_SHOWN, "; ")
+            notes.append(f"{quoted(sorted(at_fault))}, left out by own methods, cannot come back ({reasons})")
         else:
             return planner
     return None

@@ -1,5 +1,7 @@
 """How parts of the fresh state looked, so that a save can tell which of them training has changed."""
 
+import logging
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,7 +11,11 @@ from rlstash.tree.digests import Digest
 from rlstash.tree.nodes import SCALARS
 from rlstash.tree.references import Reference, reference
 
+log = logging.getLogger("rlstash")
+
 ITSELF = ""  # as the name of a part: the whole object
+_SLOW_SECONDS = 0.5
+_SLOW = "Each save takes %.1f s to see that %r is unchanged. If it always is, call rlstash.register(%s, skip=[%r])."
 
 
 class _Look(NamedTuple):
@@ -33,6 +39,7 @@ class Baseline:
     def __init__(self, is_in_state: Callable[[object], bool], is_tracked: Callable[[object], bool]) -> None:
         self._is_in_state = is_in_state
         self._is_tracked = is_tracked
+        self._has_advised = False
         self._holders: dict[int, _Holder] = {}
 
     def note(self, holder: object, parts: dict[str, Any]) -> None:
@@ -55,10 +62,20 @@ class Baseline:
     def unchanged(self, holder: object, name: str, part: object) -> bytes | None:
         """Return the digest of a part that is still as the script built it, and else None."""
         first = self._looks(holder).get(name)
-        if first is not None and first != self._look(holder, part):
+        if first is None:
+            return None
+        began = time.perf_counter()
+        if first != self._look(holder, part):
             self.note_change(holder, name)
             return None
-        return first and first.digest
+        seconds = time.perf_counter() - began
+        if seconds > _SLOW_SECONDS and name != ITSELF and not self._has_advised:
+            self._has_advised = True
+            log.warning(_SLOW, seconds, name, type(holder).__name__, name)
+        return first.digest
+
+    def forget(self, key: int) -> None:
+        self._holders.pop(key, None)
 
     def first_digest(self, holder: object, name: str) -> bytes | None:
         """Return the digest that a part had in the fresh state, unless it has been seen to change."""

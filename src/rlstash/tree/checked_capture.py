@@ -36,7 +36,7 @@ class CheckedCapture(Capture):
         self.ties: ties.Ties | None = None
         self.objects: list[tuple[Adapter, Any, list[Any], str]] = []  # each live object, with its node and path
         self.methods: list[tuple[list[Any], Any]] = []  # each bound method's node and owner
-        self.counts: dict[type, tuple[int, str]] = {}  # of the objects that a fresh state must have, with a path
+        self.counts: foresight.Counts = {}
         self.has_code = False
         self.in_graph: list[tuple[Any, str]] = []  # some of the tensors that were computed with gradients on
         self.large_keys: list[tuple[list[Any], Any, str, bool]] = []  # each dict whose keys may be ids
@@ -135,8 +135,8 @@ class CheckedCapture(Capture):
         if self.fresh.known and not (self.in_left_out or adapter.rebuilds or foresight.may_be_made_by(self.above)):
             if (tracked := self.fresh.tracker.by_id.get(id(obj))) and tracked.is_outside:
                 return
-            count, _ = self.counts.get(type(obj), (0, ""))
-            self.counts[type(obj)] = count + 1, path
+            count, new_path = self.counts.get(type(obj), (0, None))
+            self.counts[type(obj)] = count + 1, new_path if self.fresh.is_in_state(obj) else path
 
     def note_graph(self, array: Any, path: str) -> None:
         is_the_scripts = all(adapter.holds_weights and not adapter.rebinds for adapter, _, _ in self.above)

@@ -7,16 +7,16 @@ import pickle
 import types
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from xxhash import xxh3_64, xxh3_64_digest
+from xxhash import xxh3_64, xxh3_64_digest, xxh3_64_hexdigest
 
 from rlstash.tree import functions, memory
 from rlstash.tree.adapter import Adapter, attributes
 from rlstash.tree.array_adapter import ArrayAdapter
-from rlstash.tree.general import Code
+from rlstash.tree.general import Code, FrozenDataclass
 from rlstash.tree.nodes import SCALARS
 from rlstash.tree.registry import data_tag, is_service
 from rlstash.tree.targets import adapter_of, children_of
@@ -95,17 +95,17 @@ def _parts(root: object, stops_at: Callable[[object], bool], skims_long: bool = 
         else:
             if data_tag(type(value)) not in ("tuple", "scalar", "value", "enum"):  # Python shares these by chance
                 seen[id(value)] = len(seen), value
-            description, inside = _open(value, skims_long)
+            description, inside = _open(value, stops_at, skims_long)
             yield description
             todo += inside
 
 
-def _open(value: Any, skims_long: bool) -> tuple[Any, list[Any]]:
+def _open(value: Any, stops_at: Callable[[object], bool], skims_long: bool) -> tuple[Any, list[Any]]:
     """Return what stands for a value itself, and the values in it."""
     name = type(value).__name__
     adapter = adapter_of(value)
     if adapter is None or type(value) is np.ndarray:
-        return _open_data(value, skims_long)
+        return _open_data(value, stops_at, skims_long)
     if isinstance(adapter, ArrayAdapter):
         return value, []
     if isinstance(adapter, Code):
@@ -130,38 +130,49 @@ class _NotPlain(Exception):
 
 
 class _PlainPickler(pickle.Pickler):
-    """Hashes a long container of built-in values and NumPy arrays, many times faster than a walk in Python."""
+    """Hashes a long container of built-in values, arrays and records, many times faster than a walk in Python."""
 
-    def __init__(self) -> None:
+    def __init__(self, stops_at: Callable[[object], bool]) -> None:
         self.hasher = xxh3_64()
         self.array_bytes = 0
+        self._stops_at = stops_at
         super().__init__(types.SimpleNamespace(write=self.hasher.update), protocol=4)
-        self.fast = True  # with no memo, what is shared by chance makes no difference
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is np.ndarray and not value.dtype.hasobject:
-            self.array_bytes += value.nbytes
-            return tuple, (value.shape, value.dtype.str, value.tobytes())
-        if isinstance(value, np.generic):
-            return tuple, (value.dtype.str, value.tobytes())
-        if isinstance(value, tuple):  # a named one
-            return tuple, (*value,)
-        if value is tuple:
+        """Pickle asks here about all but its own types. The answer is only hashed, so a list stands for anything."""
+        if value is list:
             return NotImplemented
-        raise _NotPlain
+        return list, (), None, iter(self._described(value))
+
+    def _described(self, value: Any) -> Iterable[Any]:
+        if type(value) is np.ndarray and value.nbytes <= memory.SMALL and not value.dtype.hasobject:
+            self.array_bytes += value.nbytes
+            return [f"{value.shape}{value.dtype.str}{xxh3_64_hexdigest(value.tobytes())}"]
+        if isinstance(value, np.generic):
+            return [value.tobytes()]
+        if isinstance(value, tuple):  # a named one
+            return value
+        adapter = adapter_of(value)
+        if isinstance(adapter, ArrayAdapter):
+            whole = digest(value)
+            self.array_bytes += whole.array_bytes
+            return [whole.value]
+        if type(adapter) not in (Adapter, FrozenDataclass) or is_service(type(value)):
+            raise _NotPlain
+        return [] if self._stops_at(value) else [attributes(value, adapter.skip)]  # type: ignore[union-attr]
 
 
-def _of_long_container(items: list[Any]) -> Digest | None:
-    """Return None unless all in it is plain. A set of texts is plain too, but differs from process to process."""
-    pickler = _PlainPickler()
+def _of_long_container(items: list[Any], stops_at: Callable[[object], bool]) -> Digest | None:
+    """Return None unless all in it is plain."""
+    pickler = _PlainPickler(stops_at)
     try:
         pickler.dump(items)
-    except (_NotPlain, ValueError, RecursionError):  # the last two mean a cycle
+    except (_NotPlain, RuntimeError):  # it is too deep, or another thread has changed a dict in it
         return None
     return Digest(pickler.hasher.digest(), pickler.array_bytes)
 
 
-def _open_data(value: Any, skims_long: bool) -> tuple[Any, list[Any]]:
+def _open_data(value: Any, stops_at: Callable[[object], bool], skims_long: bool) -> tuple[Any, list[Any]]:
     name = type(value).__name__
     children = children_of(value)
     if children is None:
@@ -171,7 +182,7 @@ def _open_data(value: Any, skims_long: bool) -> tuple[Any, list[Any]]:
         return (name, sorted(digest(item).value for item in items)), []
     if not isinstance(value, list | tuple | deque):
         items += [key for key, _ in children]
-    if len(items) > _MANY and not skims_long and (whole := _of_long_container(items)):
+    if len(items) > _MANY and not skims_long and (whole := _of_long_container(items, stops_at)):
         return whole, []
     if SCALARS.issuperset(map(type, items)):
         return (name, items), []
@@ -192,19 +203,23 @@ def _spelled(value: object) -> str:
 
 
 def _add_array(hasher: Any, adapter: ArrayAdapter, array: Any) -> int:
+    """Return how many bytes it has hashed."""
+    if isinstance(array, np.memmap) and array.mode == "r":  # training cannot change it, and it may be huge
+        hasher.update(ascii((array.shape, array.dtype)).encode())
+        return 0
     try:
         host = adapter.host(array)
         window = memory.Window(array, adapter) if host is None else memory.Window(host)
-    except Exception:  # sparse, lazy or deleted
+        hasher.update(ascii((window.shape, window.dtype)).encode())
+        if host is not None and host.dtype.hasobject:  # texts, or records with objects in them
+            hasher.update(digest(host.tolist()).value)
+        elif host is not None and host.flags.c_contiguous and not host.dtype.names:
+            hasher.update(memory.flat_bytes(host).data)
+        else:
+            for start in range(0, window.nbytes, memory.WINDOW):
+                hasher.update(window.read(start, start + memory.WINDOW).data)
+    except Exception:  # it is sparse, lazy, deleted or on the meta device, and cannot be stored either
         return 0
-    hasher.update(ascii((window.shape, window.dtype)).encode())
-    if isinstance(array, np.memmap) and array.mode == "r":  # training cannot change it, and it may be huge
-        return 0
-    if host is not None and host.flags.c_contiguous and not window.dtype.names:
-        hasher.update(memory.flat_bytes(host).data)
-    else:
-        for start in range(0, window.nbytes, memory.WINDOW):
-            hasher.update(window.read(start, start + memory.WINDOW).data)
     return window.nbytes
 
 

@@ -15,18 +15,19 @@ from rlstash.tree.refusals import Holder
 from rlstash.tree.registry import adapter_for, is_registered
 from rlstash.tree.targets import entries_of, is_code
 
+Counts = dict[type, tuple[int, str | None]]
+
 _GRAPH = object()  # what a warning is about
 _GETTERS = "state_dict", "get_state", "getstate", "get_weights", "parameters", "named_parameters"
 
 
-def warn_of_objects(
-    fresh: FreshState, objects: list[tuple[Adapter, Any, Any, str]], main: int, counts: dict[type, tuple[int, str]]
-) -> None:
+def warn_of_objects(fresh: FreshState, objects: list[tuple[Adapter, Any, Any, str]], main: int, counts: Counts) -> None:
     """Warn of the live objects that a resume will not give back as they are.
 
     Args:
         objects: each with its adapter, its node and its path. Those after the first `main` are left-out parts.
-        counts: by class, how many of them a fresh state must have or a resume must make, and the path of one.
+        counts: by class, how many of them a fresh state must have or a resume must make, and the path of one
+            that training made.
     """
     messages: dict[object, str] = {}  # by what they are about
     for index, (adapter, obj, _, path) in enumerate(objects):
@@ -37,9 +38,9 @@ def warn_of_objects(
                 f"Training has changed what the {type(obj).__name__} at {show(path)} is built from: its layers, hooks, "
                 "groups or static fields. A resume cannot do that to a fresh one, so build it as it is now."
             )
-    for cls, (count, path) in counts.items():
-        if count > fresh.counts[class_name(cls)] and not _can_be_made(fresh, cls):
-            messages[cls] = _lacking(cls, path)
+    for cls, (count, new_path) in counts.items():
+        if new_path is not None and count > fresh.counts[class_name(cls)] and not _can_be_made(fresh, cls):
+            messages[cls] = _lacking(cls, new_path)
     _warn(fresh, messages)
 
 

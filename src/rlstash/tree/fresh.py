@@ -44,7 +44,7 @@ class FreshState:
         self.root_names: set[Any] | None = None
         self.named_constants: set[int] = set()
         self.warned: set[object] = set()
-        self.tracker = Tracker()
+        self.tracker = Tracker(self._forget)
         self.baseline = Baseline(self.is_in_state, self.tracker.has)
         self.own_classes = OwnClasses(())
         self.functions: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()  # by name
@@ -69,9 +69,11 @@ class FreshState:
         self.root_names = root_names(state)
         self.own_classes = OwnClasses(survey.classes)
         self.functions.update(survey.functions)
-        self._in_state = {id(obj): reference(obj) for obj in survey.stored_objects}
         for found in survey.found:
             self.tracker.add(found)
+        for obj in survey.stored_objects:
+            if type(obj).__weakrefoffset__ or self.tracker.has(obj):  # else nothing would ever let go of it
+                self._in_state[id(obj)] = reference(obj)
         self._note_constants(survey)
         self._note_settings()
         for obj, adapter in survey.leaving_out:
@@ -107,13 +109,18 @@ class FreshState:
         for table in (self.config | self.arguments).values():
             self.baseline.note(table, settings.entries(table))
 
+    def _forget(self, key: int) -> None:
+        """Let go of an object that has left the state, or has grown large."""
+        self._in_state.pop(key, None)
+        constant = self._constants[key]() if key in self._constants else None
+        is_unchanged = self.baseline.first_digest(constant, ITSELF) is not None
+        if not (is_unchanged or key in self.named_constants or key in self.config or key in self.arguments):
+            self._constants.pop(key, None)
+            self.baseline.forget(key)
+
     def is_of(self, state: object) -> bool:
         """Say whether this is the state that it has seen, which training may have changed since."""
-        if not self._in_state:
-            return False
-        entries = [state] if live_adapter(state) else settings.entries(state).values()
-        objects = [value for value in entries if type(value) is not np.ndarray and type(value) not in SCALARS]
-        live = [value for value in objects if (adapter := live_adapter(value)) and not adapter.immutable]
+        live = live_entries(state) if self._in_state else []
         return bool(live) and all(map(self.is_in_state, live))
 
     # What is what
@@ -177,6 +184,13 @@ class FreshState:
         digest = self.baseline.unchanged(first, ITSELF, first)
         entries = entries_of(state) or {}
         return bool(digest) and tracked.path in entries and digests.digest(entries[tracked.path]).value != digest
+
+
+def live_entries(state: object) -> list[Any]:
+    """Return the root if it is a live object, and else those among its entries that training does not replace."""
+    entries = [state] if live_adapter(state) else settings.entries(state).values()
+    objects = [value for value in entries if type(value) is not np.ndarray and type(value) not in SCALARS]
+    return [value for value in objects if (adapter := live_adapter(value)) and not adapter.immutable]
 
 
 def root_names(state: object) -> set[Any] | None:

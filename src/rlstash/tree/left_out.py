@@ -5,6 +5,8 @@ without them, so a part that does not fit is named in a warning, and never stops
 """
 
 import functools
+import os
+import tempfile
 from typing import Any
 
 from rlstash.tree.adapter import attributes
@@ -34,10 +36,12 @@ def plan(planner: RestorePlanner, objects: list[LeftOut], given_up: set[str], wh
         lacking = [name for name in stored if join(path, name) in given_up]
         if not filling.is_new:
             lacking += [name for name in stored if _is_made_on_use(planner, stored[name]) and parts.get(name) is None]
-        flags = [name for name in stored if stored[name] is True and parts.get(name) is False] if lacking else []
-        for name in flags:  # it may say that the lacking part has been made
-            planner.plan.notes.append(f"{show(join(path, name))} stays False, since {lacking[0]!r} does not come back")
-        passed_over = {*lacking, *flags, *(() if whole else node.wiring)}
+        guards = [name for name in stored if _may_be_a_guard(stored[name], parts, name) and name not in lacking]
+        guards = guards if lacking else []
+        for name in guards:
+            why = f"since {lacking[0]!r} does not come back"
+            planner.plan.notes.append(f"{show(join(path, name))} stays {parts[name]}, {why}")
+        passed_over = {*lacking, *guards, *(() if whole else node.wiring)}
         wanted = {name: value for name, value in stored.items() if name not in passed_over and not adapter.skips(name)}
         for name in wanted:
             planner.ownership.fresh.baseline.note_change(obj, name)
@@ -46,9 +50,16 @@ def plan(planner: RestorePlanner, objects: list[LeftOut], given_up: set[str], wh
         planner.plan.add_step(functools.partial(_set, filling, entries, node.removed))
 
 
+def _may_be_a_guard(stored: Encoded, parts: dict[str, Any], name: str) -> bool:
+    """A value that is no longer None or False may tell the object that it has made the lacking part already."""
+    return name in parts and (parts[name] is None or parts[name] is False) and stored is not parts[name]
+
+
 def _is_made_on_use(planner: RestorePlanner, encoded: Encoded) -> bool:
     """Say whether it is a writer, a thread, a compiled function or the like, which is made when it is needed."""
     node = planner.structure.read(encoded)
+    if isinstance(node, str):  # or a scratch folder, which went with the process that made it
+        return node.startswith(tempfile.gettempdir() + os.sep) and not os.path.exists(node)
     if isinstance(node, UnsavedNode):
         return node.digest == NO_STATE
     return isinstance(node, CodeNode) and node.name is None

@@ -23,13 +23,17 @@ def compare_kinds(plan: Plan, node: object, target: Any, path: str, foreign: boo
 
 
 def compare_unsaved(plan: Plan, node: UnsavedNode, target: Any, path: str) -> None:
-    if node.digest == digests.NO_STATE and target is not ABSENT:
-        return
-    if type(target).__name__ != node.type_name or digests.of_unsavable(target) != node.digest:
+    if target is ABSENT or target is None:  # what holds it would be of no use without it
+        plan.problem(path, f"it was {describe(node)}, which cannot be saved")
+    elif node.digest != digests.NO_STATE and not _stands_as_saved(node, target):
         plan.notes.append(
             f"{show(path)} was {describe(node)}, which cannot be saved, and the object's own methods do not bring "
             "it back as it was"
         )
+
+
+def _stands_as_saved(node: UnsavedNode, target: object) -> bool:
+    return type(target).__name__ == node.type_name and digests.of_unsavable(target) == node.digest
 
 
 class Rebinding:

@@ -67,7 +67,7 @@ _SERVICES = {
     "tqdm",
     "wandb",
 }
-_SERVICES |= _SYSTEM | {"_csv", "csv", "_socket", "sqlite3", "tensorboard", "matplotlib", "loguru"}
+_SERVICES |= _SYSTEM | {"_csv", "csv", "_socket", "sqlite3", "tensorboard", "matplotlib", "loguru", "unittest"}
 _LONGEST_DECIMAL = 1024  # bits
 _POINTER = struct.calcsize("P")
 _CACHED_CLASSES = 4096  # classes that are made on the fly must not pile up

@@ -14,12 +14,12 @@ from rlstash.tree.array_adapter import ArrayAdapter
 from rlstash.tree.general import Code, Refuse, Subclass
 from rlstash.tree.nodes import SCALARS, class_name, shortened
 from rlstash.tree.registry import data_tag, is_service, key_label
-from rlstash.tree.targets import adapter_of, children_of, live_adapter
+from rlstash.tree.targets import adapter_of, children_of
 
 _IMMUTABLE = "tuple", "namedtuple", "frozenset"
 _TABLES = dict, OrderedDict, set
 _MANY = 1000
-_MOST_VALUES = 10_000  # in a container that is tracked
+_MOST_VALUES = 1000  # in a container that is tracked
 
 
 class Found(NamedTuple):
@@ -91,8 +91,8 @@ class Survey:
         adapter = adapter_of(value)
         if adapter is None or isinstance(adapter, ArrayAdapter):
             children = children_of(value) or []
-            if around.left_out and _is_a_data_set(children):
-                children = []
+            if around.left_out and len(children) > _MANY:  # a data set, which would take long to walk
+                del children[1:]
         else:
             children = self._enter_object(value, adapter, around)
             around = _inside(value, adapter, around)
@@ -166,11 +166,6 @@ def _label(key: object) -> object:
     return key if type(key) is str else key_label(key)
 
 
-def _is_a_data_set(children: Children) -> bool:
-    """Nothing in it needs tracking, and it may take long to walk."""
-    return len(children) > _MANY and not live_adapter(children[0][1])
-
-
 def _is_lone_array(array: np.ndarray, around: _Around) -> bool:
     return array.base is None and not array.dtype.hasobject and not around.left_out
 
@@ -205,13 +200,16 @@ def _is_worth_tracking(value: object, adapter: Adapter | None, has_aliases: bool
 def _is_small_data(container: object) -> bool:
     """A list or a dict cannot be watched without keeping it alive, with all that it holds."""
     values = [container]
+    seen = {id(container)}
     array_bytes = 0
     for value in values:  # grows as it goes
         adapter = adapter_of(value)
         if isinstance(adapter, ArrayAdapter):
             array_bytes += getattr(value, "nbytes", 0) if type(value) is np.ndarray else memory.SMALL // 16
         elif adapter is None:
-            values += [child for _, child in children_of(value) or () if type(child) not in SCALARS]
+            inside = {id(child): child for _, child in children_of(value) or () if type(child) not in SCALARS}
+            values += [child for key, child in inside.items() if key not in seen]
+            seen.update(inside)
         elif not (adapter.immutable or isinstance(adapter, Code)):
             return False
         if len(values) > _MOST_VALUES or array_bytes > memory.SMALL:

@@ -27,7 +27,7 @@ class Tracked:
 
 
 class Tracker:
-    """It tracks nothing at first.
+    """It tracks nothing at first. `on_forgetting` is told the id of each object that it stops keeping alive.
 
     Attributes:
         by_path: the objects, under each of their paths in the fresh state.
@@ -35,7 +35,8 @@ class Tracker:
         variables: by path, the script's variables that held an array or a container.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, on_forgetting: Callable[[int], None]) -> None:
+        self._on_forgetting = on_forgetting
         self.by_id: dict[int, Tracked] = {}
         self.by_path: dict[str, Tracked] = {}
         self.let_go: set[str] = set()
@@ -111,6 +112,7 @@ class Tracker:
 
     def _forget(self, key: int) -> None:
         self.by_id.pop(key).get = Strong(None)
+        self._on_forgetting(key)
 
     def unstored_arrays(self, met: Container[int]) -> Iterator[tuple[Any, str]]:
         """Yield the arrays that objects' own methods leave out and a save has not met, with their paths."""
