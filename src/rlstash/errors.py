@@ -1,5 +1,6 @@
 """The errors and warnings of rlstash. A wrong argument is a plain `ValueError` or `TypeError`."""
 
+import functools
 import importlib
 import os
 import sys
@@ -96,6 +97,7 @@ def warn(message: str, category: type[StashWarning] = StashWarning) -> None:
     warnings.warn(message, category, stacklevel=level)
 
 
+@functools.lru_cache(maxsize=1024)
 def is_users_file(file: str) -> bool:
     """Say whether a source file is the user's own, and not installed."""
     return not _is_ours_or_pythons(file) and not _is_installed(file)

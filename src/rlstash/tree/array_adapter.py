@@ -1,5 +1,6 @@
 """The interface through which the engine knows a framework's arrays, and NumPy's own adapter."""
 
+import itertools
 import threading
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -234,6 +235,9 @@ def _have_separate_owners(arrays: list[Any]) -> bool:
 
 
 def _overlapping(bounds: list[tuple[int, int]]) -> list[list[int]]:
+    ordered = sorted(bounds)
+    if all(earlier[1] <= later[0] for earlier, later in itertools.pairwise(ordered)):  # the usual case
+        return []
     groups: list[list[int]] = []
     end = 0
     for low, high, index in sorted((low, high, index) for index, (low, high) in enumerate(bounds) if low < high):

@@ -64,8 +64,10 @@ def warn_of_the_rest(
 
 
 def warn_of_root(fresh: FreshState, state: object) -> None:
-    names = root_names(state) if fresh.root_names is not None else None
-    if fresh.root_names is None or names is None or names == fresh.root_names:
+    if fresh.root_names is None or (type(state) is dict and state.keys() == fresh.root_names):
+        return
+    names = root_names(state)
+    if names is None or names == fresh.root_names:
         return
     if added := names - fresh.root_names:
         message = (

@@ -74,11 +74,16 @@ class Ownership:
         """If both are the script's settings, return the keys that training changed."""
         return self._saved_settings.get(node) if self.fresh.is_settings(target) else None
 
+    def is_plainly_free(self, node: ArrayNode, target: object) -> bool:
+        """The usual case, of which a state may have very many: an array that nothing else points at or looks into."""
+        if type(target) is not np.ndarray or target.base is not None or node in self.origins:
+            return False
+        return not (id(target) in self._constants or id(target) in self.reserved or id(target) in self._let_go)
+
     def must_keep_off(self, node: Node, target: object, path: str, mode: Mode, notes: list[str]) -> bool:
         if id(target) in self._let_go:
             return True
-        is_lone_array = type(target) is np.ndarray and target.base is None
-        if target is ABSENT or (is_lone_array and id(target) not in self._constants):  # the usual cases
+        if target is ABSENT:
             return False
         if self.fresh.is_settings(target):
             return self._must_keep_off_config(node, target, path, notes)

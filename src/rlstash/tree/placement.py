@@ -188,6 +188,9 @@ def _origin(span: Span, place: Place) -> Hashable:
 
 def _release_arrays_with_two_roles(places: list[Place]) -> None:
     """A small array that is offered for two stored ones may be a constant that also serves as the first state."""
+    arrays = [id(offer.array) for place in places for offer in place.offers]
+    if len(set(arrays)) == len(arrays):
+        return
     pairs = {(id(offer.array), place) for place in places for offer in place.offers}
     roles = Counter(array_id for array_id, _ in pairs)
     for place in places:

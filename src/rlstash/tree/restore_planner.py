@@ -104,6 +104,9 @@ class RestorePlanner(Planner):
 
     def choose_target(self, node: object, target: Any, path: str, mode: Mode) -> tuple[Any, Mode]:
         ownership = self.ownership
+        if type(node) is ArrayNode and not mode.opaque and ownership.is_plainly_free(node, target):
+            self.lent.discard(node)
+            return target, mode
         if ownership.edited is False and type(node) is not CodeNode and is_own_code(target):
             return ABSENT, mode  # training put data in its place
         if not isinstance(node, Node):

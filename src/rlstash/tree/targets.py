@@ -8,7 +8,7 @@ import numpy as np
 
 from rlstash import containers
 from rlstash.tree.adapter import Adapter, attributes
-from rlstash.tree.array_adapter import ArrayAdapter
+from rlstash.tree.array_adapter import NUMPY, ArrayAdapter
 from rlstash.tree.general import Code, Refuse
 from rlstash.tree.nodes import NAMESPACES, QUEUES, SCALARS, join
 from rlstash.tree.registry import adapter_for, data_tag
@@ -31,9 +31,10 @@ def is_blank(value: object) -> bool:
 
 def adapter_of(value: object) -> Adapter | None:
     """Return None for plain data."""
-    if value is ABSENT or data_tag(type(value)) is not None:
-        return None
-    return adapter_for(type(value))
+    cls = type(value)
+    if cls is np.ndarray:
+        return NUMPY
+    return None if value is ABSENT or data_tag(cls) is not None else adapter_for(cls)
 
 
 def adapter_outside(value: object) -> Adapter | None:

@@ -92,7 +92,8 @@ class Walked(Adapter):
         """Return the names of the parts that a checkpoint cannot make."""
         if self.methods:
             return None
-        return [name for name, value in self.attributes(obj).items() if _is_unmakeable(value)]
+        found = self.attributes(obj).items()
+        return [name for name, value in found if type(value) not in SCALARS and _is_unmakeable(value)]
 
     def get(self, obj: Any) -> Any:
         if self.methods:
@@ -292,8 +293,6 @@ def _first(value: Any) -> Any:
 
 
 def _is_unmakeable(value: Any) -> bool:
-    if type(value) in SCALARS:
-        return False
     cls = type(_first(value))
     if registry.data_tag(cls) is not None:
         return False

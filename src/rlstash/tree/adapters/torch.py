@@ -306,11 +306,13 @@ class Module(Adapter):
                 found[prefix + "training"] = module.training
                 continue
             skip = registry.adapter_for(type(module)).skip
-            for name, value in vars(module).items():
-                if name not in _MACHINERY and name not in skip:
-                    found[prefix + name] = value
-            for name in sorted(module._non_persistent_buffers_set - skip):
-                found[prefix + name] = module._buffers.get(name)
+            own = vars(module)
+            for name in itertools.filterfalse(_MACHINERY.__contains__, own):
+                if name not in skip:
+                    found[prefix + name] = own[name]
+            if module._non_persistent_buffers_set:
+                for name in sorted(module._non_persistent_buffers_set - skip):
+                    found[prefix + name] = module._buffers.get(name)
         return found
 
     def extra_for_playing(self, extra: Extra) -> Extra:
