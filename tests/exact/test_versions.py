@@ -4,9 +4,9 @@ import struct
 
 import numpy as np
 import pytest
-from resuming import Thing, resume, saved, train
 
 import rlstash
+from resuming import Thing, resume, saved, train
 from rlstash.run import fresh_states
 
 
