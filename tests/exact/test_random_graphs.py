@@ -213,7 +213,6 @@ def test_a_resume_is_exact_or_says_so(tmp_path, seed):
 
 def test_without_the_check_the_same_graphs_go_wrong(tmp_path, monkeypatch):
     monkeypatch.setattr(fresh_states, "capture_against", lambda state, fresh: rlstash.tree.capture(state))
-    rlstash.register(Plain)  # so that the records, at least, cause no warning
     faults = set()
     for seed in SEEDS[:40]:
         try:
