@@ -6,7 +6,7 @@ import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from types import CellType, CodeType, FrameType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from rlstash.containers import children
 from rlstash.errors import Error
 from rlstash.text import quoted
 from rlstash.tree.adapter import attributes
+from rlstash.tree.functions import contents_of
 from rlstash.tree.packed import pack
 
 UNKNOWN = "Something that changes during training is missing from the state, or is overwritten after the resume."
@@ -176,15 +177,8 @@ def _used_by(function: FunctionType) -> dict[str, Any]:
     if "site-packages" in code.co_filename or function.__module__.startswith(_LIBRARIES):
         return {}
     cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
-    closure = {name: _contents(cell) for name, cell in cells}
+    closure = {name: contents_of(cell) for name, cell in cells}
     return closure | _globals_used(code, function.__globals__)
-
-
-def _contents(cell: CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # not bound yet
-        return None
 
 
 def _is_a(value: Any, class_names: tuple[str, ...]) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 from stable_baselines3.common import utils
 
 from rlstash.tree.adapter import set_attributes
+from rlstash.tree.functions import contents_of
 
 Description = list[Any]  # its kind, then what tells it from others of that kind
 
@@ -73,7 +74,7 @@ def _describe_function(function: Any, depth: int) -> Description | None:
     else:
         name = function.__qualname__
         code = _code(function.__code__)
-        held = [*(function.__defaults__ or ()), *map(_contents, function.__closure__ or ())]
+        held = [*(function.__defaults__ or ()), *map(contents_of, function.__closure__ or ())]
     parts = [code, *(describe(each, depth + 1) for each in held)]
     return [_FUNCTION, name, hashlib.blake2b(repr(parts).encode(), digest_size=8).hexdigest()]
 
@@ -82,10 +83,3 @@ def _code(code: CodeType) -> list[Any]:
     """Line numbers are left out, since an edit elsewhere in the script moves them."""
     numbers = [constant for constant in code.co_consts if isinstance(constant, int | float)]
     return [code.co_code, code.co_names, numbers]
-
-
-def _contents(cell: Any) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # the variable has no value yet
-        return None

@@ -137,7 +137,7 @@ def _round(terms: Terms, walk: Walk, earlier: RestorePlanner | None) -> tuple[Re
     def make_plan(prepared: bool, copy_budget: float = placement.COPY_BUDGET) -> tuple[RestorePlanner, Any]:
         with distrust(), no_gc():
             planner, result = _walk(terms, walk, prepared, earlier)
-            _place_arrays(planner, copy_budget, strict=earlier is None)
+            _place_arrays(planner, copy_budget)
         return planner, result
 
     planner, result = make_plan(prepared=False)
@@ -174,10 +174,10 @@ def _carry_out(plan: Plan, fill: Fill) -> bool:
     return digests == placement.lent_digests(places)
 
 
-def _place_arrays(planner: RestorePlanner, copy_budget: float, strict: bool) -> None:
+def _place_arrays(planner: RestorePlanner, copy_budget: float) -> None:
     """Finish the plan, or raise with every difference."""
     plan = planner.plan
-    if strict:
+    if not planner.is_later_round:
         _check_dropped(planner)
     places = list(plan.places.values())
     plan.problems += placement.choose(places, _ring_ids(planner), copy_budget)

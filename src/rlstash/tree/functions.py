@@ -56,6 +56,14 @@ def bind(owner: object, name: str) -> Any:
     return None
 
 
+def contents_of(cell: types.CellType) -> Any:
+    """Return the value of a closure's variable, or None if it has none yet."""
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return None
+
+
 def carried_by(code: Any) -> list[Any]:
     """Return the values that come with a function: a closure's variables and defaults, or a partial's arguments."""
     if type(code) is functools.partial:

@@ -36,8 +36,9 @@ def plan(planner: RestorePlanner, objects: list[LeftOut], given_up: set[str], wh
         lacking = [name for name in stored if join(path, name) in given_up]
         if not filling.is_new:
             lacking += [name for name in stored if _is_made_on_use(planner, stored[name]) and parts.get(name) is None]
-        guards = [name for name in stored if _may_be_a_guard(stored[name], parts, name) and name not in lacking]
-        guards = guards if lacking else []
+        guards = []
+        if lacking:
+            guards = [name for name in stored if name not in lacking and _may_be_a_guard(stored[name], parts, name)]
         for name in guards:
             why = f"since {lacking[0]!r} does not come back"
             planner.plan.notes.append(f"{show(join(path, name))} stays {parts[name]}, {why}")

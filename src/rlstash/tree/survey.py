@@ -1,4 +1,4 @@
-"""One walk over a fresh state, which calls none of its objects' code. fresh.py keeps what it finds."""
+"""One walk over a fresh state, which changes nothing. fresh.py keeps what it finds."""
 
 import sys
 from collections import Counter, OrderedDict, deque
@@ -163,7 +163,7 @@ class Survey:
 
 
 def _label(key: object) -> object:
-    return key if type(key) is str else key_label(key)
+    return key if type(key) is str else key_label(key)  # nearly all are, and that saves a look-up
 
 
 def _is_lone_array(array: np.ndarray, around: _Around) -> bool:

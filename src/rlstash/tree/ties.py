@@ -41,7 +41,7 @@ def record(
     met: Mapping[int, tuple[Any, Any]],
     unstored: set[int],
     number: Callable[[object], int],
-    suspects: Iterable[Any],
+    constants: Iterable[Any],
 ) -> Ties:
     """Return the ties of a save.
 
@@ -49,7 +49,7 @@ def record(
         met: all that is stored, by id, each after its node.
         unstored: the ids of the objects in left-out parts that are unchanged.
         number: makes a stored object's node a shared one, and returns its number.
-        suspects: stored values that may be constants, for a save that has not seen the fresh state.
+        constants: the stored values that others hold too.
     """
     ties = Ties(fresh.layout)
     if fresh.tracker.by_path:
@@ -63,7 +63,7 @@ def record(
     for key, table in (fresh.config | fresh.arguments).items():
         if key in met:
             ties.settings.append((number(table), fresh.changed_settings(table)))
-    for value in suspects:
+    for value in constants:
         if not fresh.is_settings(value):
             baseline = fresh.baseline
             digest = baseline.unchanged(value, ITSELF, value) if fresh.known else baseline.digest(value, value).value
