@@ -223,7 +223,7 @@ def test_what_an_object_sets_up_on_first_use_is_set_up_again(tmp_path):
         used = learner(log=Thing(keys=["a"], file=file), workers=[threading.Thread()], scratch=scratch, epsilon=0.5)
         saved(tmp_path / "run", {"agent": used})
     agent = learner(log=Thing(keys=None, file=None), workers=[], scratch=None, epsilon=1.0)
-    with pytest.warns(InexactWarning, match="'agent/log/file'.*'agent/workers/0'"):
+    with pytest.warns(InexactWarning, match="'agent/log/file'.*'agent/workers/0'.*'agent/scratch' stays None"):
         resume(tmp_path / "run", {"agent": agent})
     assert (agent.log.keys, agent.workers, agent.scratch, agent.epsilon) == (None, [], None, 0.5)
 

@@ -217,6 +217,15 @@ def test_a_function_that_cannot_come_back_is_named(tmp_path, before, after):
         resumed(tmp_path, script)
 
 
+def test_a_closure_that_training_made_equal_to_another_is_named(tmp_path):
+    def script():
+        agent = Thing(actor_rate=scaled(1), critic_rate=scaled(2))
+        return {"agent": agent}, lambda _: setattr(agent, "actor_rate", scaled(2)), int
+
+    with pytest.warns(InexactWarning, match="'agent/actor_rate' had other values"):
+        resumed(tmp_path, script)
+
+
 def test_a_count_in_a_closure_is_named_and_a_setting_in_one_is_not(tmp_path):
     def script(count, counts):
         def tick():

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rlstash.tree import carried, constants, digests, outside, settings
+from rlstash.tree import carried, constants, digests, functions, outside, settings
 from rlstash.tree.baseline import ITSELF, Baseline
 from rlstash.tree.nodes import SCALARS
 from rlstash.tree.own_classes import OwnClasses
@@ -54,7 +54,7 @@ class FreshState:
         self._in_state: dict[int, Reference] = {}  # the live objects that are stored in any case
         self._builds: dict[int, tuple[Reference, object]] = {}  # by id; see `Adapter.build`
         self._builds_by_class: dict[type, list[object]] = {}
-        self._carried: set[bytes] = set()
+        self._carried: dict[str | None, set[bytes | None]] = {}  # by the functions' name
         self._class_values: dict[tuple[type, str], bytes | None] = {}
         self._note_settings()
 
@@ -83,7 +83,8 @@ class FreshState:
                 self._builds_by_class.setdefault(type(obj), []).append(build)
             if not adapter_for(type(obj)).immutable:
                 self._builds[id(obj)] = reference(obj), build
-        self._carried = {digest for code in survey.code if (digest := self.carried(code))}
+        for code in survey.code:
+            self._carried.setdefault(functions.name_of(code), set()).add(self.carried(code))
         for cls, name in constants.class_data(survey.classes):
             self._class_values[cls, name] = carried.digest_of(vars(cls)[name], self.is_in_state)
         outside.track(variables(), self.tracker, survey.seen, self.named_constants)
@@ -146,8 +147,9 @@ class FreshState:
         return carried.of_function(code, self.is_in_state if self.known else None)
 
     def carried_if_new(self, code: object) -> bytes | None:
+        """Return None if every function of its name in the fresh state came with the same, so that any will do."""
         digest = self.carried(code)
-        return None if digest in self._carried else digest
+        return None if self._carried.get(functions.name_of(code)) == {digest} else digest
 
     def was_built_otherwise(self, obj: object) -> bool:
         """Say whether training has changed what only the object's constructor can give it."""

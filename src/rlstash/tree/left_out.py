@@ -36,6 +36,10 @@ def plan(planner: RestorePlanner, objects: list[LeftOut], given_up: set[str], wh
         lacking = [name for name in stored if join(path, name) in given_up]
         if not filling.is_new:
             lacking += [name for name in stored if _is_made_on_use(planner, stored[name]) and parts.get(name) is None]
+            for name in stored:
+                if name not in lacking and parts.get(name) is None and _is_lost_scratch(stored[name]):
+                    lacking.append(name)
+                    planner.plan.notes.append(f"{show(join(path, name))} stays None, since {stored[name]!r} is gone")
         guards = []
         if lacking:
             guards = [name for name in stored if name not in lacking and _may_be_a_guard(stored[name], parts, name)]
@@ -59,11 +63,14 @@ def _may_be_a_guard(stored: Encoded, parts: dict[str, Any], name: str) -> bool:
 def _is_made_on_use(planner: RestorePlanner, encoded: Encoded) -> bool:
     """Say whether it is a writer, a thread, a compiled function or the like, which is made when it is needed."""
     node = planner.structure.read(encoded)
-    if isinstance(node, str):  # or a scratch folder, which went with the process that made it
-        return node.startswith(tempfile.gettempdir() + os.sep) and not os.path.exists(node)
     if isinstance(node, UnsavedNode):
         return node.digest == NO_STATE
     return isinstance(node, CodeNode) and node.name is None
+
+
+def _is_lost_scratch(stored: Encoded) -> bool:
+    """Say whether it is the path of a temporary folder, which went with the process that made it."""
+    return isinstance(stored, str) and stored.startswith(tempfile.gettempdir() + os.sep) and not os.path.exists(stored)
 
 
 def _parts(filling: Filling) -> dict[str, Any]:
