@@ -102,7 +102,7 @@ def _write_torch(arrays: Arrays, path: Path) -> None:
         import torch
     except ImportError:
         raise ImportError("Writing a torch file needs torch. Install it, or export to .safetensors.") from None
-    from rlstash.tree.adapters.torch import as_tensor
+    from rlstash.tree.adapters.torch.tensors import as_tensor
 
     tensors = {name: as_tensor(_native_and_contiguous(array)) for name, array in arrays.items()}
     with path.open("wb") as stream:

@@ -72,7 +72,7 @@ class _Rebuilder(Unpickler):
         if sys.modules.get("torch") is None:
             self.unknown.add("torch.Tensor")
             return array
-        from rlstash.tree.adapters.torch import as_tensor
+        from rlstash.tree.adapters.torch.tensors import as_tensor
 
         return as_tensor(array)
 

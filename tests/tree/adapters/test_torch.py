@@ -15,7 +15,7 @@ from torch.optim import lr_scheduler as schedules
 from rlstash import InexactWarning, tree
 from rlstash.errors import StateMismatch, UnsupportedState
 from rlstash.tree import memory
-from rlstash.tree.adapters.torch import Tensors
+from rlstash.tree.adapters.torch.tensors import Tensors
 from tree_helpers import Stored, again
 
 

@@ -1,0 +1,225 @@
+"""Modules: their `state_dict`, what that leaves out, and their weights alone."""
+
+import itertools
+import operator
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from rlstash.errors import is_users_file
+from rlstash.tree import parts, registry
+from rlstash.tree.adapter import Adapter, Extra, Saved, WeightViews
+
+# The attributes that every module has, which are no state.
+_MACHINERY = frozenset(vars(torch.nn.Module())) - {"training"} | {"_compiled_call_impl", "_flat_weight_refs"}
+_WRAPPERS = ("torch._dynamo", "torch.jit", "torch.nn.parallel", "torch.distributed", "torch.fx", "torch.ao")
+_MOST_LAYERS = 100_000
+
+
+class Module(Adapter):
+    """The `state_dict`, and on the side what that leaves out: modes, other buffers and plain attributes."""
+
+    kind = "torch.Module"
+    strict = True
+    accepts = "any class"
+    accepts_dict = True
+    when_registered = "copy"
+    is_model = True
+    has_build = True
+
+    def __init__(self, cls: Any) -> None:
+        self.has_own_methods = cls.state_dict is not torch.nn.Module.state_dict and not is_torchs(cls.state_dict)
+
+    def left_out(self, obj: Any) -> dict[str, Any] | None:
+        if not self.has_own_methods:
+            return None
+        tensors = dict(obj.named_parameters()) | dict(obj.named_buffers())
+        return {name: tensor for name, tensor in tensors.items() if not self.skips(name)}
+
+    def set_left_out(self, obj: Any, parts: dict[str, Any]) -> None:
+        """Parameters are filled in place. A buffer may have been replaced."""
+        for prefix, module in self.modules(obj):
+            module._buffers.update({name: parts[prefix + name] for name in module._buffers if prefix + name in parts})
+
+    def get(self, obj: Any) -> Any:
+        state = self.get_weights(obj)
+        if not self.skip:
+            return dict(state)
+        return {name: value for name, value in state.items() if not self.skips(name)}
+
+    def build(self, obj: Any) -> object:
+        layers = [_unwrap(obj)]
+        for layer in layers:  # grows as it goes; torch's own walk takes several times as long
+            layers += [child for child in layer._modules.values() if child is not None]
+            if isinstance(layer, torch.nn.modules.lazy.LazyModuleMixin) or len(layers) > _MOST_LAYERS:
+                return None
+        parameters = [each for layer in layers for each in layer._parameters.values() if each is not None]
+        hooks = [each._backward_hooks for each in parameters]
+        for layer in layers:
+            hooks += layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks
+        own_hooks = sum(_is_users(hook) for table in hooks if table for hook in table.values())
+        return [type(layer).__name__ for layer in layers], [each.shape for each in parameters], own_hooks
+
+    def skips(self, name: str) -> bool:
+        return name in self.skip or name.partition(".")[0] in self.skip
+
+    def modules(self, obj: Any) -> Iterator[tuple[str, Any]]:
+        """Yield the module and those in it, each with the start of its entries' names."""
+        for name, module in _unwrap(obj).named_modules():
+            if not (self.skip and self.skips(name)):
+                yield f"{name}." if name else "", module
+
+    def extra(self, obj: Any) -> Extra | None:
+        found = {}
+        for prefix, module in self.modules(obj):
+            if _is_wrapper(module):
+                found[prefix + "training"] = module.training
+                continue
+            skip = registry.adapter_for(type(module)).skip
+            own = vars(module)
+            for name in itertools.filterfalse(_MACHINERY.__contains__, own):
+                if name not in skip:
+                    found[prefix + name] = own[name]
+            if module._non_persistent_buffers_set:
+                for name in sorted(module._non_persistent_buffers_set - skip):
+                    found[prefix + name] = module._buffers.get(name)
+        return found
+
+    def extra_for_playing(self, extra: Extra) -> Extra:
+        return {name: value for name, value in extra.items() if name.rpartition(".")[2] != "training"}
+
+    def extra_of_part(self, extra: Extra, prefix: str) -> Extra | None:
+        return parts.starting_with(prefix, list(extra.items()))
+
+    def check(self, obj: Any, saved: Saved) -> Iterator[str]:
+        if any(parameter.is_meta for parameter in obj.parameters()):
+            yield "the module is on the meta device, where it can hold no values. Call to_empty() on it first"
+
+    def expected(self, obj: Any, state: dict[Any, Any], keys: list[Any]) -> dict[Any, Any]:
+        if len(state) == len(keys):
+            return state
+        return state | {name: None for name, _, _ in self.unset_buffers(obj) if name in keys}
+
+    def unset_buffers(self, obj: Any) -> Iterator[tuple[str, dict[str, Any], str]]:
+        """Yield (its full name, its module's buffers, its name among those) for each buffer that is None."""
+        for prefix, module in self.modules(obj):
+            for name, value in list(module._buffers.items()):
+                if value is None:
+                    yield prefix + name, module._buffers, name
+
+    def set(self, obj: Any, state: Any) -> None:
+        module = _unwrap(obj)
+        for full_name, buffers, name in self.unset_buffers(obj):
+            if full_name in state:
+                buffers[name] = state[full_name]
+        # Its own tensors are filled already and copy onto themselves for free. This runs its hooks for the rest.
+        own = module.state_dict()
+        full: Any = OrderedDict(own | state)
+        full._metadata = getattr(own, "_metadata", None)
+        module.load_state_dict(full)
+
+    def set_extra(self, obj: Any, extra: Extra) -> None:
+        modules = dict(self.modules(obj))
+        for key, value in extra.items():
+            name = key.rpartition(".")[2]
+            module = modules.get(key.removesuffix(name))
+            if module is None or name in _MACHINERY or name in registry.adapter_for(type(module)).skip:
+                continue
+            if name == "training":
+                module.training = value
+            elif not _is_wrapper(module):
+                table = module._buffers if name in module._buffers else vars(module)
+                table[name] = value
+
+    def get_weights(self, obj: Any) -> Any:
+        module = _unwrap(obj)
+        try:
+            return module.state_dict(keep_vars=True)  # the parameters themselves, so that ties show
+        except TypeError:
+            return module.state_dict()
+
+    def set_weights(self, obj: Any, old: Any, new: Any) -> None:
+        """`load_state_dict` runs the module's hooks, and gives lazy parameters their shapes."""
+        changed = {id(old[name]): tensor for name, tensor in new.items() if tensor is not old[name]}
+        for name, tensor in old.items():  # a tied weight that is given once must not get its old value back
+            if isinstance(tensor, torch.Tensor):
+                new[name] = changed.get(id(tensor), tensor)
+        _unwrap(obj).load_state_dict(new)
+
+    def weight_views(self, obj: Any) -> WeightViews:
+        held = _Held(obj)
+        state = self.get_weights(obj)
+        if not held.includes(state) or not all(map(_is_ordinary, state.values())) or _loads_itself(obj):
+            return WeightViews({}, held.is_current)
+        held.watch_addresses(list(state.values()))
+        # The views also keep those addresses from being used again.
+        return WeightViews({name: tensor.detach() for name, tensor in state.items()}, held.is_current)
+
+
+class _Held:
+    """The submodules and tensors that a module holds, and the means to tell that it still does."""
+
+    def __init__(self, module: Any) -> None:
+        self._tables: list[dict[str, Any]] = []
+        for each in module.modules():
+            self._tables += each._modules, each._parameters, each._buffers
+        self._values = self._current_values()
+        self._tensors: list[Any] = []
+        self._addresses: list[int] = []
+
+    def includes(self, state: dict[str, Any]) -> bool:
+        return set(map(id, state.values())) <= set(map(id, self._values))
+
+    def watch_addresses(self, tensors: list[Any]) -> None:
+        self._tensors = tensors
+        self._addresses = list(map(torch.Tensor.data_ptr, tensors))
+
+    def is_current(self) -> bool:
+        values = self._current_values()
+        if len(values) != len(self._values) or not all(map(operator.is_, values, self._values)):
+            return False
+        return list(map(torch.Tensor.data_ptr, self._tensors)) == self._addresses
+
+    def _current_values(self) -> list[Any]:
+        return [value for table in self._tables for value in table.values()]
+
+
+def _is_users(hook: Any) -> bool:
+    """A library's hook, such as that of `wandb.watch`, only looks on."""
+    code = getattr(getattr(hook, "func", hook), "__code__", None)
+    return code is not None and is_users_file(code.co_filename)
+
+
+def is_torchs(function: Any) -> bool:
+    return str(function.__module__).startswith("torch.")
+
+
+def _is_ordinary(tensor: Any) -> bool:
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor.layout == torch.strided
+        and not tensor.is_quantized
+    )
+
+
+def _loads_itself(model: Any) -> bool:
+    """Say whether loading may do more than copy. Torch's own layers only convert old state dicts."""
+    for module in model.modules():
+        if module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks:
+            return True
+        methods = type(module).load_state_dict, type(module)._load_from_state_dict
+        if not all(map(is_torchs, methods)):
+            return True
+    return False
+
+
+def _is_wrapper(module: Any) -> bool:
+    """Say whether its attributes are the workings of a compiler, or of distributed training."""
+    return type(module).__module__.startswith(_WRAPPERS)
+
+
+def _unwrap(module: Any) -> Any:
+    """Look past `torch.compile`, so that compiled and plain models take each other's checkpoints."""
+    return module._orig_mod if type(module).__name__ == "OptimizedModule" else module

@@ -1,0 +1,237 @@
+"""Tensors, on the CPU or on a device."""
+
+import functools
+import itertools
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from rlstash.errors import UnsupportedState
+from rlstash.tree import memory
+from rlstash.tree.adapter import Saved
+from rlstash.tree.array_adapter import NUMPY, ArrayAdapter
+from rlstash.tree.dtypes import DType, decode_dtype, is_extension
+from rlstash.tree.nodes import Flags
+from rlstash.tree.spans import Span, span_of
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size
+_MOST_GRAPH_STEPS = 30
+_pinned = threading.local()
+
+
+def dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@functools.cache
+def _numpy_dtype(dtype: Any) -> DType:
+    name = dtype_name(dtype)
+    try:
+        return decode_dtype(name) if name.startswith(("bfloat", "float8")) else np.dtype(name)
+    except (KeyError, TypeError):
+        raise UnsupportedState(f"{dtype} has no stored form. Convert the tensor to a plain dtype") from None
+
+
+def torch_dtype(name: str) -> Any:
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise UnsupportedState(f"this version of torch has no dtype {name!r}")
+    return dtype
+
+
+def as_tensor(array: np.ndarray) -> Any:
+    """Return a tensor on the array's own memory."""
+    if is_extension(array.dtype):
+        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(torch_dtype(array.dtype.name))
+    return torch.from_numpy(array)
+
+
+def _is_parameter(tensor: Any) -> bool:
+    return type(tensor) is not torch.Tensor and isinstance(tensor, torch.nn.Parameter)  # isinstance is slow here
+
+
+def stored_device(name: str) -> Any:
+    """Return the stored device, or the CPU if this machine lacks it."""
+    kind, _, index = name.partition(":")
+    if kind == "cuda" and int(index or 0) < torch.cuda.device_count():
+        return torch.device(name)
+    if kind == "mps" and torch.backends.mps.is_available():
+        return torch.device(name)
+    return torch.device("cpu")
+
+
+class Tensors(ArrayAdapter):
+    kind = "torch"
+    training_flags = "parameter", "requires_grad"
+    held_by_models = True
+
+    def shape(self, array: Any) -> tuple[int, ...]:
+        return tuple(array.shape)
+
+    def dtype(self, array: Any) -> DType:
+        return _numpy_dtype(array.dtype)
+
+    def flags(self, array: Any) -> Flags:
+        if array.layout is not torch.strided or array.is_meta or array.is_nested:
+            raise UnsupportedState("only dense tensors that hold data can be stored. Keep tensor.to_dense() instead")
+        flags: Flags = {"kind": "torch"}
+        if not array.is_cpu:
+            flags["device"] = str(array.device)
+        if array.requires_grad and array.is_leaf:
+            flags["requires_grad"] = True
+        if _is_parameter(array):
+            flags["parameter"] = True
+        return flags
+
+    def grad(self, array: Any) -> Any:
+        grad = array.grad if array.is_leaf else None
+        if grad is not None and grad.is_sparse:  # as an embedding leaves it
+            return grad._indices(), grad._values()
+        return grad
+
+    def is_computed(self, array: Any) -> bool:
+        return array.grad_fn is not None
+
+    def awaits_backward(self, array: Any) -> bool:
+        steps = [array.grad_fn]
+        for step in itertools.islice(steps, _MOST_GRAPH_STEPS):  # grows as it goes
+            try:
+                for name in dir(step):
+                    if name.startswith("_saved_"):
+                        getattr(step, name)
+            except RuntimeError:  # a backward pass has freed what it saved
+                return False
+            steps += [earlier for earlier, _ in step.next_functions if earlier is not None]
+        return True
+
+    def host(self, array: Any) -> Any:
+        if not array.is_cpu:
+            return None
+        dtype = _numpy_dtype(array.dtype)
+        if is_extension(dtype):
+            return array.detach().view(_INTEGERS[dtype.itemsize]).numpy().view(dtype)
+        return array.numpy(force=array.requires_grad or array.is_conj() or array.is_neg())
+
+    def contiguous(self, array: Any) -> bool:
+        return bool(array.is_contiguous())
+
+    def address(self, array: Any) -> int:
+        return int(array.data_ptr())
+
+    def bounds(self, array: Any) -> tuple[int, int]:
+        if not array.is_contiguous():
+            return super().bounds(array)
+        low = array.data_ptr()  # no further calls, since a save asks for those of every tensor
+        return low, low + array.nbytes
+
+    def span(self, array: Any) -> Span | None:
+        size = array.element_size()
+        return span_of(array.data_ptr(), array.shape, [step * size for step in array.stride()], size)
+
+    def offset_in_larger(self, array: Any) -> int | None:
+        if type(array) is not torch.Tensor or array.layout is not torch.strided or array.is_nested:
+            return None
+        offset = array.storage_offset()
+        if not offset and (array._base is None or array.untyped_storage().nbytes() <= array.nbytes):
+            return None
+        return int(offset * array.element_size()) if array.numel() else None
+
+    def is_borrowed(self, array: Any) -> bool:
+        if self.offset_in_larger(array) is not None:
+            return True
+        is_plain = type(array) is torch.Tensor and array.layout is torch.strided and not array.is_nested
+        return is_plain and array.is_cpu and not array.untyped_storage().resizable()  # as from `from_numpy`
+
+    def view_of(self, base: Any, place: Span, dtype: DType, shape: tuple[int, ...]) -> Any:
+        if isinstance(base, np.ndarray):
+            view = NUMPY.view_of(base, place, dtype, shape)
+            return None if view is None else as_tensor(view)
+        if not isinstance(base, torch.Tensor) or self.dtype(base) != dtype:
+            return None
+        strides = [stride // dtype.itemsize for stride in place.strides]
+        return base.detach().as_strided(shape, strides, base.storage_offset() + place.address // dtype.itemsize)
+
+    def has_plain_memory(self, array: Any) -> bool:
+        is_dense = type(array) in (torch.Tensor, torch.nn.Parameter) and array.layout is torch.strided
+        return is_dense and not (array.is_meta or array.is_nested or array.is_quantized)
+
+    def outline(self, array: Any) -> object:
+        return None if array.is_nested or torch.nn.parameter.is_lazy(array) else array.shape
+
+    def writable(self, array: Any) -> bool:
+        plain = array.layout is torch.strided and not (array.is_meta or array.is_conj() or array.is_neg())
+        return plain and array.grad_fn is None
+
+    def is_parameter(self, array: Any) -> bool:
+        return _is_parameter(array) or bool(array.requires_grad and array.is_leaf)
+
+    def why_no_values(self, array: Any) -> str | None:
+        return "is on the meta device. Call to_empty() on the module first" if array.is_meta else None
+
+    def nbytes(self, array: Any) -> int:
+        return int(array.nbytes)
+
+    def transposed(self, array: Any, axes: Sequence[int]) -> Any:
+        return array.permute(*axes)
+
+    def scratch(self, size: int) -> np.ndarray:
+        if len(getattr(_pinned, "bytes", ())) < size:
+            length = max(size, memory.WINDOW + 64)
+            _pinned.bytes = torch.empty(length, dtype=torch.uint8, pin_memory=torch.cuda.is_available()).numpy()
+        return np.asarray(_pinned.bytes[:size])
+
+    def read_block(self, block: Any, out: np.ndarray) -> None:
+        as_tensor(out).copy_(block.detach())
+
+    def write_block(self, block: Any, data: np.ndarray) -> None:
+        block.detach().copy_(as_tensor(data))
+
+    def host_copy(self, array: Any) -> Any:
+        return array.to("cpu", copy=True)
+
+    def write_all(self, arrays: list[Any], copies: list[Any]) -> None:
+        torch._foreach_copy_(arrays, copies)
+
+    def empty(self, dtype: DType, shape: tuple[int, ...], flags: Flags, target: Any) -> Any:
+        device = stored_device(flags.get("device", "cpu")) if target is None or target.is_meta else target.device
+        axes = flags.get("axes", range(len(shape)))
+        return torch.empty_permuted(shape, list(axes), dtype=torch_dtype(dtype.name), device=device)
+
+    def finish(self, array: Any, flags: Flags, target: Any, grad: Any) -> Any:
+        wanted = bool(flags.get("requires_grad"))
+        if array is not target and flags.get("parameter"):
+            array = torch.nn.Parameter(array, wanted)
+        elif array is target:
+            torch.autograd.graph.increment_version(array)  # it was written behind autograd's back
+        # A bare state_dict or another tool's array says nothing of training, so a parameter keeps its own setting.
+        if flags.get("parameter") or (flags.get("kind") == self.kind and not _is_parameter(array)):
+            array.requires_grad_(wanted)
+            array.grad = None if grad is None else _as_grad(grad, array)
+        return array
+
+
+def _as_grad(stored: Any, tensor: Any) -> Any:
+    if isinstance(stored, tuple):
+        stored = torch.sparse_coo_tensor(*stored, tensor.shape, check_invariants=True)
+    return stored.to(tensor.device)
+
+
+ARRAYS = Tensors()
+
+
+class LazyTensors(Tensors):
+    """A lazy module's parameter before its first forward. It takes the stored shape."""
+
+    def flags(self, array: Any) -> Flags:
+        raise UnsupportedState("this lazy parameter has no value yet. Run one forward pass before the first save")
+
+    def grad(self, array: Any) -> Any:
+        return None
+
+    def prepare(self, array: Any, saved: Saved) -> None:
+        if torch.nn.parameter.is_lazy(array):  # a tied one is met twice
+            shape, _dtype = saved.info
+            array.materialize(shape)
