@@ -13,7 +13,7 @@ import numpy as np
 
 from rlstash.errors import UnsupportedState
 from rlstash.text import encodable
-from rlstash.tree import foresight, memory
+from rlstash.tree import foresight, memory, releases
 from rlstash.tree.adapter import HINT, Adapter, Extra
 from rlstash.tree.array_adapter import NUMPY, ArrayAdapter
 from rlstash.tree.array_notes import ArrayNotes
@@ -60,6 +60,7 @@ def capture(state: object, *, playing: bool = False) -> Snapshot:
     return Capture(playing).snapshot(state)
 
 
+@releases.explained()
 def capture_global_rng() -> Snapshot:
     """Like `capture(global_rng())`, but in the usual case it only copies, and a function gives the structure later."""
     states = read_globals()
@@ -116,6 +117,7 @@ class Capture:
         self.refusals = Refusals()
         self.version = 1
 
+    @releases.explained()
     def snapshot(self, state: object) -> Snapshot:
         try:
             root = self.whole(state)

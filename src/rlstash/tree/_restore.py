@@ -8,7 +8,7 @@ from typing import Any
 
 from rlstash.errors import InexactWarning, StateMismatch, UnsupportedState, warn
 from rlstash.text import listed, quoted
-from rlstash.tree import left_out, memory, paths, placement, rings, roots
+from rlstash.tree import left_out, memory, paths, placement, releases, rings, roots
 from rlstash.tree._capture import capture
 from rlstash.tree.filling import LeftOut
 from rlstash.tree.fresh import FreshState
@@ -41,6 +41,7 @@ def load(structure: object, fill: Fill, part: str | None = None) -> Any:
     return data
 
 
+@releases.explained()
 def restore(
     structure: object,
     fill: Fill,
@@ -68,6 +69,7 @@ def plain(obj: object) -> Any:
     return load(snapshot.structure, _fill_of(snapshot))
 
 
+@releases.explained()
 def restore_plain(data: object, target: Any) -> Any:
     """`restore` for plain data: dicts go into live objects, and arrays take the kind of those they replace."""
     snapshot = capture(data)

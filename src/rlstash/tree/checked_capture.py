@@ -8,7 +8,7 @@ from typing import Any
 
 from rlstash.errors import UnsupportedState
 from rlstash.text import encodable
-from rlstash.tree import constants, digests, foresight, functions, memory, ties
+from rlstash.tree import constants, digests, foresight, functions, memory, plugins, ties
 from rlstash.tree._capture import Capture
 from rlstash.tree.adapter import Adapter, Extra, attributes
 from rlstash.tree.array_notes import ArrayNotes
@@ -132,7 +132,8 @@ class CheckedCapture(Capture):
 
     def note_object(self, adapter: Adapter, obj: object, node: list[Any], path: str) -> None:
         self.objects.append((adapter, obj, node, path))
-        if self.fresh.known and not (self.in_left_out or adapter.rebuilds or foresight.may_be_made_by(self.above)):
+        rebuilds = adapter.rebuilds and not (plugins.loaded and self.fresh.own_classes.lacks_plugin(type(obj)))
+        if self.fresh.known and not (self.in_left_out or rebuilds or foresight.may_be_made_by(self.above)):
             if (tracked := self.fresh.tracker.by_id.get(id(obj))) and tracked.is_outside:
                 return
             count, new_path = self.counts.get(type(obj), (0, None))

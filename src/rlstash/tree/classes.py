@@ -5,8 +5,9 @@ import enum
 import functools
 from typing import Any
 
+from rlstash.tree import plugins
 from rlstash.tree.nodes import class_name, imported_class, short_name
-from rlstash.tree.registry import data_tag, registered_classes, with_subclasses
+from rlstash.tree.registry import data_tag, is_namedtuple, registered_classes, with_subclasses
 
 _STANDS_IN = "_stands_in"  # marks a look-alike
 
@@ -32,7 +33,7 @@ class ClassFinder:
         if data_tag(own) == "namedtuple" and own.__name__ == short_name(name):
             return own
         cls = self.find(name) or self._unlisted_namedtuple(name, tuple(fields))
-        return cls if cls and data_tag(cls) == "namedtuple" else None
+        return cls if cls and is_namedtuple(cls) else None
 
     def _unlisted_namedtuple(self, name: str, fields: tuple[str, ...]) -> type | None:
         """As in `self.Row = namedtuple("Experience", ...)`."""
@@ -49,7 +50,7 @@ def _find(name: str) -> type | None:
         if class_name(cls) == name:
             return cls
     if imported := imported_class(name):
-        return imported
+        return None if plugins.are_waiting_for(imported) else imported
     moved = {class_name(cls): cls for cls in reversed(known) if cls.__name__ == short_name(name)}
     return next(iter(moved.values())) if len(moved) == 1 else None
 

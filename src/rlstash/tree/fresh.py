@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlstash.tree import carried, constants, digests, functions, outside, settings
+from rlstash.tree import carried, constants, digests, functions, outside, releases, settings
 from rlstash.tree.baseline import ITSELF, Baseline
 from rlstash.tree.nodes import SCALARS
 from rlstash.tree.own_classes import OwnClasses
@@ -74,6 +74,7 @@ class FreshState:
 
     # Looking at the fresh state
 
+    @releases.explained()
     def look_at(self, state: object, variables: outside.GetVariables = dict, watched: Watched | None = None) -> None:
         """`variables` gives the script's own, each by a key that ends with its name."""
         watched = watched or Watched({}, [])

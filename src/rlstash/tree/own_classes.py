@@ -6,6 +6,7 @@ from types import FrameType
 from typing import Any
 
 from rlstash.errors import is_users_file
+from rlstash.tree import plugins
 from rlstash.tree.nodes import class_name, imported, imported_class, short_name
 from rlstash.tree.registry import adapter_for, with_subclasses
 
@@ -19,6 +20,11 @@ class OwnClasses:
         self._by_name = {class_name(cls): cls for cls in classes}
         self._packages = {_package(name.partition(":")[0]) for name in self._by_name}
         self._script = _script_modules()
+        self._plugins = set(plugins.loaded)
+
+    def lacks_plugin(self, cls: type) -> bool:
+        """Say whether the class has a plugin that a resume does not load, since it meets none of its objects."""
+        return not self._plugins.issuperset(plugins.serving(cls))
 
     def has_module(self, module: str) -> bool:
         package = _package(module)
@@ -26,7 +32,7 @@ class OwnClasses:
 
     def may_make(self, cls: type) -> bool:
         """Say whether an instance may be made with no `__init__`, and is whole once its stored state is in it."""
-        if not self.has_module(str(cls.__module__)) or hasattr(cls, "__del__"):
+        if not self.has_module(str(cls.__module__)) or hasattr(cls, "__del__") or self.lacks_plugin(cls):
             return False
         adapter = adapter_for(cls)
         if adapter.when_registered == "copy":

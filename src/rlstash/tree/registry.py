@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlstash.tree import adapters, generators
+from rlstash.tree import adapters, generators, plugins, releases
 from rlstash.tree.adapter import Adapter, slots
 from rlstash.tree.array_adapter import NUMPY
 from rlstash.tree.general import Code, DictSubclass, FrozenDataclass, Refuse, Registered, Subclass, methods_of
@@ -84,6 +84,7 @@ class _Registration(NamedTuple):
 
 
 _registered: dict[type, _Registration] = {}
+_shipped: dict[type, _Registration] = {}  # by plugins. The script's own come first, whichever was made first
 _adapters: dict[type, Adapter] = {}
 handlers: dict[type, Callable[[Any, Any, str], object]] = {}  # the capture's cache, which a registration also outdates
 
@@ -111,7 +112,9 @@ def register(
     if (get is not None or set is not None) and not (callable(get) and callable(set)):
         raise TypeError("register takes both get(obj) and set(obj, state), as functions, or neither")
     adapter = Registered(get, set) if get and set else None
-    _registered[cls] = _Registration(adapter, _names(skip))
+    plugins.load_for(cls)
+    table = _shipped if plugins.is_loading() else _registered
+    table[cls] = _Registration(adapter, _names(skip))
     _clear_caches()
     return cls
 
@@ -135,21 +138,22 @@ def _clear_caches() -> None:
 
 
 def is_registered(cls: type) -> bool:
-    return any(base in _registered for base in cls.__mro__)
+    return bool(_registrations(cls))
 
 
 def _registrations(cls: type) -> list[_Registration]:
-    return [_registered[base] for base in cls.__mro__ if base in _registered]
+    plugins.load_for(cls)
+    return [table[base] for base in cls.__mro__ for table in (_registered, _shipped) if base in table]
 
 
 def registered_directly() -> list[type]:
     """Return the classes that were given to `register`, latest first."""
-    return list(reversed(_registered))
+    return [*reversed(_registered), *reversed(_shipped)]
 
 
 def registered_classes() -> list[type]:
     """Return those, and then their subclasses."""
-    return with_subclasses(registered_directly())
+    return [cls for cls in with_subclasses(registered_directly()) if not plugins.are_waiting_for(cls)]
 
 
 def with_subclasses(classes: Iterable[type]) -> list[type]:
@@ -198,7 +202,7 @@ def _data_tag(cls: type) -> str | None:
         return name
     if any(registration.adapter for registration in _registrations(cls)):
         return None
-    if _is_namedtuple(cls):
+    if is_namedtuple(cls):
         return "namedtuple"
     if issubclass(cls, enum.Enum):
         return "enum"
@@ -217,7 +221,7 @@ def key_label(key: object) -> object:
     return key if data_tag(type(key)) is not None else f"<{type(key).__name__}>"
 
 
-def _is_namedtuple(cls: type) -> bool:
+def is_namedtuple(cls: type) -> bool:
     return issubclass(cls, tuple) and isinstance(getattr(cls, "_fields", None), tuple) and hasattr(cls, "_make")
 
 
@@ -245,6 +249,7 @@ def _choose(cls: type) -> Adapter:
     return adapter
 
 
+@releases.explained()
 def built_in_adapter(cls: type) -> Adapter:
     """Return the adapter that a class has unless it is registered."""
     if hasattr(cls, "__rlstash_reference__"):

@@ -15,6 +15,7 @@ from rlstash.errors import StateMismatch, warn
 from rlstash.readers import MemoryReader, Reader
 from rlstash.sources import Source
 from rlstash.text import listed, quoted
+from rlstash.tree import releases
 from rlstash.weights import guess, names
 from rlstash.weights.convert import Converter, Mismatch
 from rlstash.weights.names import Rename
@@ -37,6 +38,7 @@ class Report:
     mismatched: list[str]  # those that `mismatch` dealt with
 
 
+@releases.explained()
 def load_weights(
     target: Any,
     source: Source | Mapping[str, Any],

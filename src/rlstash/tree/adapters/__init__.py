@@ -12,9 +12,12 @@ import pkgutil
 import sys
 from types import ModuleType
 
-from rlstash.errors import UnsupportedState
+from rlstash.errors import InexactWarning, UnsupportedState, warn
+from rlstash.tree import releases
 from rlstash.tree.adapter import BY_KIND, Adapter, Framework
 from rlstash.tree.array_adapter import NUMPY, ArrayAdapter
+
+_WITH_GLOBAL_GENERATORS = {"torch"}
 
 
 @functools.cache
@@ -45,8 +48,10 @@ def frameworks() -> list[Framework]:
             continue
         try:
             framework = vars(_module(file)).get("FRAMEWORK")
-        except (ImportError, AttributeError):
-            continue  # a version that its file does not support matters only once one of its objects is met
+        except (ImportError, AttributeError) as error:
+            if file in _WITH_GLOBAL_GENERATORS:
+                warn(f"{releases.lacks(file, str(error))} Its global generators are not saved.", InexactWarning)
+            continue  # otherwise a release that its file does not support matters only once one of its objects is met
         if framework is not None:
             found.append(framework)
     return found
