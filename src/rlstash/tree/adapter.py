@@ -148,6 +148,10 @@ class Adapter:
         """For a strict adapter: return the target's `state`, plus None for those stored `keys` that it may gain."""
         return state
 
+    def own_names(self, obj: Any, stored: list[Any]) -> list[Any]:
+        """Return the target's spelling of each stored key of its state, or of its `extra`."""
+        return stored
+
     def new(self, cls: Any, info: Any) -> Any:
         return object.__new__(cls)
 

@@ -401,7 +401,8 @@ class RestorePlanner(Planner):
             filling.state = self.visit(state, own, path, mode)
         if extra is not None:
             side_mode = mode._replace(strict=False, opaque=False)
-            filling.extra, _ = self.entries(self.structure.read_map(extra), own_extra or {}, join(path, "~"), side_mode)
+            stored_extra = _in_own_names(self.structure.read_map(extra), filling)
+            filling.extra, _ = self.entries(stored_extra, own_extra or {}, join(path, "~"), side_mode)
         self.depth -= 1
         self.plan.steps.append(step)
         return self.results[node]
@@ -435,6 +436,7 @@ class RestorePlanner(Planner):
         """Plan an object's attributes. Those that the checkpoint lacks stay as they are."""
         adapter = filling.adapter
         cls = type(filling.obj)
+        node = _in_own_names(node, filling)
         if adapter.skip:
             node = _without_skipped(node, adapter)
         if mode.strict:
@@ -475,6 +477,13 @@ def _blank(adapter: Adapter, cls: type, info: Any) -> Any:
 
 def _may_change_dtype(place: Place, offer: Offer) -> bool:
     return offer.adapter.scalars_change_dtype and not place.shape and not offer.adapter.shape(offer.array)
+
+
+def _in_own_names(node: MapNode, filling: Filling) -> MapNode:
+    names = filling.adapter.own_names(filling.obj, node.keys)
+    if names == node.keys:
+        return node
+    return MapNode.of(dict(zip(names, node.values, strict=True)))
 
 
 def _without_skipped(node: MapNode, adapter: Adapter) -> MapNode:

@@ -26,6 +26,10 @@ def _is_key(array: Any) -> bool:
     return bool(jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key))
 
 
+def _key_kind(key: Any) -> str:
+    return str(key.dtype._impl.name)  # `key_impl` takes no abstract key, and older releases give no name with it
+
+
 class JaxArrays(ArrayAdapter):
     """They are immutable, so a restore reads into NumPy and hands that to JAX."""
 
@@ -45,7 +49,7 @@ class JaxArrays(ArrayAdapter):
         if array.is_deleted():
             raise UnsupportedState("this array was donated or deleted. Put the function's result back into the state")
         if _is_key(array):
-            return {"kind": "jax", "key": str(jax.random.key_impl(array))}
+            return {"kind": "jax", "key": _key_kind(array)}
         if not array.is_fully_addressable:
             raise UnsupportedState("this array spans several hosts. Gather it first")
         return {"kind": "jax", "weak": True} if array.weak_type else {"kind": "jax"}
@@ -91,7 +95,7 @@ class JaxArrays(ArrayAdapter):
 
     def finish(self, array: Any, flags: Flags, target: Any, grad: Any) -> Any:
         if "key" in flags or (target is not None and _is_key(target) and "kind" not in flags):
-            array = jax.random.wrap_key_data(array, impl=flags.get("key") or jax.random.key_impl(target))
+            array = jax.random.wrap_key_data(array, impl=flags.get("key") or _key_kind(target))
         elif flags.get("weak"):
             array = _weak(array) if array.ndim else jax.numpy.asarray(array.item())
         return jax.device_put(array, _chosen_sharding(target, array.shape))
@@ -99,7 +103,7 @@ class JaxArrays(ArrayAdapter):
 
 def _chosen_sharding(target: Any, shape: tuple[int, ...]) -> Any:
     """Return None unless the target was put somewhere on purpose."""
-    placed = getattr(target, "committed", isinstance(target, jax.ShapeDtypeStruct))
+    placed = getattr(target, "_committed", isinstance(target, jax.ShapeDtypeStruct))
     return target.sharding if placed and target.shape == shape else None
 
 
@@ -181,7 +185,7 @@ def adapter_for(cls: type) -> Adapter | None:
         return JaxArrays()
     if adapter := _flax_adapter(cls, names):
         return adapter
-    if jax.tree_util.is_tree_node(cls) and not _is_mutable_dataclass(cls):
+    if _is_tree_node(cls) and not _is_mutable_dataclass(cls):
         return Pytree()
     return Code() if _is_setting_or_function(cls, names) else None
 
@@ -193,6 +197,14 @@ def _flax_adapter(cls: type, names: set[tuple[str, str]]) -> Adapter | None:
     if is_nnx and names & _NNX_OBJECTS:
         return Nnx()
     return Code() if ("flax", "Module") in names else None  # a linen module holds settings only
+
+
+def _is_tree_node(cls: type) -> bool:
+    if hasattr(jax.tree_util, "is_tree_node"):  # from 0.10
+        return bool(jax.tree_util.is_tree_node(cls))
+    from jax._src.tree_util import _registry
+
+    return cls in _registry
 
 
 def _is_mutable_dataclass(cls: type) -> bool:

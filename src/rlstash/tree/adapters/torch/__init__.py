@@ -50,6 +50,7 @@ _VALUES: dict[type, Adapter] = {
     # Where things run is the target's choice.
     torch.device: Value("torch.device", str, lambda name, own: torch.device(name) if own is None else own),
 }
+_SCALER = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)  # it moved in 2.3
 _SUMMARY_WRITER = "torch.utils.tensorboard.writer:SummaryWriter"  # by name, since its import needs TensorBoard
 _CODE = (
     torch.utils.hooks.RemovableHandle,
@@ -71,7 +72,7 @@ def adapter_for(cls: type) -> Adapter | None:
         return Module(cls)
     if issubclass(cls, torch.optim.Optimizer):
         return Optimizer(cls)
-    if issubclass(cls, torch.amp.GradScaler):
+    if issubclass(cls, _SCALER):
         return Scaler()
     if issubclass(cls, torch.Generator):
         return generators.Generator()

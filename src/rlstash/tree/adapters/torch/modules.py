@@ -15,6 +15,7 @@ from rlstash.tree.adapter import Adapter, Extra, Saved, WeightViews
 # The attributes that every module has, which are no state.
 _MACHINERY = frozenset(vars(torch.nn.Module())) - {"training"} | {"_compiled_call_impl", "_flat_weight_refs"}
 _WRAPPERS = ("torch._dynamo", "torch.jit", "torch.nn.parallel", "torch.distributed", "torch.fx", "torch.ao")
+_COMPILED = "_orig_mod."
 _MOST_LAYERS = 100_000
 
 
@@ -97,6 +98,18 @@ class Module(Adapter):
         if any(parameter.is_meta for parameter in obj.parameters()):
             yield "the module is on the meta device, where it can hold no values. Call to_empty() on it first"
 
+    def own_names(self, obj: Any, stored: list[Any]) -> list[Any]:
+        """`torch.compile` adds a level to the names in a submodule, and only one side may have compiled it."""
+        if not all(type(name) is str for name in stored):
+            return stored
+        prefixes = {prefix.replace(_COMPILED, ""): prefix for prefix, _ in self.modules(obj)}  # the innermost wins
+        names = []
+        for name in stored:
+            last = name.rpartition(".")[2]
+            prefix = name.removesuffix(last)
+            names.append(prefixes.get(prefix.replace(_COMPILED, ""), prefix) + last)
+        return names
+
     def expected(self, obj: Any, state: dict[Any, Any], keys: list[Any]) -> dict[Any, Any]:
         if len(state) == len(keys):
             return state
@@ -118,7 +131,7 @@ class Module(Adapter):
         own = module.state_dict()
         full: Any = OrderedDict(own | state)
         full._metadata = getattr(own, "_metadata", None)
-        module.load_state_dict(full)
+        _load(module, full, own)
 
     def set_extra(self, obj: Any, extra: Extra) -> None:
         modules = dict(self.modules(obj))
@@ -132,6 +145,9 @@ class Module(Adapter):
             elif not _is_wrapper(module):
                 table = module._buffers if name in module._buffers else vars(module)
                 table[name] = value
+        for module in modules.values():
+            if _unwrap(module) is not module:
+                module.training = _unwrap(module).training
 
     def get_weights(self, obj: Any) -> Any:
         module = _unwrap(obj)
@@ -146,7 +162,7 @@ class Module(Adapter):
         for name, tensor in old.items():  # a tied weight that is given once must not get its old value back
             if isinstance(tensor, torch.Tensor):
                 new[name] = changed.get(id(tensor), tensor)
-        _unwrap(obj).load_state_dict(new)
+        _load(_unwrap(obj), new, old)
 
     def weight_views(self, obj: Any) -> WeightViews:
         held = _Held(obj)
@@ -184,6 +200,15 @@ class _Held:
 
     def _current_values(self) -> list[Any]:
         return [value for table in self._tables for value in table.values()]
+
+
+def _load(module: Any, state: dict[str, Any], own: dict[str, Any]) -> None:
+    """A buffer that was made under `inference_mode` can be written to only there."""
+    if any(isinstance(value, torch.Tensor) and _is_ordinary(value) and value.is_inference() for value in own.values()):
+        with torch.inference_mode():
+            module.load_state_dict(state)
+    else:
+        module.load_state_dict(state)
 
 
 def _is_users(hook: Any) -> bool:
