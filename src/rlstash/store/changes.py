@@ -14,7 +14,7 @@ from rlstash.errors import InexactWarning, warn
 from rlstash.store.format import MAX_CHUNK, Record, count_chunks
 from rlstash.store.last_save import LastSave, Ring
 from rlstash.store.reading import raw
-from rlstash.store.staging import Bytes, Piece, Staging, Windowed
+from rlstash.store.staging import Bytes, Piece, Staging, Windowed, read_windows
 from rlstash.threads import CORES, parallel
 
 MIN_CHUNK = 8 << 10
@@ -65,6 +65,10 @@ class _Steady:
     def all_chunks(self) -> range:
         return range(count_chunks(self.source.nbytes, self.old.chunk_size))
 
+    def range_of(self, first: int, end: int) -> tuple[Bytes | Windowed, int, int]:
+        """Return where a run of chunks lies."""
+        return self.source, first * self.old.chunk_size, min(end * self.old.chunk_size, self.source.nbytes)
+
     def belies_hint(self) -> bool:
         return self.hinted is not None and not self.wanted <= self.hinted
 
@@ -100,16 +104,17 @@ class Changes:
             self._find_changes(list(steady.values()), trust_hints)
             self._add_upkeep(steady)
         for blob in steady.values():
-            step = blob.old.chunk_size
             for first, end in _runs(blob.wanted):
-                staging.add(blob.index, blob.source, step, first * step, min(end * step, blob.source.nbytes))
+                source, start, stop = blob.range_of(first, end)
+                staging.add(blob.index, source, blob.old.chunk_size, start, stop)
         staging.copy()
 
     def _stage_small(self, arrays: list[NDArray[Any] | Windowed], staging: Staging) -> None:
         small = [index for index, size in enumerate(self._sizes) if 0 < size <= MIN_CHUNK]
         for start in range(0, len(small), _SMALL_BATCH):
             batch = small[start : start + _SMALL_BATCH]
-            pieces: list[Piece] = [(index, 0, _bytes(arrays[index])) for index in batch]
+            copies = _copies([arrays[index] for index in batch])
+            pieces: list[Piece] = [(index, 0, copy) for index, copy in zip(batch, copies, strict=True)]
             staging.add_small(pieces, sum(map(self._sizes.__getitem__, batch)))
 
     def _stage_large(self, blobs: Sequence[Blob], staging: Staging) -> dict[str, _Steady]:
@@ -141,8 +146,8 @@ class Changes:
         if not blob.ring or blob.path in self._wrong_hints:
             return None
         rows, added = blob.ring
-        address = source.ctypes.data if isinstance(source, np.ndarray) else 0
-        now = Ring(rows, added, address, _tail(source, rows, added))
+        memory = source.ctypes.data if isinstance(source, np.ndarray) else source.identity()
+        now = Ring(rows, added, memory, _tail(source, rows, added))
         self.rings[blob.path] = now
         then = self._last.rings.get(blob.path)
         if old is None or then is None or old.size != source.nbytes or not _goes_on(then, now, source):
@@ -219,24 +224,29 @@ def _source(data: NDArray[Any] | Windowed) -> Bytes | Windowed:
     return raw(data) if isinstance(data, np.ndarray) else data
 
 
-def _bytes(data: NDArray[Any] | Windowed) -> bytes:
-    return (data if isinstance(data, np.ndarray) else data.read(0, data.nbytes)).tobytes()
+def _copies(arrays: list[NDArray[Any] | Windowed]) -> list[bytes]:
+    from_windows = read_windows([(data, 0, data.nbytes) for data in arrays if not isinstance(data, np.ndarray)])
+    return [(data if isinstance(data, np.ndarray) else next(from_windows)).tobytes() for data in arrays]
 
 
-def _read(source: Bytes | Windowed, start: int, stop: int) -> memoryview:
-    return (source[start:stop] if isinstance(source, np.ndarray) else source.read(start, stop)).data
+def _read(ranges: list[tuple[Bytes | Windowed, int, int]]) -> Iterator[memoryview]:
+    """Yield the bytes of each (source, start, stop), which are good until the next is asked for."""
+    windows = [(source, start, stop) for source, start, stop in ranges if not isinstance(source, np.ndarray)]
+    from_windows = read_windows(windows)
+    for source, start, stop in ranges:
+        yield (source[start:stop] if isinstance(source, np.ndarray) else next(from_windows)).data
 
 
 def _tail(source: Bytes | Windowed, rows: int, added: int) -> bytes:
     """Hash the end of a ring's finished rows, which are all but the newest."""
     last_finished_row = (added - 2) % rows
     stop = (last_finished_row + 1) * (source.nbytes // rows)
-    return xxh3_128_digest(_read(source, max(0, stop - _TAIL_BYTES), stop))
+    return xxh3_128_digest(next(_read([(source, max(0, stop - _TAIL_BYTES), stop)])))
 
 
 def _goes_on(then: Ring, now: Ring, source: Bytes | Windowed) -> bool:
     """Say whether this is the ring of the last save, with only rows added."""
-    if (then.rows, then.address) != (now.rows, now.address) or now.added < then.added:
+    if (then.rows, then.memory) != (now.rows, now.memory) or now.added < then.added:
         return False
     return then.tail == _tail(source, then.rows, then.added)
 
@@ -277,17 +287,16 @@ def _compare(scans: list[_Scan]) -> None:
             parallel_bytes += len(chunks) * blob.old.chunk_size
         else:
             in_this_thread += shares
-    parallel(_scan, in_parallel, min(CORES, parallel_bytes // _SCAN_BYTES))
-    for share in in_this_thread:
-        _scan(share)
+    parallel(_scan, [[share] for share in in_parallel], min(CORES, parallel_bytes // _SCAN_BYTES))
+    _scan(in_this_thread)
 
 
-def _scan(share: _Scan) -> None:
-    blob, indexes = share
-    step = blob.old.chunk_size
-    old = blob.old.chunks
-    for first, end in _runs(indexes):
-        data = _read(blob.source, first * step, min(end * step, blob.source.nbytes))
+def _scan(shares: list[_Scan]) -> None:
+    runs = [(blob, first, end) for blob, indexes in shares for first, end in _runs(indexes)]
+    all_data = _read([blob.range_of(first, end) for blob, first, end in runs])
+    for (blob, first, _), data in zip(runs, all_data, strict=True):
+        step = blob.old.chunk_size
+        old = blob.old.chunks
         for index, start in enumerate(range(0, len(data), step), first):
             if index >= len(old) or xxh3_128_digest(data[start : start + step]) != old[index].digest:
                 blob.wanted.add(index)

@@ -20,7 +20,7 @@ class Ring(NamedTuple):
 
     rows: int
     added: int
-    address: int  # another array at the same path has another history
+    memory: object  # another array at the same path has another history
     tail: bytes  # and so has one whose newest old rows differ, as after a restore in place
 
 

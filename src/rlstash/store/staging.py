@@ -1,8 +1,9 @@
 """Bounded, reused memory between the caller's arrays and the threads that write them."""
 
+import itertools
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, Protocol
@@ -29,7 +30,21 @@ class Windowed(Protocol):
     @property
     def nbytes(self) -> int: ...
 
-    def read(self, start: int, stop: int) -> NDArray[Any]: ...
+    def identity(self) -> object:
+        """Return a value that stays equal for as long as the array has the same memory."""
+
+    @staticmethod
+    def read_all(ranges: Iterable[tuple[Any, int, int]]) -> Iterator[NDArray[Any]]:
+        """Yield the bytes of each (window of this class, start, stop), which are good until the next is asked for."""
+
+
+Range = tuple[Windowed, int, int]
+
+
+def read_windows(ranges: Iterable[Range]) -> Iterator[NDArray[Any]]:
+    """Yield the bytes of each range. Ask for many at once: each transfer from a device takes its time."""
+    for cls, alike in itertools.groupby(ranges, lambda each: type(each[0])):
+        yield from cls.read_all(alike)
 
 
 class Staging:
@@ -47,6 +62,7 @@ class Staging:
         self._used = 0
         self._copies: list[list[tuple[Bytes, Bytes]]] = [[]]
         self._share = 0  # bytes in the last of `_copies`, each of which is one thread's work
+        self._from_windows: list[tuple[Bytes, Range]] = []
         self._leaves = 0
 
     def add_small(self, pieces: list[Piece], size: int) -> None:
@@ -83,7 +99,7 @@ class Staging:
                     self._copies.append([])
                     self._share = 0
             else:
-                target[:] = source.read(start, start + size)
+                self._from_windows.append((target, (source, start, start + size)))
             self._pieces.append((blob, start // chunk_size, target.data))
             start += size
 
@@ -91,6 +107,11 @@ class Staging:
         shares = self._copies
         self._copies = [[]]
         parallel(_copy, shares, min(CORES, len(shares) // 2))
+        if self._from_windows:
+            targets, ranges = zip(*self._from_windows, strict=True)
+            self._from_windows = []
+            for target, data in zip(targets, read_windows(ranges), strict=True):
+                target[:] = data
 
     def write(self) -> None:
         """Write what is left, and wait for all of it."""
@@ -106,6 +127,7 @@ class Staging:
         for future in self._writing:
             future.exception()
         self._full = []
+        self._from_windows = []
         self._pieces = []
         self._slab = None
 

@@ -1,6 +1,6 @@
 """A stored checkpoint as the input of another save, read a piece at a time and never whole."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -49,8 +49,12 @@ class _Window(NamedTuple):
     blob: int
     nbytes: int
 
-    def read(self, start: int, stop: int) -> Bytes:
-        return self.stream.read(self.blob, start, stop)
+    def identity(self) -> object:
+        return self
+
+    @staticmethod
+    def read_all(ranges: Iterable[tuple["_Window", int, int]]) -> Iterator[Bytes]:
+        return (window.stream.read(window.blob, start, stop) for window, start, stop in ranges)
 
 
 class _Blob(NamedTuple):

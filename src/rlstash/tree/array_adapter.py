@@ -10,7 +10,7 @@ import numpy as np
 from rlstash.tree.adapter import Adapter
 from rlstash.tree.dtypes import DType
 from rlstash.tree.nodes import Flags
-from rlstash.tree.spans import Span, span_of
+from rlstash.tree.spans import Span, Stretch, blocks_of, span_of
 
 T = TypeVar("T")
 
@@ -43,6 +43,10 @@ class ArrayAdapter(Adapter):
     def finish(self, array: Any, flags: Flags, target: Any, grad: Any) -> Any:
         """Return the value to hand back for a filled array, which is `target` or came from `empty`."""
         return array
+
+    def make_room(self, error: Exception, target: Any) -> bool:
+        """If `finish` failed for want of device memory, free the array that it replaces. Say whether that was done."""
+        return False
 
     def dtype(self, array: Any) -> DType:
         return self._view(array).dtype
@@ -85,6 +89,14 @@ class ArrayAdapter(Adapter):
         return not (self.immutable or self.prepare or self.holds_objects(array))
 
     # Its memory.
+
+    def device(self, array: Any) -> str | None:
+        """Return its device as `flags["device"]` names it, or None for the CPU."""
+        return None
+
+    def identity(self, array: Any) -> object:
+        """Return a value that stays equal for as long as the array has the same memory. It keeps no memory alive."""
+        return self.address(array)
 
     def offset_in_larger(self, array: Any) -> int | None:
         """Return where it starts in a larger array that it is a view of, or None if it is no such view."""
@@ -139,6 +151,21 @@ class ArrayAdapter(Adapter):
 
     def write_block(self, block: Any, data: np.ndarray) -> None:
         self._view(block)[...] = data
+
+    def read_stretches(self, stretches: list[Stretch], out: np.ndarray) -> None:
+        """Copy them end to end into the flat array `out`, in as few transfers as can be. They share a device."""
+        for array, block, share in blocks_of(stretches, out):
+            self.read_block(array[*block, ...], share)
+
+    def write_stretches(self, stretches: list[Stretch], data: np.ndarray) -> None:
+        """The reverse of `read_stretches`."""
+        for array, block, share in blocks_of(stretches, data):
+            self.write_block(array[*block, ...], share)
+
+    def sample(self, array: Any, count: int) -> np.ndarray | None:
+        """Return about `count` elements from all over the array, or None if that takes long."""
+        host = self.host(array)
+        return None if host is None else np.asarray(host.flat[:: max(1, host.size // count) | 1])
 
     def to_numpy(self, array: Any) -> np.ndarray:
         """Return a copy."""

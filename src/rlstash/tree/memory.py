@@ -1,16 +1,19 @@
 """A blob's bytes in memory, and windows onto the arrays whose bytes cannot be used where they lie."""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rlstash.tree.array_adapter import NUMPY, ArrayAdapter
+from rlstash.tree.dtypes import DType
 from rlstash.tree.nodes import Fill
+from rlstash.tree.spans import Stretch
 
 WINDOW = 32 << 20
 SMALL = 256 << 10  # an array up to this size may be copied freely
+_ALIGNMENT = 64
 
 
 class Window:
@@ -23,57 +26,100 @@ class Window:
         self.shape = tuple(array.shape)
         self.nbytes = math.prod(self.shape) * self.dtype.itemsize
 
-    def read(self, start: int, stop: int) -> np.ndarray:
-        stop = min(stop, self.nbytes)
-        if start >= stop:
-            return np.empty(0, np.uint8)
-        itemsize = self.dtype.itemsize
-        first = start // itemsize
-        last = (stop - 1) // itemsize
-        raw = self.adapter.scratch((last + 1 - first) * itemsize)
-        if self.dtype.names:
-            raw[:] = 0  # a copy leaves the padding between fields as it finds it
-        for block, out in self._pieces(raw, first):
-            self.adapter.read_block(block, out)
-        return raw[start - first * itemsize : stop - first * itemsize]
+    def identity(self) -> object:
+        return self.adapter.identity(self.array)
 
-    def fill(self, fill: Fill, blob: int) -> None:
-        itemsize = self.dtype.itemsize
+    def steps(self) -> list[tuple["Window", int, int]]:
+        """Return ranges of whole elements that cover it, and that each fit in `WINDOW`."""
+        itemsize = self.dtype.itemsize or 1
         step = max(1, WINDOW // itemsize) * itemsize
-        for start in range(0, self.nbytes, step):
-            raw = self.adapter.scratch(min(step, self.nbytes - start))
-            fill([(blob, start, raw)])
-            for block, data in self._pieces(raw, start // itemsize):
-                self.adapter.write_block(block, data)
+        return [(self, start, start + step) for start in range(0, self.nbytes, step)]
 
-    def _pieces(self, raw: np.ndarray, first: int) -> Iterator[tuple[Any, np.ndarray]]:
-        """Yield blocks of the array from element `first` on, each with its part of `raw`."""
-        flat = raw.view(self.dtype)
-        for index in _blocks(self.shape, first, first + len(flat)):
-            block = self.array[index]
-            count = math.prod(block.shape)
-            yield block, flat[:count].reshape(block.shape)
-            flat = flat[count:]
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return next(self.read_all([(self, start, stop)]))
+
+    @staticmethod
+    def read_all(ranges: Iterable[tuple["Window", int, int]]) -> Iterator[np.ndarray]:
+        """Yield the bytes of each (window, start, stop). Those on a device cross together, `WINDOW` at a time.
+
+        Each result is good until the next is asked for, or this thread uses a window again.
+        """
+        for batch in _batches(ranges):
+            shares, transfers = _lay_out(batch)
+            for stretches, flat in transfers:
+                if flat.dtype.names:
+                    flat_bytes(flat)[:] = 0  # a copy leaves the padding between fields as it finds it
+                batch[0].window.adapter.read_stretches(stretches, flat)
+            yield from shares
 
 
-def _blocks(shape: tuple[int, ...], start: int, stop: int) -> Iterator[tuple[object, ...]]:
-    """Yield the indices of the rectangular blocks that make up the elements from `start` to `stop`, in C order."""
-    if not shape:
-        yield (...,)
-        return
-    row_shape = shape[1:]
-    row_size = math.prod(row_shape)
-    while start < stop:
-        row, within = divmod(start, row_size)
-        whole_rows = 0 if within else (stop - start) // row_size
-        if whole_rows:
-            yield (slice(row, row + whole_rows),)
-            start += whole_rows * row_size
+class _Range(NamedTuple):
+    window: Window
+    start: int
+    stop: int
+
+
+def fill_windows(blobs: dict[Window, int], fill: Fill) -> None:
+    """Fill each window from its blob. Small ones share a read and a transfer."""
+    for batch in _batches(each for window in blobs for each in window.steps()):
+        shares, transfers = _lay_out(batch)
+        fill([(blobs[window], start, share) for (window, start, _), share in zip(batch, shares, strict=True)])
+        for stretches, flat in transfers:
+            batch[0].window.adapter.write_stretches(stretches, flat)
+
+
+def _batches(ranges: Iterable[tuple[Window, int, int]]) -> Iterator[list[_Range]]:
+    """Group neighbours of one framework. NumPy's go alone: they gain nothing, and so stay in the processor's cache."""
+    batch: list[_Range] = []
+    room = 0
+    for window, start, stop in ranges:
+        stop = max(start, min(stop, window.nbytes))
+        needed = window.nbytes if start == 0 and window.nbytes <= WINDOW else stop - start  # so that it stays whole
+        if batch and (needed > room or window.adapter is NUMPY or window.adapter.kind != batch[0].window.adapter.kind):
+            yield batch
+            batch = []
+        if not batch:
+            room = WINDOW
+        batch.append(_Range(window, start, stop))
+        room -= stop - start
+    if batch:
+        yield batch
+
+
+def _lay_out(batch: list[_Range]) -> tuple[list[np.ndarray], list[tuple[list[Stretch], np.ndarray]]]:
+    """Give a batch room in scratch memory. Return the bytes of each range, and a transfer for each device and dtype."""
+    adapter = batch[0].window.adapter
+    groups: dict[tuple[str | None, DType], list[tuple[int, Stretch]]] = {}
+    size = 0
+    for index, (window, start, stop) in enumerate(batch):
+        if start < stop:
+            itemsize = window.dtype.itemsize
+            stretch = Stretch(window.array, start // itemsize, (stop - 1) // itemsize + 1)
+            groups.setdefault((adapter.device(window.array), window.dtype), []).append((index, stretch))
+            size += stretch.size * itemsize
+    raw = adapter.scratch(size + _ALIGNMENT * (len(groups) - 1)) if groups else np.empty(0, np.uint8)
+    shares = [raw[:0]] * len(batch)
+    transfers = []
+    used = 0
+    for (_, dtype), members in groups.items():
+        first = used = used + -used % _ALIGNMENT
+        for index, stretch in members:
+            _, start, stop = batch[index]
+            skipped = start % dtype.itemsize
+            shares[index] = raw[used + skipped : used + skipped + stop - start]
+            used += stretch.size * dtype.itemsize
+        transfers.append((_joined([stretch for _, stretch in members]), raw[first:used].view(dtype)))
+    return shares, transfers
+
+
+def _joined(stretches: list[Stretch]) -> list[Stretch]:
+    joined = stretches[:1]
+    for stretch in stretches[1:]:
+        if stretch.array is joined[-1].array and stretch.start == joined[-1].stop:
+            joined[-1] = joined[-1]._replace(stop=stretch.stop)
         else:
-            end = min(row_size, within + stop - start)
-            for rest in _blocks(row_shape, within, end):
-                yield (row, *rest)
-            start += end - within
+            joined.append(stretch)
+    return joined
 
 
 def flat_bytes(array: np.ndarray) -> np.ndarray:
@@ -95,15 +141,19 @@ def fill_from(blobs: Sequence[BlobData] | dict[int, Any]) -> Fill:
     """Return the reader of blobs that are in memory, by index: bytes, C-contiguous arrays or windows."""
 
     def fill(requests: list[tuple[int, int, np.ndarray]]) -> None:
+        ranges = []
+        pieces = []
         for index, offset, out in requests:
             data = blobs[index]
             raw = flat_bytes(out)
             if isinstance(data, Window):
                 for start in range(0, len(raw), WINDOW):
-                    piece = raw[start : start + WINDOW]
-                    piece[:] = data.read(offset + start, offset + start + len(piece))
+                    pieces.append(raw[start : start + WINDOW])
+                    ranges.append((data, offset + start, offset + start + len(pieces[-1])))
             elif len(raw) or offset:  # to read nothing at an offset checks the blob's size
                 source = flat_bytes(data) if isinstance(data, np.ndarray) else data
                 raw[:] = np.frombuffer(source, np.uint8, len(raw), offset)
+        for piece, read in zip(pieces, Window.read_all(ranges), strict=True):
+            piece[:] = read
 
     return fill

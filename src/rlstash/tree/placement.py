@@ -4,6 +4,7 @@ A restore makes a `Place` for each stored array, and calls `choose`, `allocate` 
 its values in memory, calls `put`. A pool's slot, which puts the same values in again and again, keeps a `Swapper`.
 """
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Hashable, Iterable
@@ -98,7 +99,14 @@ class Place:
         return host
 
     def finish(self, grad: Any = None) -> Any:
-        return self.adapter.finish(self.array, self.flags, self.target(), grad)
+        target = self.target()
+        try:
+            return self.adapter.finish(self.array, self.flags, target, grad)
+        except RuntimeError as error:
+            is_replaced = any(offer.array is target for offer in self.offers)  # and not one to keep off
+            if not (is_replaced and self.adapter.make_room(error, target)):
+                raise
+        return self.adapter.finish(self.array, self.flags, target, grad)
 
 
 def _is_permutation(axes: Any, length: int) -> bool:
@@ -268,7 +276,7 @@ def _is_there(kept: Offer, saved: Span, base: Place) -> bool:
 def read(places: list[Place], fill: Fill) -> None:
     """Fill every array: in one batch those that can take their bytes directly, and the rest through windows."""
     batch = []
-    windows = []
+    windows = {}
     for place in places:
         if not place.nbytes or place.covered:
             continue
@@ -276,11 +284,10 @@ def read(places: list[Place], fill: Fill) -> None:
         if host is not None and host.flags.c_contiguous and not (place.overlapping and place.kept):
             batch.append((place.blob, 0, host))
         else:
-            windows.append((_window(place, host), place.blob))
+            windows[_window(place, host)] = place.blob
     if batch:
         fill(batch)
-    for window, blob in windows:
-        window.fill(fill, blob)
+    memory.fill_windows(windows, fill)
 
 
 def _window(place: Place, host: np.ndarray | None) -> Window:
@@ -293,12 +300,14 @@ def _window(place: Place, host: np.ndarray | None) -> Window:
 
 def lent_digests(places: list[Place]) -> list[int]:
     """Hash the arrays that are handed back to the `load_state_dict` of the object that owns them."""
-    hosts = [place.host() for place in places if place.kept and place.kept.lent and not place.kept.pinned]
-    if not hosts:
+    lent = [(place, place.host()) for place in places if place.kept and place.kept.lent and not place.kept.pinned]
+    if not lent:
         return []
     from xxhash import xxh3_64_intdigest
 
-    return [xxh3_64_intdigest(flat_bytes(host).data) for host in hosts if host is not None and host.flags.c_contiguous]
+    on_host = [flat_bytes(host) for _, host in lent if host is not None and host.flags.c_contiguous]
+    on_devices = Window.read_all(step for place, host in lent if host is None for step in _window(place, None).steps())
+    return [xxh3_64_intdigest(data.data) for data in itertools.chain(on_host, on_devices)]
 
 
 def put(adapter: ArrayAdapter, target: Any, values: np.ndarray, in_place: bool) -> Any:

@@ -1,7 +1,8 @@
-"""Where an array lies in memory."""
+"""Where an array lies in memory, and where a stretch of its elements lies in the array."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 
 class Span(NamedTuple):
@@ -40,3 +41,49 @@ def dense_axes(span: Span, shape: tuple[int, ...], itemsize: int) -> list[int] |
             return None
         dense_stride *= shape[axis]
     return axes
+
+
+Block = tuple[slice, ...]  # a rectangular piece of an array, with a start and a stop on each axis
+
+
+class Stretch(NamedTuple):
+    """The elements of an array from `start` to `stop`, counted in C order."""
+
+    array: Any
+    start: int
+    stop: int
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+
+def blocks_of(stretches: list[Stretch], flat: Any) -> Iterator[tuple[Any, Block, Any]]:
+    """`flat` holds the stretches end to end. Yield each array and block in them, with its share of `flat`."""
+    used = 0
+    for array, start, stop in stretches:
+        for block in blocks(tuple(array.shape), start, stop):
+            shape = [axis.stop - axis.start for axis in block]
+            size = math.prod(shape)
+            yield array, block, flat[used : used + size].reshape(shape)
+            used += size
+
+
+def blocks(shape: tuple[int, ...], start: int, stop: int) -> Iterator[Block]:
+    """Yield the blocks that make up the elements from `start` to `stop`, in C order."""
+    if not shape:
+        yield ()
+        return
+    row_shape = shape[1:]
+    row_size = math.prod(row_shape)
+    while start < stop:
+        row, within = divmod(start, row_size)
+        whole_rows = 0 if within else (stop - start) // row_size
+        if whole_rows:
+            yield slice(row, row + whole_rows), *[slice(0, length) for length in row_shape]
+            start += whole_rows * row_size
+        else:
+            end = min(row_size, within + stop - start)
+            for rest in blocks(row_shape, within, end):
+                yield slice(row, row + 1), *rest
+            start += end - within

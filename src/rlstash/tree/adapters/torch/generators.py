@@ -5,8 +5,10 @@ from typing import Any
 import torch
 
 from rlstash.errors import InexactWarning, warn
-from rlstash.tree.adapters.torch.tensors import stored_device
+from rlstash.tree.adapters.torch import devices
 from rlstash.tree.generators import RandomAdapter
+
+_STARTED_ON_FIRST_USE = "cuda", "xpu"
 
 
 class Generator(RandomAdapter):
@@ -17,7 +19,7 @@ class Generator(RandomAdapter):
         return str(obj.device)
 
     def new(self, cls: Any, info: Any) -> Any:
-        return torch.Generator(stored_device(info))
+        return torch.Generator(devices.stored_device(info))
 
     def get(self, obj: Any) -> Any:
         return {"device": obj.device.type, "state": obj.get_state().numpy()}
@@ -35,8 +37,10 @@ class Generator(RandomAdapter):
 
 def get_global_rng() -> dict[str, Any]:
     state: dict[str, Any] = {"torch": torch.get_rng_state().numpy().tobytes()}
-    if torch.cuda.is_initialized():
-        state["cuda"] = [each.numpy().tobytes() for each in torch.cuda.get_rng_state_all()]
+    for kind in filter(devices.has_started, _STARTED_ON_FIRST_USE):
+        state[kind] = [each.numpy().tobytes() for each in getattr(torch, kind).get_rng_state_all()]
+    if _has_mps():
+        state["mps"] = [torch.mps.get_rng_state().numpy().tobytes()]
     return state
 
 
@@ -44,16 +48,38 @@ def set_global_rng(state: dict[str, Any]) -> None:
     if "torch" not in state:
         return
     torch.set_rng_state(_byte_tensor(state["torch"]))
-    stored = state.get("cuda", [])
-    devices = torch.cuda.device_count() if stored else 0
-    for index, raw in enumerate(stored[:devices]):
-        torch.cuda.set_rng_state(_byte_tensor(raw), index)
-    if len(stored) > devices:
-        warn(
-            f"The checkpoint has the generator state of {len(stored)} CUDA device(s), but this machine has "
-            f"{devices}. The rest is unused, so the run will not go on bit for bit.",
-            InexactWarning,
-        )
+    for kind in *_STARTED_ON_FIRST_USE, "mps":
+        stored = state.get(kind)
+        if stored and (used := _set_states(kind, stored)) < len(stored):
+            warn(
+                f"The checkpoint has the generator state of {len(stored)} {kind.upper()} device(s), but this machine "
+                f"has {used}. The rest is unused, so the run will not go on bit for bit.",
+                InexactWarning,
+            )
+
+
+def _has_mps() -> bool:
+    return devices.count("mps") > 0 and not torch.mps._is_in_bad_fork()  # Metal would crash a forked child
+
+
+def _set_states(kind: str, stored: list[bytes]) -> int:
+    """Set the generators of those devices that can be used, and return their number."""
+    if kind == "mps":
+        if not _has_mps():
+            return 0
+        torch.mps.set_rng_state(_byte_tensor(stored[0]))
+        return 1
+    usable = stored[: devices.count(kind)]
+    if not usable:
+        return 0
+    backend = getattr(torch, kind)
+    try:
+        backend.init()  # until then a state is only queued, and the script's earlier seed would be applied after it
+    except RuntimeError:  # the driver fails, or this is a forked child
+        return 0
+    for index, raw in enumerate(usable):
+        backend.set_rng_state(_byte_tensor(raw), index)
+    return len(usable)
 
 
 def _byte_tensor(raw: bytes) -> Any:

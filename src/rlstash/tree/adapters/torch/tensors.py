@@ -2,24 +2,24 @@
 
 import functools
 import itertools
-import threading
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from rlstash.errors import UnsupportedState
-from rlstash.tree import memory
 from rlstash.tree.adapter import Saved
+from rlstash.tree.adapters.torch import devices
 from rlstash.tree.array_adapter import NUMPY, ArrayAdapter
 from rlstash.tree.dtypes import DType, decode_dtype, is_extension
 from rlstash.tree.nodes import Flags
-from rlstash.tree.spans import Span, span_of
+from rlstash.tree.spans import Span, Stretch, span_of
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size
 _MOST_GRAPH_STEPS = 30
-_pinned = threading.local()
+_ROOM_FOR_EACH_HANDLE = 1 << 48
 
 
 def dtype_name(dtype: Any) -> str:
@@ -51,16 +51,6 @@ def as_tensor(array: np.ndarray) -> Any:
 
 def _is_parameter(tensor: Any) -> bool:
     return type(tensor) is not torch.Tensor and isinstance(tensor, torch.nn.Parameter)  # isinstance is slow here
-
-
-def stored_device(name: str) -> Any:
-    """Return the stored device, or the CPU if this machine lacks it."""
-    kind, _, index = name.partition(":")
-    if kind == "cuda" and int(index or 0) < torch.cuda.device_count():
-        return torch.device(name)
-    if kind == "mps" and torch.backends.mps.is_available():
-        return torch.device(name)
-    return torch.device("cpu")
 
 
 class Tensors(ArrayAdapter):
@@ -119,17 +109,29 @@ class Tensors(ArrayAdapter):
         return bool(array.is_contiguous())
 
     def address(self, array: Any) -> int:
-        return int(array.data_ptr())
+        pointer = int(array.data_ptr())
+        if array.is_cpu or array.is_cuda:
+            return pointer
+        # Elsewhere, as on MPS, a storage's pointer may be that of a small handle, or null. Each gets room of its own.
+        offset = int(array.storage_offset() * array.element_size())
+        return (pointer - offset or id(array)) * _ROOM_FOR_EACH_HANDLE + offset
+
+    def device(self, array: Any) -> str | None:
+        return None if array.is_cpu else str(array.device)
+
+    def identity(self, array: Any) -> object:
+        """The address would not do: the allocator hands a freed block to the next tensor of its size."""
+        return StorageWeakRef(array.untyped_storage()), self.span(array)
 
     def bounds(self, array: Any) -> tuple[int, int]:
         if not array.is_contiguous():
             return super().bounds(array)
-        low = array.data_ptr()  # no further calls, since a save asks for those of every tensor
+        low = array.data_ptr() if array.is_cpu else self.address(array)  # a save asks for those of every tensor
         return low, low + array.nbytes
 
     def span(self, array: Any) -> Span | None:
         size = array.element_size()
-        return span_of(array.data_ptr(), array.shape, [step * size for step in array.stride()], size)
+        return span_of(self.address(array), array.shape, [step * size for step in array.stride()], size)
 
     def offset_in_larger(self, array: Any) -> int | None:
         if type(array) is not torch.Tensor or array.layout is not torch.strided or array.is_nested:
@@ -178,16 +180,26 @@ class Tensors(ArrayAdapter):
         return array.permute(*axes)
 
     def scratch(self, size: int) -> np.ndarray:
-        if len(getattr(_pinned, "bytes", ())) < size:
-            length = max(size, memory.WINDOW + 64)
-            _pinned.bytes = torch.empty(length, dtype=torch.uint8, pin_memory=torch.cuda.is_available()).numpy()
-        return np.asarray(_pinned.bytes[:size])
+        return devices.scratch(size)
 
     def read_block(self, block: Any, out: np.ndarray) -> None:
+        devices.wait_for(block.device)
         as_tensor(out).copy_(block.detach())
 
     def write_block(self, block: Any, data: np.ndarray) -> None:
-        block.detach().copy_(as_tensor(data))
+        devices.wait_for(block.device)
+        devices.write(block.detach(), as_tensor(data))
+
+    def read_stretches(self, stretches: list[Stretch], out: np.ndarray) -> None:
+        devices.download(stretches, as_tensor(out))
+
+    def write_stretches(self, stretches: list[Stretch], data: np.ndarray) -> None:
+        devices.upload(stretches, as_tensor(data))
+
+    def sample(self, array: Any, count: int) -> np.ndarray | None:
+        if array.is_cpu or not (self.has_plain_memory(array) and array.is_contiguous()):
+            return super().sample(array, count)
+        return self.to_numpy(array.detach().view(-1)[:: max(1, array.numel() // count) | 1])
 
     def host_copy(self, array: Any) -> Any:
         return array.to("cpu", copy=True)
@@ -196,7 +208,8 @@ class Tensors(ArrayAdapter):
         torch._foreach_copy_(arrays, copies)
 
     def empty(self, dtype: DType, shape: tuple[int, ...], flags: Flags, target: Any) -> Any:
-        device = stored_device(flags.get("device", "cpu")) if target is None or target.is_meta else target.device
+        has_target = target is not None and not target.is_meta
+        device = target.device if has_target else devices.stored_device(flags.get("device", "cpu"))
         axes = flags.get("axes", range(len(shape)))
         return torch.empty_permuted(shape, list(axes), dtype=torch_dtype(dtype.name), device=device)
 
@@ -215,7 +228,7 @@ class Tensors(ArrayAdapter):
 
 def _as_grad(stored: Any, tensor: Any) -> Any:
     if isinstance(stored, tuple):
-        stored = torch.sparse_coo_tensor(*stored, tensor.shape, check_invariants=True)
+        stored = torch.sparse_coo_tensor(*stored, tensor.shape, device=tensor.device, check_invariants=True)
     return stored.to(tensor.device)
 
 
