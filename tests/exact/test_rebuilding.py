@@ -56,6 +56,7 @@ def test_records_of_the_script_of_a_function_and_of_the_states_packages(tmp_path
 
         torch.manual_seed(0)
         env, net = gym.make("CartPole-v1"), Net(1, 1)
+        RunningMeanStd = type(gym.wrappers.NormalizeReward(env).return_rms)  # it has moved between releases
         env.reset(seed=0)
         memory = deque()
 
@@ -63,7 +64,7 @@ def test_records_of_the_script_of_a_function_and_of_the_states_packages(tmp_path
             net.bias.data += 1
             env.step(0)
             memory.append([Transition(n), Untouchable(n), Local(n), WithMethods(n), copy.deepcopy(net)])
-            memory[-1].append(gym.wrappers.utils.RunningMeanStd(n + 1))
+            memory[-1].append(RunningMeanStd(n + 1))
 
         def result():
             return [(a, b.n, c.n, d.say(), e.bias.item(), f.count) for a, b, c, d, e, f in memory]

@@ -118,7 +118,7 @@ def test_a_plain_data_loader(tmp_path):
 @pytest.mark.parametrize("base", [gym.Env, gym.vector.VectorEnv])
 def test_an_env_with_a_native_base_class(tmp_path, base):
     with pytest.raises(UnsupportedState, match=r"'env'.*out of Python's sight"):
-        saved(tmp_path, {"env": type("Native", (itertools.count, base), {})()})
+        saved(tmp_path, {"env": itertools.count.__new__(type("Native", (itertools.count, base), {}))})
 
 
 def test_an_entry_that_answers_any_attribute_with_a_key_error(tmp_path):

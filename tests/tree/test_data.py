@@ -312,6 +312,7 @@ def test_code_on_one_side_only_is_reported(stored, own):
         assert again(stored, own) is own
 
 
+@pytest.mark.skipif(np.__version__ < "2", reason="its functions are plain built-ins, which have names")
 def test_compiled_functions_are_code():
     assert again(np.random.default_rng, abs) is abs
 

@@ -180,4 +180,7 @@ def _with_children(container: Any, changed: dict[Any, Any], lent: bool) -> Any:
 
 
 def _has_methods(value: Any) -> bool:
-    return not isinstance(value, type) and GET_WEIGHTS.fits(value)
+    """A wrapper may pass them on to what it wraps, but flax's `Rngs` answers to any name at all."""
+    if isinstance(value, type) or not GET_WEIGHTS.fits(value):
+        return False
+    return GET_WEIGHTS.fits(type(value)) or not hasattr(value, "no_such_method")

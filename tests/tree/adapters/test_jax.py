@@ -12,7 +12,7 @@ from flax import linen, nnx, serialization, struct
 from flax.core import freeze
 from flax.training.train_state import TrainState
 
-from rlstash import tree
+from rlstash import load_weights, tree
 from rlstash.errors import StateMismatch, UnsupportedState
 from tree_helpers import Stored, again
 
@@ -60,7 +60,8 @@ def test_donation():
 
 
 def test_64_bits_are_never_narrowed():
-    with jax.enable_x64(True):
+    enable_x64 = jax.enable_x64 if hasattr(jax, "enable_x64") else jax.experimental.enable_x64
+    with enable_x64(True):
         stored = Stored(jnp.asarray([2**40]))
     with pytest.raises(UnsupportedState, match="x64"):
         stored.restore(None)
@@ -101,10 +102,11 @@ def test_params_that_start_as_one_object_part_ways():
 class Net(nnx.Module):
     def __init__(self, seed, width=2):
         rngs = nnx.Rngs(seed)
-        self.layers = nnx.List(
+        self.layers = getattr(nnx, "List", list)(
             [nnx.Linear(2, width, rngs=rngs), nnx.BatchNorm(width, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)]
         )
         self.calls = 0
+        self.rngs = rngs
 
     def __call__(self, x):
         for layer in self.layers:
@@ -119,8 +121,12 @@ def test_nnx():
 
     @nnx.jit
     def step(model, optim, rngs):
-        x = rngs.normal((4, 2))
-        optim.update(model, nnx.grad(lambda model: (model(x) ** 3).sum())(model))
+        x = jax.random.normal(rngs(), (4, 2))
+        grads = nnx.grad(lambda model: (model(x) ** 3).sum())(model)
+        if hasattr(optim, "model"):  # before flax 0.11
+            optim.update(grads)
+        else:
+            optim.update(model, grads)
 
     old, new = make(0), make(1)
     step(**old)
@@ -137,13 +143,21 @@ def test_nnx():
     with pytest.raises(StateMismatch, match="layers/0/kernel"):
         stored.restore(make(1, 3))
     split = again(nnx.split(old["model"]), nnx.split(Net(2)))
-    assert nnx.merge(*split).layers[0].kernel[...].tolist() == model.layers[0].kernel[...].tolist()
+    assert numbers(nnx.state(nnx.merge(*split), nnx.Param)) == numbers(nnx.state(model, nnx.Param))
 
 
+def test_load_weights_fills_an_abstract_nnx_model_and_its_keys():
+    old = Net(0)
+    new = load_weights(nnx.eval_shape(lambda: Net(1)), tree.arrays(Stored(old).load())).target
+    x = jnp.arange(8.0).reshape(4, 2)
+    assert new(x).tolist() == old(x).tolist()
+
+
+@pytest.mark.filterwarnings("ignore:No mode")
 def test_equinox():
     def make(seed):
         model = eqx.nn.MLP(2, 1, 3, 1, key=jax.random.key(seed))
-        norm = eqx.nn.make_with_state(eqx.nn.BatchNorm)(2, "batch", mode="batch")
+        norm = eqx.nn.make_with_state(eqx.nn.BatchNorm)(2, "batch")
         return model, optax.adam(0.1).init(eqx.filter(model, eqx.is_array)), norm
 
     old = make(0)

@@ -13,8 +13,8 @@ from resuming import saved
 def test_a_save_names_the_release_and_what_it_lacks(tmp_path, monkeypatch, version, advice):
     state = {"key": jax.random.key(0)}
     monkeypatch.setattr(jax, "__version__", version)
-    monkeypatch.delattr(jax.random, "key_impl")
-    with pytest.raises(rlstash.UnsupportedState, match=f"jax {version} lacks .*key_impl.* {advice}"):
+    monkeypatch.delattr(jax.random, "key_data")
+    with pytest.raises(rlstash.UnsupportedState, match=f"jax {version} lacks .*key_data.* {advice}"):
         saved(tmp_path, state)
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.optim import lr_scheduler as schedules
 
-from rlstash import InexactWarning, tree
+from rlstash import InexactWarning, Pool, load_weights, tree
 from rlstash.errors import StateMismatch, UnsupportedState
 from rlstash.tree import memory
 from rlstash.tree.adapters.torch.tensors import Tensors
@@ -23,13 +23,20 @@ def mlp(hidden=3):
     return nn.Sequential(nn.Linear(2, hidden), nn.BatchNorm1d(hidden), nn.Dropout(0.2), nn.Linear(hidden, 1))
 
 
+HAS_CPU_SCALER = hasattr(torch.amp, "GradScaler")  # from 2.3
+
+
+def scaler(**options):
+    return torch.amp.GradScaler("cpu", **options) if HAS_CPU_SCALER else torch.cuda.amp.GradScaler(enabled=False)
+
+
 def learner(seed, schedule=None, make=mlp):
     torch.manual_seed(seed)
     model, alpha = make(), torch.zeros((), requires_grad=True)
     optim = torch.optim.Adam([{"params": model.parameters()}, {"params": [alpha], "lr": 0.1}], 0.01)
     return SimpleNamespace(
         optim=optim, model=model, alpha=alpha, schedule=schedule and schedule(optim), rng=tree.global_rng(),
-        scaler=torch.amp.GradScaler("cpu", growth_interval=2), data=torch.Generator().manual_seed(seed),
+        scaler=scaler(growth_interval=2), data=torch.Generator().manual_seed(seed),
     )  # fmt: skip
 
 
@@ -53,7 +60,7 @@ def train(state, steps, clear=True):
         lambda optim: schedules.LambdaLR(optim, lambda step: 0.9**step),
         lambda optim: schedules.MultiStepLR(optim, [2, 6]),
         lambda optim: schedules.OneCycleLR(optim, 0.1, 20),
-        lambda optim: schedules.CyclicLR(optim, 0.01, 0.1, 3),
+        lambda optim: schedules.CyclicLR(optim, 0.01, 0.1, 3, cycle_momentum=torch.__version__ >= "2.3"),
         lambda optim: schedules.SequentialLR(optim, [schedules.LinearLR(optim), schedules.StepLR(optim, 1)], [6]),
     ],
 )
@@ -117,13 +124,13 @@ def test_kinds_must_match():
     model = mlp()
     adam = torch.optim.Adam(model.parameters())
     for stored, target in (
-        (adam, torch.optim.SGD(model.parameters())),
+        (adam, torch.optim.SGD(model.parameters(), 0.1)),
         (adam, model),
         (model, adam),
         (model, None),
         (None, model),
         (None, model[0].weight),
-        (torch.amp.GradScaler("cpu", enabled=False), torch.amp.GradScaler("cpu")),
+        *([(scaler(enabled=False), scaler())] if HAS_CPU_SCALER else []),
     ):
         with pytest.raises(StateMismatch, match="'x'"):
             again(stored, target)
@@ -199,13 +206,58 @@ def test_wrapped_and_plain_models_take_each_others_checkpoints(wrap):
     assert not new.training
 
 
+@pytest.mark.parametrize(("was_compiled", "is_compiled"), [(True, False), (False, True), (True, True)])
+def test_so_do_models_with_a_compiled_submodule(was_compiled, is_compiled):
+    def agent(compiled):
+        actor = mlp()
+        return actor, nn.ModuleDict({"actor": torch.compile(actor, backend="eager") if compiled else actor})
+
+    (old_actor, old), (actor, new) = agent(was_compiled), agent(is_compiled)
+    old.eval()
+    old_actor.updates = 7  # the fresh one lacks it
+    Stored(old).restore(new)
+    assert torch.equal(actor[0].weight, old_actor[0].weight)
+    assert (actor.updates, actor[2].training, new["actor"].training) == (7, False, False)
+
+
+@pytest.mark.parametrize("how", ["restore", "load_weights", "slot"])
+def test_a_buffer_that_was_made_under_inference_mode(tmp_path, how):
+    def normalizer():
+        module = nn.Linear(2, 2)
+        with torch.inference_mode():
+            module.register_buffer("std", torch.rand(2))
+        return module
+
+    old, new = normalizer(), normalizer()
+    if how == "restore":
+        Stored(old).restore(new)
+    elif how == "load_weights":
+        load_weights(new, old.state_dict())
+    else:
+        with Pool(tmp_path) as pool:
+            slot = pool.slot(new)
+            for member in [pool.add(normalizer()), pool.add(old)] * 2:  # the second round comes from its cache
+                slot.load(member)
+    assert torch.equal(new.std, old.std)
+    assert torch.equal(new.weight, old.weight)
+    new(torch.ones(2)).sum().backward()
+
+
+def test_a_bare_tensor_that_was_made_under_inference_mode():
+    with torch.inference_mode():
+        old, new = torch.rand(2), torch.rand(2)
+    assert again(old, new) is new
+    assert torch.equal(old, new)
+    assert load_weights({"obs": new}, {"obs": np.ones(2, "f4")}).target["obs"].tolist() == [1, 1]
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.bool, torch.complex64, torch.float8_e4m3fn])
 @pytest.mark.parametrize(
     "cut", [lambda t: t, lambda t: t[0, 0], lambda t: t.T, lambda t: t[:, ::2], lambda t: t[:0], torch.conj]
 )
 def test_tensors(dtype, cut):
     tensor = cut(torch.arange(6.0).reshape(2, 3).to(dtype))
-    target = torch.zeros_like(tensor)
+    target = cut(torch.zeros(2, 3).to(dtype)).clone().resolve_conj()
     assert again(tensor, target) is target
     for back in target, again(tensor):
         assert (back.dtype, back.shape, back.tolist()) == (dtype, tensor.shape, tensor.tolist())

@@ -1,7 +1,6 @@
 """JAX: arrays, typed keys, registered pytrees, and flax's nnx objects."""
 
 import dataclasses
-import itertools
 from typing import Any
 
 import jax
@@ -124,8 +123,7 @@ class Pytree(general.Pytree):
         return [static]
 
     def flatten(self, obj: Any) -> tuple[dict[Any, Any], Any]:
-        calls = itertools.count()  # the first is for `obj` itself, and all that lies below counts as a leaf
-        pairs, treedef = jax.tree_util.tree_flatten_with_path(obj, lambda _: next(calls) > 0)
+        pairs, treedef = jax.tree_util.tree_flatten_with_path(obj, is_leaf=lambda node: node is not obj)
         return {_name(path[0]): child for path, child in pairs}, treedef
 
     def stores_all_of(self, cls: type) -> bool:
