@@ -8,7 +8,7 @@ from typing import Any
 
 from rlstash.errors import InexactWarning, StateMismatch, UnsupportedState, warn
 from rlstash.text import listed, quoted
-from rlstash.tree import left_out, memory, paths, placement, releases, rings, roots
+from rlstash.tree import homes, left_out, memory, paths, placement, releases, rings, roots
 from rlstash.tree._capture import capture
 from rlstash.tree.filling import LeftOut
 from rlstash.tree.fresh import FreshState
@@ -182,12 +182,16 @@ def _place_arrays(planner: RestorePlanner, copy_budget: float) -> None:
     if not planner.is_later_round:
         _check_dropped(planner)
     places = list(plan.places.values())
+    same_devices = planner.ownership.same_devices
+    if same_devices:
+        homes.drop_placeholders(places)
     plan.problems += placement.choose(places, _ring_ids(planner), copy_budget)
     if plan.problems:
         error = (CannotRebuild if planner.cannot_rebuild else StateMismatch)(_mismatch_text(plan.problems))
         vars(error)["problems"] = plan.problems
         raise error
     if not plan.preparations:
+        homes.settle_new_arrays(places, planner.earlier_places, planner.claimed.values(), same_devices)
         plan.notes += placement.allocate(places, planner.earlier_places, rewire=planner.checked)
 
 

@@ -132,6 +132,10 @@ class Adapter:
         """Return the ring buffers in the state: (an array or a dict of arrays, rows ever added)."""
         return ()
 
+    def owners(self, obj: Any) -> dict[str, Any]:
+        """Return, by a path in the state, the array on whose device a restore makes new arrays under that path."""
+        return {}
+
     def advice(self, error: str) -> str:
         """Return what to add to the error when something inside the object cannot be saved."""
         return ""
@@ -200,6 +204,10 @@ class Framework:
 
     def is_model_state(self, entries: dict[Any, Any]) -> bool:
         """Say whether an OrderedDict that has attributes is a model's parameters, which must all match."""
+        return False
+
+    def lacks_device(self, name: str) -> bool:
+        """Say whether the text names one of its devices that this machine does not have."""
         return False
 
     def to_device(self, policy: Any, device: Any) -> Any:

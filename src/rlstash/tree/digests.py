@@ -70,11 +70,8 @@ def holds_blank_buffer(value: object, stops_at: Callable[[object], bool]) -> boo
 
 def is_blank(adapter: ArrayAdapter, array: Any) -> bool:
     """Say whether an array is all zeros, by a sample of it."""
-    host = adapter.host(array)
-    if host is None or host.dtype.hasobject:
-        return False
-    sample = host.flat[:: max(1, host.size // _SAMPLES) | 1]
-    return not any(sample.tobytes())
+    sample = adapter.sample(array, _SAMPLES)
+    return sample is not None and not sample.dtype.hasobject and not any(sample.tobytes())
 
 
 def _parts(root: object, stops_at: Callable[[object], bool], skims_long: bool = False) -> Iterator[Any]:

@@ -38,6 +38,7 @@ class FreshState:
         names_edits: whether a resume guards and names the script's edited settings. If not, its caller applies them.
         stores_large: whether large values that may be unchanged are stored. If not, they are only checked.
         layout: a digest of the names, classes, shapes and functions in the state, which an edit of the script changes.
+        devices: a digest of which arrays in it lie on which device.
         counts: how many places it has for live objects of each class, by the class's name.
         root_names: the keys of the root, if it is a dict or a namespace. A resume wants the very same.
         named_constants: the ids of the values in it that belong to a class, a module or the config.
@@ -52,6 +53,7 @@ class FreshState:
         self.names_edits = True
         self.stores_large = stores_large
         self.layout: bytes | None = None
+        self.devices: bytes | None = None
         self.counts: Counter[str] = Counter()
         self.root_names: set[Any] | None = None
         self.named_constants: set[int] = set()
@@ -81,6 +83,7 @@ class FreshState:
         survey = Survey(state, watched.variables)  # first, since it counts references
         self.known = True
         self.layout = survey.layout()
+        self.devices = survey.devices()
         self.counts = survey.counts
         self.root_names = root_names(state)
         self.own_classes = OwnClasses(survey.classes)

@@ -27,6 +27,7 @@ class Ownership:
     Attributes:
         checked: whether the checkpoint has ties. One without them is restored by position, into whatever is there.
         edited: whether the script builds another state than the one that the run was saved from; None if unknown.
+        same_devices: whether the script is known to build its arrays on the same devices as when it saved.
         origins: the target's object that a node was, when the run began.
         reserved: the ids of those objects.
     """
@@ -37,6 +38,7 @@ class Ownership:
         self.fresh = fresh or FreshState()
         self.saw_fresh_state = ties.layout is not None
         self.edited = ties.layout != self.fresh.layout if ties.layout and self.fresh.known else None
+        self.same_devices = ties.devices is not None and ties.devices == self.fresh.devices
         self.origins: dict[Node, Any] = {}
         for number, path in ties.origins:
             if (value := self.fresh.tracker.at(path)) is not None:

@@ -81,6 +81,7 @@ class Survey:
         self.built: list[tuple[Any, object]] = []
         self._paths: dict[int, list[str]] = {}  # of what is in `found`
         self._layout: list[Any] = []
+        self._devices: list[str] = []
         self._todo: deque[tuple[Any, str, _Around]] = deque()
         self._walk(state, _Around())
         if watched:
@@ -92,7 +93,10 @@ class Survey:
             self._enter(*self._todo.popleft())
 
     def layout(self) -> bytes:
-        return xxh3_64_digest("\n".join(sorted(self._layout)).encode(errors="backslashreplace"))
+        return _digest_of_lines(self._layout)
+
+    def devices(self) -> bytes:
+        return _digest_of_lines(self._devices)
 
     def _enter(self, value: Any, path: str, around: _Around) -> None:
         adapter = adapter_of(value)
@@ -151,6 +155,8 @@ class Survey:
         is_view = False
         if isinstance(adapter, ArrayAdapter) and not _holds_objects(value):
             self._layout.append(f"{path} {adapter.outline(value)}")
+            if device := adapter.device(value):
+                self._devices.append(f"{path} {device}")
             is_view = not around.in_framework and adapter.is_borrowed(value)
         elif _has_parts(value):
             self._todo.append((value, path, around))
@@ -168,6 +174,10 @@ class Survey:
             self.code.append(code)
         elif name and type(code).__weakrefoffset__:
             self.functions[name] = code
+
+
+def _digest_of_lines(lines: list[str]) -> bytes:
+    return xxh3_64_digest("\n".join(sorted(lines)).encode(errors="backslashreplace"))
 
 
 def _label(key: object) -> object:

@@ -29,6 +29,7 @@ class Ties(msgspec.Struct, omit_defaults=True):
     """Each number is that of a shared node."""
 
     layout: bytes | None = None  # of the fresh state; None if the save had not seen that
+    devices: bytes | None = None  # the same, of where its arrays lay
     origins: list[tuple[int, str]] = []  # where the object was in the fresh state
     let_go: list[str] = []  # places in the fresh state whose objects had left the state, and were held by others
     constants: list[tuple[int, bytes | None]] = []  # it was a constant: its digest, or None if training changed it
@@ -52,7 +53,7 @@ def record(
         number: makes a stored object's node a shared one, and returns its number.
         constants: the stored values that others hold too.
     """
-    ties = Ties(fresh.layout)
+    ties = Ties(fresh.layout, fresh.devices)
     if fresh.tracker.by_path:
         for value, tracked in fresh.tracker.still_in(met, unstored, partial(fresh.has_left, state, met)):
             ties.origins.append((number(value), tracked.path))

@@ -29,11 +29,13 @@ def load_policy(
 ) -> Any:
     """Call `build` with the stored config entries that it accepts, load the weights, and return the policy.
 
+    A torch module is also put in eval mode.
+
     Args:
         source: whatever `rlstash.open` takes.
         build: a class or a function that makes the policy.
         env: gives `observation_space` (or `ob_space`) and `action_space` (or `ac_space`), in place of stored ones.
-        device: where the policy goes. A torch module is also put in eval mode.
+        device: where the policy goes. Without it, a stored device that this machine lacks gives way to the CPU.
         overrides: arguments for `build`, which beat all others.
         options: for `load_weights`.
     """
@@ -98,11 +100,27 @@ def _named_parameters(signature: inspect.Signature) -> dict[str, inspect.Paramet
 def _known_values(config: Config, named: Container[str], env: Any, device: Any) -> dict[str, Any]:
     """Return the stored config, with the env's spaces and the device in place of stored ones."""
     known = {key: real_spaces(value) for key, value in config.items() if isinstance(key, str)}
+    known = _with_usable_devices(known, "cpu" if device is None else device)
     for long, short in _SPACES.items():
         _put_space(known, long, short, named, env)
     if device is not None and ("device" in known or "device" in named):
         known["device"] = device
     return known
+
+
+def _with_usable_devices(settings: dict[Any, Any], instead: Any) -> dict[Any, Any]:
+    """Replace the devices that this machine lacks, under keys such as "device" and "sim_device", at any depth."""
+    usable = dict(settings)
+    for key, value in settings.items():
+        if type(value) is dict:
+            usable[key] = _with_usable_devices(value, instead)
+        elif isinstance(value, str) and "device" in str(key).lower() and _is_missing(value):
+            usable[key] = instead
+    return usable
+
+
+def _is_missing(device: str) -> bool:
+    return any(framework.lacks_device(device) for framework in adapters.frameworks())
 
 
 def _put_space(known: dict[str, Any], long: str, short: str, named: Container[str], env: Any) -> None:

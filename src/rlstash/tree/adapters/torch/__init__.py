@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from rlstash.tree.adapter import Adapter, Framework
-from rlstash.tree.adapters.torch import generators
+from rlstash.tree.adapters.torch import devices, generators
 from rlstash.tree.adapters.torch.modules import Module
 from rlstash.tree.adapters.torch.optimizers import Optimizer, Scaler
 from rlstash.tree.adapters.torch.tensors import ARRAYS, LazyTensors, dtype_name, torch_dtype
@@ -37,6 +37,9 @@ class Torch(Framework):
 
     def set_global_rng(self, state: dict[str, Any]) -> None:
         generators.set_global_rng(state)
+
+    def lacks_device(self, name: str) -> bool:
+        return devices.is_missing(name)
 
     def is_model_state(self, entries: dict[Any, Any]) -> bool:
         return hasattr(entries, "_metadata")

@@ -1,6 +1,7 @@
 """Accelerators: which ones this machine has, and copies to and from them."""
 
 import contextlib
+import re
 import threading
 from typing import Any
 
@@ -25,6 +26,12 @@ def count(kind: str) -> int:
 def has_started(kind: str) -> bool:
     backend = getattr(torch, kind, None)
     return hasattr(backend, "is_initialized") and bool(backend.is_initialized())
+
+
+def is_missing(name: str) -> bool:
+    """Say whether the text names an accelerator that this machine lacks."""
+    found = re.fullmatch(r"(cuda|mps|xpu)(?::(\d{1,3}))?", name)
+    return found is not None and int(found[2] or 0) >= count(found[1])
 
 
 def stored_device(name: str) -> Any:

@@ -37,6 +37,10 @@ class Optimizer(Adapter):
     def get(self, obj: Any) -> Any:
         return obj.state_dict()
 
+    def owners(self, obj: Any) -> dict[str, Any]:
+        parameters = [parameter for group in obj.param_groups for parameter in group["params"]]
+        return {f"state/{index}": parameter for index, parameter in enumerate(parameters)}
+
     def extra(self, obj: Any) -> Extra | None:
         """The attributes of a home-made optimizer, such as a count of steps."""
         if is_torchs(type(obj)) or type(obj).state_dict is not torch.optim.Optimizer.state_dict:

@@ -244,6 +244,9 @@ class LazyTensors(Tensors):
     def grad(self, array: Any) -> Any:
         return None
 
+    def device(self, array: Any) -> str | None:
+        return None if array.device.type == "cpu" else str(array.device)  # a lazy one refuses `is_cpu`
+
     def prepare(self, array: Any, saved: Saved) -> None:
         if torch.nn.parameter.is_lazy(array):  # a tied one is met twice
             shape, _dtype = saved.info
