@@ -4,8 +4,8 @@ The engine names no framework. Whatever it must know of one is an attribute or a
 """
 
 import functools
-from collections.abc import Callable, Iterable
-from types import MemberDescriptorType
+from collections.abc import Callable, Iterable, Mapping
+from types import MappingProxyType, MemberDescriptorType
 from typing import Any, Literal, NamedTuple
 
 HINT = "_rlstash_ring"  # see rings.py
@@ -190,6 +190,8 @@ class Framework:
 
     related_packages: tuple[str, ...] = ()  # built on it: their classes go to `adapter_for` before any general rule
     optional_code: tuple[str, ...] = ()  # names of the types of code that a target may well lack
+    # Its functions that train for long and can only start over, as "module:qualified.name", with what to do instead.
+    training_calls: Mapping[str, str] = MappingProxyType({})
 
     def adapter_for(self, cls: type) -> Adapter | None:
         """Return the adapter for another package's class. It is asked about any that has no methods for its state."""

@@ -1,12 +1,14 @@
 """What a save can tell of a later resume. It says so now, and not when the job is requeued at night."""
 
 import dataclasses
+import sys
+import traceback
 from collections.abc import Container, Iterator
 from typing import Any, cast
 
 from rlstash.errors import InexactWarning, warn
 from rlstash.text import quoted
-from rlstash.tree import functions
+from rlstash.tree import adapters, functions
 from rlstash.tree.adapter import Adapter
 from rlstash.tree.array_adapter import ArrayAdapter
 from rlstash.tree.fresh import FreshState, root_names
@@ -49,6 +51,8 @@ def warn_of_the_rest(
 ) -> None:
     """`in_graph` has tensors that were computed with gradients on, and their paths."""
     messages: dict[object, str] = dict(_code_as_state(state))
+    if fresh.known:
+        messages.update(_calls_under_way())
     for name in fresh.changed_class_values(met):
         messages[name] = f"Training changes the class attribute {name}, which is not saved. Set it on the instance."
     for path in keyed_by_id:
@@ -100,6 +104,15 @@ def may_be_made_by(above: list[Holder]) -> bool:
 def _can_be_made(fresh: FreshState, cls: type) -> bool:
     can_be_copied = adapter_for(cls).when_registered == "copy" and fresh.counts[class_name(cls)] > 0
     return fresh.own_classes.may_make(cls) or (can_be_copied and is_registered(cls))
+
+
+def _calls_under_way() -> Iterator[tuple[str, str]]:
+    """A save from a trainer's hook lacks where that trainer stands, which only its local variables know."""
+    for framework in adapters.frameworks():
+        for frame, _ in traceback.walk_stack(sys._getframe()) if framework.training_calls else ():
+            call = frame.f_code.co_qualname
+            if advice := framework.training_calls.get(f"{frame.f_globals.get('__name__')}:{call}"):
+                yield advice, f"This save comes from inside {call}(), and no resume can go on from there. {advice}."
 
 
 def _code_as_state(state: object) -> Iterator[tuple[str, str]]:

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import sys
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,8 +13,7 @@ from stable_baselines3.her import HerReplayBuffer
 from rlstash.errors import Error, InexactWarning, UnsupportedState, warn
 from rlstash.tree.adapter import Adapter, Extra, Framework, Saved, attributes, set_attributes
 from rlstash.tree.general import Code
-from rlstash.tree.generators import global_rng
-from rlstash.tree.packed import in_passing, pack, unpack
+from rlstash.tree.packed import pack_worker, unpack_worker
 
 _CALL = "_rlstash_call"
 _SCHEDULES = ("ConstantSchedule", "LinearSchedule")
@@ -183,10 +181,10 @@ class SubprocVecEnv(VecEnv):
     """Each worker captures its own env and its own global generators."""
 
     def extra(self, obj: Any) -> Extra | None:
-        return {"workers": in_workers(obj, _capture, [None] * obj.num_envs)}
+        return {"workers": in_workers(obj, pack_worker, [None] * obj.num_envs)}
 
     def set_extra(self, obj: Any, extra: Extra) -> None:
-        for index, messages in enumerate(in_workers(obj, _restore, extra["workers"])):
+        for index, messages in enumerate(in_workers(obj, unpack_worker, extra["workers"])):
             for message in messages:
                 warn(f"Worker {index}: {message}", InexactWarning)
 
@@ -212,17 +210,6 @@ def _call(function: Callable[[Any, Any], Any], argument: Any) -> Any:
         return function(env, argument)
     except Exception as error:  # raising would end the worker
         return error if isinstance(error, Error) else UnsupportedState(repr(error))
-
-
-def _capture(env: Any, _: None) -> bytes:
-    return pack({"env": env, "rng": global_rng()}, in_passing())
-
-
-def _restore(env: Any, packed: bytes) -> list[str]:
-    """Return the warnings, which the script's filters would not see in a worker."""
-    with warnings.catch_warnings(record=True, action="always", category=InexactWarning) as caught:
-        unpack(packed, {"env": env, "rng": global_rng()}, in_passing())
-    return [str(each.message) for each in caught if issubclass(each.category, InexactWarning)]
 
 
 class StableBaselines3(Framework):
