@@ -86,6 +86,8 @@ class Launcher:
 def serve(imports):
     for name in imports:
         importlib.import_module(name)
+    jax_has_started = getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None)
+    assert not jax_has_started, "one of the imports starts JAX's threads, so a fork could hang"
     for line in sys.stdin:
         child = os.fork()
         if child == 0:
