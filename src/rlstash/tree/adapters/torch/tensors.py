@@ -145,7 +145,10 @@ class Tensors(ArrayAdapter):
         if self.offset_in_larger(array) is not None:
             return True
         is_plain = type(array) is torch.Tensor and array.layout is torch.strided and not array.is_nested
-        return is_plain and array.is_cpu and not array.untyped_storage().resizable()  # as from `from_numpy`
+        if not (is_plain and array.is_cpu):
+            return False
+        storage = array.untyped_storage()  # one from `from_numpy` cannot be resized, but torch 2.1 does not tell
+        return not (hasattr(storage, "resizable") and storage.resizable())
 
     def view_of(self, base: Any, place: Span, dtype: DType, shape: tuple[int, ...]) -> Any:
         if isinstance(base, np.ndarray):
@@ -217,7 +220,7 @@ class Tensors(ArrayAdapter):
         wanted = bool(flags.get("requires_grad"))
         if array is not target and flags.get("parameter"):
             array = torch.nn.Parameter(array, wanted)
-        elif array is target:
+        elif array is target and not array.is_inference():
             torch.autograd.graph.increment_version(array)  # it was written behind autograd's back
         # A bare state_dict or another tool's array says nothing of training, so a parameter keeps its own setting.
         if flags.get("parameter") or (flags.get("kind") == self.kind and not _is_parameter(array)):
