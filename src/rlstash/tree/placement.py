@@ -102,7 +102,7 @@ class Place:
         target = self.target()
         try:
             return self.adapter.finish(self.array, self.flags, target, grad)
-        except RuntimeError as error:
+        except Exception as error:
             is_replaced = any(offer.array is target for offer in self.offers)  # and not one to keep off
             if not (is_replaced and self.adapter.make_room(error, target)):
                 raise

@@ -1,0 +1,123 @@
+"""Copies from JAX's devices.
+
+JAX compiles a program for each shape of slice, gathers a sharded array to slice it, and keeps a host copy of any array
+that it has handed over. So this reads shard by shard, in tiles of one shape, through arrays that are then dropped.
+"""
+
+import contextlib
+import itertools
+import math
+from collections import Counter, deque
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from rlstash.tree import memory
+from rlstash.tree.spans import Block, Stretch, blocks_of
+
+TILE_BYTES = 1 << 20
+
+_cut = jax.jit(jax.lax.dynamic_slice, static_argnums=2)  # the start is no part of the program
+
+
+class _Tile(NamedTuple):
+    shard: Any  # an array on one device
+    corner: tuple[int, ...]  # in the shard
+    shape: tuple[int, ...]
+    uses: list[tuple[Block, np.ndarray]]  # each block of it that is wanted, and where that goes
+
+
+def is_in_host_memory(array: Any) -> bool:
+    return [device.platform for device in array.devices()] == ["cpu"]
+
+
+def download(stretches: list[Stretch], out: np.ndarray) -> None:
+    """Copy the stretches end to end into `out`. Many copies are under way before the first is waited for."""
+    under_way: deque[tuple[_Tile, Any]] = deque()
+    size = 0
+    with jax.transfer_guard("allow"), _without_mesh():
+        for tile in _tiles(stretches, out):
+            piece = _fetch(tile)
+            under_way.append((tile, piece))
+            size += piece.nbytes
+            while size > memory.WINDOW:
+                size -= _deliver(*under_way.popleft())
+        while under_way:
+            _deliver(*under_way.popleft())
+
+
+def _without_mesh() -> Any:
+    """Under `jax.set_mesh`, no program may run on a single device."""
+    has_mesh = hasattr(jax, "set_mesh") and not jax.sharding.get_abstract_mesh().empty
+    return jax.set_mesh(None) if has_mesh else contextlib.nullcontext()
+
+
+def _fetch(tile: _Tile) -> Any:
+    shard = tile.shard
+    if tile.shape == shard.shape:  # another array on the same buffer
+        piece = jax.make_array_from_single_device_arrays(shard.shape, shard.sharding, [shard])
+    else:
+        piece = _cut(shard, tuple(map(np.uint32, tile.corner)), tile.shape)
+    piece.copy_to_host_async()
+    return piece
+
+
+def _deliver(tile: _Tile, piece: Any) -> int:
+    values = np.asarray(piece)
+    for block, destination in tile.uses:
+        destination[...] = values[block]
+    return values.nbytes
+
+
+def _tiles(stretches: list[Stretch], out: np.ndarray) -> list[_Tile]:
+    """Return the tiles that the stretches touch, each once."""
+    wanted: Counter[int] = Counter()
+    for stretch in stretches:
+        wanted[id(stretch.array)] += stretch.size
+    tiles: dict[object, _Tile] = {}
+    for array, block, share in blocks_of(stretches, out):
+        is_mostly_wanted = 2 * wanted[id(array)] >= array.size
+        for number, (shard, place) in enumerate(_shards(array)):
+            shape = shard.shape if is_mostly_wanted else _tile_shape(shard)
+            for corner in _corners(_within(_overlap(block, place), place), shape, shard.shape):
+                tile = tiles.setdefault((id(array), number, corner), _Tile(shard, corner, shape, []))
+                starts = [axis.start + start for axis, start in zip(place, corner, strict=True)]
+                whole = tuple(slice(start, start + length) for start, length in zip(starts, shape, strict=True))
+                common = _overlap(block, whole)
+                tile.uses.append((_within(common, whole), share[*_within(common, block), ...]))
+    return list(tiles.values())
+
+
+def _shards(array: Any) -> Iterator[tuple[Any, Block]]:
+    """Yield one replica of each shard, and where it lies in the array."""
+    for shard in array.addressable_shards:
+        if shard.replica_id == 0:
+            bounds = [axis.indices(length) for axis, length in zip(shard.index, array.shape, strict=True)]
+            yield shard.data, tuple(slice(start, stop) for start, stop, _ in bounds)
+
+
+def _tile_shape(shard: Any) -> tuple[int, ...]:
+    """Return the shape of as many whole rows as `TILE_BYTES` hold, or else of a part of one row."""
+    room = max(1, TILE_BYTES // shard.dtype.itemsize)
+    row_sizes = [math.prod(shard.shape[axis + 1 :]) for axis in range(shard.ndim)]
+    return tuple(min(length, max(1, room // size)) for length, size in zip(shard.shape, row_sizes, strict=True))
+
+
+def _corners(block: Block, tile: tuple[int, ...], shard: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
+    """Yield where each tile that a block touches starts. The last on an axis is moved back to fit the shard."""
+    axes = []
+    for axis, step, length in zip(block, tile, shard, strict=True):
+        starts = range(axis.start - axis.start % step, axis.stop, step) if axis.start < axis.stop else ()
+        axes.append([min(start, length - step) for start in starts])
+    return itertools.product(*axes)
+
+
+def _overlap(one: Block, other: Block) -> Block:
+    return tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(one, other, strict=True))
+
+
+def _within(block: Block, outer: Block) -> Block:
+    """Return a block as counted from the corner of another."""
+    return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(block, outer, strict=True))
