@@ -143,7 +143,7 @@ def warn_of_records(item: object, tag: str, path: str) -> None:
     cls = type(item)
     if adapter_for(cls).rebuilds or is_registered(cls):
         return
-    if tag != "list" or dataclasses.is_dataclass(cls):
+    if tag != "list" or (dataclasses.is_dataclass(cls) and not callable(item)):  # a layer may be a dataclass too
         warn(
             f"{show(path)} holds {cls.__name__} instances. They are saved, but a resume can rebuild those that a "
             f"fresh state lacks only with your permission: call rlstash.register({cls.__name__}).",

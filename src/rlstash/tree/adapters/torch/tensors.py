@@ -145,10 +145,7 @@ class Tensors(ArrayAdapter):
         if self.offset_in_larger(array) is not None:
             return True
         is_plain = type(array) is torch.Tensor and array.layout is torch.strided and not array.is_nested
-        if not (is_plain and array.is_cpu):
-            return False
-        storage = array.untyped_storage()  # one from `from_numpy` cannot be resized, but torch 2.1 does not tell
-        return not (hasattr(storage, "resizable") and storage.resizable())
+        return is_plain and array.is_cpu and not _is_resizable(array.untyped_storage())  # as from `from_numpy`
 
     def view_of(self, base: Any, place: Span, dtype: DType, shape: tuple[int, ...]) -> Any:
         if isinstance(base, np.ndarray):
@@ -227,6 +224,16 @@ class Tensors(ArrayAdapter):
             array.requires_grad_(wanted)
             array.grad = None if grad is None else _as_grad(grad, array)
         return array
+
+
+def _is_resizable(storage: Any) -> bool:
+    if hasattr(storage, "resizable"):
+        return bool(storage.resizable())
+    try:
+        storage.resize_(-1)  # torch 2.1 tells only by its reason for refusing this
+    except RuntimeError as error:
+        return "not resizable" not in str(error)
+    return True
 
 
 def _as_grad(stored: Any, tensor: Any) -> Any:
