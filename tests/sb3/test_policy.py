@@ -108,14 +108,27 @@ def test_a_normaliser_that_lay_beside_a_zip_is_asked_for_after_the_move(tmp_path
         assert act(load_policy(source, normalizer=tmp_path / "Env-v0/vecnormalize.pkl"), raw) == expected
 
 
-def test_a_member_from_a_run_needs_the_recipe_among_its_parts(tmp_path):
+@pytest.mark.parametrize("part", [None, "policy"])
+def test_a_member_from_a_run_acts_as_the_run_does_with_its_normaliser(part, tmp_path):
+    env = vec_env.VecNormalize(envs("Pendulum-v1"))
+    model = SAC("MlpPolicy", env, **off_policy())
+    raw = np.float32([0.5, 0.5, 1])
+    run, _ = both(model, tmp_path, 24)
+    with rlstash.Pool(tmp_path / "pool") as pool:
+        member = pool.add(run, part=part, name="first")
+        for source in member, f"{tmp_path}/pool@first", pool.add(member, name="second"):
+            assert act(load_policy(source), raw) == act(model, env.normalize_obs(raw))
+            assert act(load_policy(source, normalizer=False), raw) == act(model, raw)
+
+
+def test_a_member_from_a_live_policy_needs_the_recipe_among_its_parts(tmp_path):
     model, raw = small_ppo(envs("Pendulum-v1")), np.float32([1, 0, 1])
     run, _ = both(model, tmp_path)
     with rlstash.Pool(tmp_path / "pool") as pool:
         whole = pool.add({part: rlstash.open(run).load(part) for part in ("policy", "recipe")})
         assert act(load_policy(whole), raw) == act(model, raw)
-        with pytest.raises(rlstash.UnsupportedFormat, match=r"not added from a zip.*load_weights"):
-            load_policy(pool.add(run, part="policy"))
+        with pytest.raises(rlstash.UnsupportedFormat, match=r"neither from a run.*nor from a zip.*load_weights"):
+            load_policy(pool.add(model.policy))
 
 
 @pytest.mark.parametrize("stack_outside", [True, False])

@@ -1,16 +1,22 @@
-"""The zips of Stable-Baselines3 and Stable-Baselines 2."""
+"""The zips of Stable-Baselines3, SBX and Stable-Baselines 2."""
 
 import base64
 import re
 from typing import Any
 
+import numpy as np
+
 from rlstash.foreign.archives import open_zip
 from rlstash.foreign.arrays import npz_arrays
 from rlstash.foreign.files import InputFile
 from rlstash.foreign.folders import InputFolder
+from rlstash.foreign.opcodes import Call, Pairs
 from rlstash.foreign.result import FileReader, Foreign, as_step
-from rlstash.foreign.unpickle import loads
-from rlstash.foreign.values import owned
+from rlstash.foreign.unpickle import Unpickler, loads, rule
+from rlstash.foreign.values import Placeholder, attributes_of, owned
+
+_SBX_WEIGHT_FIELDS = ("params", "target_params", "batch_stats")
+_LONGEST_NAME = 200
 
 
 def is_sb3(folder: InputFolder) -> bool:
@@ -22,11 +28,56 @@ def is_sb2(folder: InputFolder) -> bool:
 
 
 def read_sb3(folder: InputFolder, read_file: FileReader) -> Foreign:
-    others = [name for name in folder.names if name.endswith(".pth") and name != "policy.pth"]
-    data = {name.removesuffix(".pth"): read_file(folder.file(name)).data for name in ["policy.pth", *others]}
     config = _settings(folder.file("data"))
+    if "policy.pth" not in folder and isinstance(config.get("policy"), Placeholder):
+        data = {"policy": _sbx_weights(config.pop("policy"))}
+        config = {name: value for name, value in config.items() if not _is_flax_network(value)}
+    else:
+        data = {"policy": read_file(folder.file("policy.pth")).data}
+    for name in folder.names:
+        if name.endswith(".pth") and name != "policy.pth":
+            data[name.removesuffix(".pth")] = read_file(folder.file(name)).data
     step = as_step(config.get("num_timesteps"))
     return Foreign("sb3", folder.where, data, step=step, config=config, weights="policy")
+
+
+def _sbx_weights(policy: Placeholder) -> dict[str, Any]:
+    """SBX pickles its whole policy. Return the weights of its train states, named as tree/adapters/sbx.py does."""
+    weights: dict[str, Any] = {}
+    for name, value in attributes_of(policy).items():
+        if isinstance(value, Placeholder) and "apply_fn" in value:
+            _flatten({field: value[field] for field in _SBX_WEIGHT_FIELDS if field in value}, name, weights)
+    return weights
+
+
+def _is_flax_network(value: Any) -> bool:
+    """A module or a train state is no setting, and refers back to itself."""
+    return isinstance(value, Placeholder) and ("_state" in value or "apply_fn" in value)
+
+
+def _flatten(value: Any, name: str, weights: dict[str, Any]) -> None:
+    if not isinstance(value, dict):
+        weights[name] = np.asarray(value, np.int32) if type(value) is int else value  # a batch norm's first counts
+        return
+    for key, item in value.items():
+        _flatten(item, f"{name}.{key}", weights)
+
+
+@rule("jaxlib._jax.PjitFunction", "jaxlib.xla_extension.PjitFunction")
+def _jitted_function(reader: Unpickler, call: Call) -> Any:
+    """cloudpickle stores one by value. Name it as it would any other function, since it may be SBX's activation."""
+    fields = _entries(call.state)
+    match fields.get("function_name"), fields.get("fun"):
+        case str(name), Call(args=(_code, function_globals, *_)):
+            module = _entries(function_globals).get("__name__")
+            if isinstance(module, str):
+                return reader.stand_in(f"{module[:_LONGEST_NAME]}.{name[:_LONGEST_NAME]}")
+    return NotImplemented
+
+
+def _entries(node: Any) -> dict[str, Any]:
+    pairs = node if isinstance(node, Pairs) else []
+    return {key: value for key, value in zip(pairs[::2], pairs[1::2], strict=True) if isinstance(key, str)}
 
 
 def read_sb2(folder: InputFolder) -> Foreign:

@@ -15,8 +15,18 @@ class FrozenPolicy(NamedTuple):
 def freeze(policy: Any, part: str | None, rename: Any) -> FrozenPolicy:
     if sources.is_source(policy):
         source = sources.reader(policy)
+        if part in (None, "policy") and _is_from_sb3_callback(source):
+            for_load_policy = {name: source.load(name) for name in ("recipe", "normalizer")}
+            return FrozenPolicy(_stored_state(source, "policy", rename), source.config() | for_load_policy)
         return FrozenPolicy(_stored_state(source, part, rename), source.config())
     return FrozenPolicy(_live_state(policy, part, rename), {})
+
+
+def _is_from_sb3_callback(source: Reader) -> bool:
+    try:
+        return all(source.outline(part) for part in ("recipe/policy_class", "learn", "normalizer"))
+    except KeyError:
+        return False
 
 
 def _live_state(policy: Any, part: str | None, rename: Any) -> Any:

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+from rlstash.errors import UnsupportedState
+from rlstash.tree import releases
 from rlstash.tree.adapters.stable_baselines3 import Hook, hook, without_hooks
 
 
@@ -15,6 +17,8 @@ class Hooks:
 
     def add(self, obj: Any, name: str, around: Callable[..., Any]) -> None:
         """Make `obj.name(...)` call `around(method, ...)`. Pickles and copies of `obj` get none of the hooks."""
+        if not hasattr(obj, name):
+            raise UnsupportedState(releases.lacks("stable_baselines3", f"{type(obj).__name__}.{name}"))
         self._add_once(obj, name, around)
         self._add_once(obj, "__getstate__", _getstate_without_hooks)
 
@@ -43,7 +47,7 @@ class Hooks:
             raise
 
     def _add_once(self, obj: Any, name: str, around: Callable[..., Any]) -> None:
-        if not hasattr(obj, name) or around_of(obj, name) is not None:
+        if around_of(obj, name) is not None:
             return
         own_attribute = hook(obj, name, around).hidden
         if own_attribute:

@@ -9,11 +9,17 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 class Iterations:
     """`learn` counts in a local variable, which starts at 0 after a resume too. So from then on this writes the logs.
 
-    Its methods go around the model's `train` and `dump_logs`. An off-policy model counts episodes, which are stored.
+    Its methods go around the model's `train` and `dump_logs`. Other models go by counts that are stored.
+
+    Attributes:
+        dump_method: the name of `dump_logs` in this release.
+        is_muted: set where `learn` would write logs though it has trained nothing.
     """
 
     def __init__(self, model: Any, log_interval: int | None) -> None:
         self.count = 0
+        self.dump_method = "dump_logs" if hasattr(model, "dump_logs") else "_dump_logs"  # before SB3 2.6
+        self.is_muted = False
         self._model = model
         self._log_interval = log_interval
         self._is_ahead_of_learn = False
@@ -29,12 +35,12 @@ class Iterations:
         if self._is_ahead_of_learn and self._log_interval and self.count % self._log_interval == 0:
             self._is_dumping = True
             try:
-                self._model.dump_logs(self.count)
+                getattr(self._model, self.dump_method)(self.count)
             finally:
                 self._is_dumping = False
         return train(*args, **kwargs)
 
     def around_dump(self, dump_logs: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         is_from_learn = bool(args and args[0]) and not self._is_dumping  # a callback gives no iteration
-        if not (self._is_ahead_of_learn and is_from_learn):
+        if not self.is_muted and not (self._is_ahead_of_learn and is_from_learn):
             dump_logs(*args, **kwargs)

@@ -4,6 +4,7 @@ The state is whole only just before `collect_rollouts`, and no callback method r
 for the length of the call, hooks go around a few of the model's methods.
 """
 
+import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum, auto
@@ -24,7 +25,7 @@ from rlstash.run.autosave import Schedule
 from rlstash.run.run import Run, autosave_for, manager_of
 from rlstash.run.start import announce
 from rlstash.run.warm_start import WarmStart, is_function
-from rlstash.sb3 import workers
+from rlstash.sb3 import known, workers
 from rlstash.sb3.calls import Call, calls_of, stored_calls
 from rlstash.sb3.hooks import Hooks, around_of
 from rlstash.sb3.iterations import Iterations
@@ -39,6 +40,11 @@ _ROLLOUT_ARGUMENTS = {
     "action_noise": "action_noise",
     "learning_starts": "learning_starts",
 }
+
+
+def is_ars(model: Any) -> bool:
+    """sb3-contrib's ARS has no `collect_rollouts` or `train`: one method plays its episodes and updates it."""
+    return known.derives_from(type(model), "sb3_contrib", "ARS")
 
 
 class _Phase(Enum):
@@ -65,7 +71,7 @@ class LearnCall:
         self._warm_start = warm_start
         self._model = resume.model
         self._root = resume.locals["callback"]
-        self._total = resume.locals["total_timesteps"]
+        self._total = resume.locals["total_steps" if is_ars(self._model) else "total_timesteps"]
         self._resets_count = resume.locals.get("reset_num_timesteps", True)
         self._callback = resume
         self._calls = calls_of(self._model, self._manager.url)
@@ -78,23 +84,52 @@ class LearnCall:
     def attach(self) -> None:
         model = self._model
         # An earlier `learn` that failed before its first rollout has left its hooks behind.
-        earlier = getattr(around_of(model, "collect_rollouts"), "__self__", None)
+        around = around_of(model, "collect_rollouts") or around_of(model, "_do_one_update")
+        earlier = getattr(around, "__self__", None)
         if isinstance(earlier, LearnCall):
             earlier.hooks.remove()
         self.hooks.remove()
-
-        self.hooks.add(model, "collect_rollouts", self._around_rollout)
-        self.hooks.add(model, "train", partial(self.hooks.remove_on_error, self._iterations.around_train))
-        self.hooks.add(model, "dump_logs", partial(self.hooks.remove_on_error, self._iterations.around_dump))
-        self.hooks.keep_out_of_saves(model)
-        self.hooks.add(self._root, "on_training_end", self._around_training_end)
+        self.hooks.remove_on_error(self._add_hooks)
 
         manager = self._manager
         self.hooks.on_removal(partial(setattr, manager, "script_variables", manager.script_variables))
         manager.script_variables = lambda: {"logger": model.logger, "callback": self._root}
         manager.logs.claim(None)  # also for a call that is skipped, whose new log folder would show as a run
 
+    def _add_hooks(self) -> None:
+        hooks = self.hooks
+        model = self._model
+        if is_ars(model):
+            hooks.add(model, "_do_one_update", self._around_ars_update)
+        else:
+            hooks.add(model, "collect_rollouts", self._around_rollout)
+            hooks.add(model, "train", partial(hooks.remove_on_error, self._iterations.around_train))
+        hooks.add(model, self._iterations.dump_method, partial(hooks.remove_on_error, self._iterations.around_dump))
+        hooks.keep_out_of_saves(model)
+        hooks.add(self._root, "on_training_end", self._around_training_end)
+        hooks.add(self._callback, "_on_step", self._around_step)
+
     # While it trains
+
+    def _around_step(self, on_step: Callable[[], bool]) -> bool:
+        if self._phase is _Phase.NOT_BEGUN:
+            self.hooks.remove()
+            raise TypeError(
+                f"{type(self._model).__name__}.learn takes steps without calling self.collect_rollouts(env, callback, "
+                "...), which is where Resume resumes and saves. Call that, or write the loop with run.steps."
+            )
+        return on_step()
+
+    def _around_ars_update(self, update: Callable[..., None], callback: Any, async_eval: Any) -> None:
+        if callback is not self._root:
+            self.hooks.remove()
+            update(callback, async_eval)
+        elif self.hooks.remove_on_error(self.between_rollouts):
+            total = self._callback.locals["total_timesteps"]  # again, since `learn` did this before the resume
+            self._model._update_current_progress_remaining(self._model.num_timesteps, total)
+            self.hooks.remove_on_error(update, callback, async_eval)
+        else:
+            self._iterations.is_muted = True
 
     def _around_rollout(self, collect: Callable[..., Any], env: Any, callback: Any, *args: Any, **kwargs: Any) -> Any:
         if callback is not self._root:  # a later `learn`, without this callback
@@ -104,12 +139,16 @@ class LearnCall:
         if not self.hooks.remove_on_error(self.between_rollouts):
             return self._end_of_training()
         if is_first:  # `learn` read these before the resume
-            for argument in kwargs.keys() & _ROLLOUT_ARGUMENTS.keys():
-                kwargs[argument] = getattr(self._model, _ROLLOUT_ARGUMENTS[argument])
+            names = list(inspect.signature(collect).parameters)[2:]
+            args = tuple(map(self._resumed_argument, names, args)) + args[len(names) :]
+            kwargs = {name: self._resumed_argument(name, value) for name, value in kwargs.items()}
         result = self.hooks.remove_on_error(collect, env, callback, *args, **kwargs)
         goes_on = getattr(result, "continue_training", result)  # an on-policy algorithm returns a bool
         self._phase = _Phase.TRAINING if goes_on else _Phase.STOPPED
         return result
+
+    def _resumed_argument(self, name: str, given: Any) -> Any:
+        return getattr(self._model, _ROLLOUT_ARGUMENTS[name]) if name in _ROLLOUT_ARGUMENTS else given
 
     def _end_of_training(self) -> Any:
         """Return what makes `learn` stop, as a result of `collect_rollouts`."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from rlstash import sources
 from rlstash.errors import StateMismatch, UnsupportedFormat, warn
-from rlstash.readers import ForeignReader, Reader
+from rlstash.readers import ForeignReader, MemberReader, Reader
 from rlstash.sources import Source
 
 Shape = tuple[int, ...]
@@ -95,7 +95,7 @@ def find_normalizer(reader: Reader, given: Source | None, space: Any) -> Normali
     """Return the `given` one, or else the checkpoint's own, or else the one that lies beside a zip."""
     if given is not None:
         return _read(sources.reader(given), space)
-    own = load_if_there(reader, "normalizer")
+    own = _own_normalizer(reader)
     if own is not None:
         return _checked(own, reader.where, space)
     if isinstance(reader, ForeignReader) and (beside := next(_files_beside(reader), None)):
@@ -115,6 +115,13 @@ def load_if_there(reader: Reader, part: str) -> Any:
         return None
 
 
+def _own_normalizer(reader: Reader) -> Any:
+    """A member that was added from a run has it in its config."""
+    if isinstance(reader, MemberReader) and "recipe" in reader.config():
+        return reader.config().get("normalizer")
+    return load_if_there(reader, "normalizer")
+
+
 def _trained_with_one(config: Mapping[str, Any]) -> bool:
     """Only on-policy models tell: they alone leave `_last_original_obs` unset without a normaliser."""
     return "gae_lambda" in config and config.get("_last_original_obs") is not None
@@ -122,7 +129,7 @@ def _trained_with_one(config: Mapping[str, Any]) -> bool:
 
 def _read(reader: Reader, space: Any) -> Normalizer | None:
     """Read a checkpoint's normaliser, or a file that holds nothing else."""
-    return _checked(load_if_there(reader, "normalizer") or reader.load(), reader.where, space)
+    return _checked(_own_normalizer(reader) or reader.load(), reader.where, space)
 
 
 def _checked(stored: object, where: str, space: Any) -> Normalizer | None:

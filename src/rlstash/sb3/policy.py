@@ -1,4 +1,4 @@
-"""`load_policy`: a policy and its normaliser, from a run or from SB3's own zip."""
+"""`load_policy`: a policy and its normaliser, from a run, a pool's member, or a zip of SB3, sb3-contrib or SBX."""
 
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
@@ -12,6 +12,7 @@ from rlstash.readers import MemberReader, Reader
 from rlstash.sb3 import recipe
 from rlstash.sb3.normalizer import Normalizer, find_normalizer, load_if_there
 from rlstash.sources import Source
+from rlstash.weights import load_weights
 
 _MODULES_PER_LAYER = 2  # in SB3's MLPs: a Linear, and its activation
 
@@ -24,12 +25,22 @@ class Policy:
         self._normalizer = normalizer
 
     def predict(
-        self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = False
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        deterministic: bool = False,
+        action_masks: Any = None,
     ) -> tuple[Any, Any]:
-        """As SB3's `predict`, for one observation or a batch that is not normalised. Return (action, state)."""
+        """As the model's `predict`, for one observation or a batch that is not normalised. Return (action, state).
+
+        `state` and `episode_start` are for RecurrentPPO, and `action_masks` for MaskablePPO.
+        """
         if self._normalizer and not isinstance(observation, tuple):  # SB3 explains what is wrong with a tuple
             observation = self._normalizer.normalize(observation, self.policy.observation_space)
-        return self.policy.predict(observation, state, episode_start, deterministic)  # type: ignore[no-any-return]
+        masks = {} if action_masks is None else {"action_masks": action_masks}
+        action, state = self.policy.predict(observation, state, episode_start, deterministic, **masks)
+        return action, state
 
 
 def load_policy(
@@ -46,11 +57,11 @@ def load_policy(
         action, _ = policy.predict(observation, deterministic=True)
 
     Args:
-        source: a checkpoint that `Resume` saved; or a zip that SB3 saved, also after `rlstash cp` or `pool.add`.
+        source: a checkpoint that `Resume` saved, or a model's own zip; also after `rlstash cp` or `pool.add`.
         normalizer: a saved `VecNormalize`, or False for none. By default it is the checkpoint's own, or the one that
             lies beside the zip.
         device: where the policy runs.
-        policy_class: the class, if it is neither SB3's own nor registered.
+        policy_class: the class, if it is not registered, and not one of SB3, sb3-contrib or SBX.
         policy_kwargs: take the place of stored ones, as in `features_extractor_class=MyNet`.
     """
     reader = sources.reader(source)
@@ -59,8 +70,7 @@ def load_policy(
         policy_kwargs["net_arch"] = _unshare(weights)
     with about(reader.where), torch.random.fork_rng(devices=[]):  # the caller's draws stay as they were
         policy = _build(how_to_build, policy_class, policy_kwargs)
-        _tie(weights, policy)
-        tree.restore_plain(weights, policy)
+        _fill(policy, weights)
         policy.to(device).set_training_mode(False)
         if how_to_build.get("use_sde"):
             getattr(policy, "actor", policy).reset_noise()
@@ -70,16 +80,17 @@ def load_policy(
 
 
 def _recipe_and_weights(reader: Reader) -> tuple[Mapping[str, Any], dict[str, Any]]:
-    """`Resume` saves the recipe as a part. A zip has it in its config, which a copy and a pool's member keep."""
+    """`Resume` saves the recipe as a part. A zip has it as its config. A pool's member has either in its config."""
     saved = load_if_there(reader, "recipe")
     if recipe.is_recipe(saved):
         return saved, dict(reader.load("policy"))
     is_a_member = isinstance(reader, MemberReader)  # which holds nothing but the weights
     config = reader.config()
-    if recipe.is_recipe(config):
-        return config, dict(reader.load(None if is_a_member else "policy"))
+    for saved in config, config.get("recipe"):
+        if recipe.is_recipe(saved):
+            return saved, dict(reader.load(None if is_a_member else "policy"))
     if is_a_member:
-        why = "was not added from a zip of Stable-Baselines3"
+        why = "was added neither from a run of rlstash.sb3.Resume nor from a zip of Stable-Baselines3"
     else:
         why = "was saved neither by rlstash.sb3.Resume nor by Stable-Baselines3"
     raise UnsupportedFormat(
@@ -94,6 +105,14 @@ def _build(how_to_build: Mapping[str, Any], policy_class: type | None, policy_kw
         raise
     except Exception as error:
         raise StateMismatch(f"building its policy raised {error!r}. Override the argument by keyword.") from error
+
+
+def _fill(policy: Any, weights: dict[str, Any]) -> None:
+    if recipe.is_of_sbx(policy):  # the types of its counters change in training
+        load_weights(policy, weights, part="")
+    else:
+        _tie(weights, policy)
+        tree.restore_plain(weights, policy)
 
 
 def _tie(weights: dict[str, Any], policy: Any) -> None:

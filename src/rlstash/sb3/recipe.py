@@ -1,26 +1,24 @@
 """How a policy is built, as data. It has the form that the reader of SB3's zips gives: a class is `{TYPE: name}`.
 
-A stored name only ever picks among SB3's policies and extractors, torch's activations, and registered classes.
+A stored name only ever picks among what `known.py` lists.
 """
 
-import importlib
 import inspect
+import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
-import torch
 from gymnasium import spaces
-from stable_baselines3.common import policies, torch_layers
+from stable_baselines3.common import policies
 
 from rlstash.errors import UnsupportedState
-from rlstash.tree import registry
+from rlstash.sb3 import known
 
 TYPE = "__type__"
 _REQUIRED = ("policy_class", "observation_space", "action_space")
 _FOR_TRAINING = ("optimizer_class", "optimizer_kwargs", "device")
 _SPACE_FIELDS = ("low", "high", "n", "start", "nvec", "dtype", "spaces")
-_FORMER_NAMES = {"PPOPolicy": policies.ActorCriticPolicy}
 _SKELETON_NAME = 1  # the class's name is this argument of cloudpickle's `_make_skeleton_class`
 
 
@@ -50,18 +48,25 @@ def _describe(value: Any) -> Any:
         case None | int() | float() | str() | np.generic() | np.dtype():
             return value
         case type():
-            return {TYPE: _name(value)}
+            return {TYPE: known.full_name(value)}
         case _:
-            return {TYPE: f"(a {type(value).__name__})"}
+            return {TYPE: _function_name(value) or f"(a {type(value).__name__})"}
+
+
+def _function_name(value: Any) -> str | None:
+    """Return the full name under which its module has it, as JAX has its activations."""
+    module = getattr(value, "__module__", "")
+    name = getattr(value, "__name__", "")
+    return f"{module}.{name}" if getattr(sys.modules.get(module), name, None) is value else None
 
 
 def _describe_space(space: spaces.Space[Any]) -> dict[str, Any]:
     base = next(cls for cls in type(space).__mro__ if cls.__module__.startswith("gymnasium."))
     fields = {name: _describe(vars(space)[name]) for name in _SPACE_FIELDS if name in vars(space)}
-    return {TYPE: _name(base), **fields}
+    return {TYPE: known.full_name(base), **fields}
 
 
-def is_recipe(value: object) -> bool:
+def is_recipe(value: object) -> TypeGuard[Mapping[str, Any]]:
     return isinstance(value, Mapping) and all(key in value for key in _REQUIRED)
 
 
@@ -77,11 +82,27 @@ def build(recipe: Mapping[str, Any], policy_class: Any, given: dict[str, Any]) -
         dropped_from_sb3 = value is None and name not in accepted
         if name not in given and name not in _FOR_TRAINING and not dropped_from_sb3:
             arguments[name] = _value(value, name)
-    return cls(_space(recipe["observation_space"]), _space(recipe["action_space"]), _no_learning, **arguments)
+    positional = [_space(recipe["observation_space"]), _space(recipe["action_space"])]
+    if not known.derives_from(cls, "sb3_contrib", "ARSPolicy"):  # which has no optimizer
+        positional.append(_no_learning)
+    policy = cls(*positional, **arguments)
+    if is_of_sbx(policy):
+        _make_train_states(policy)
+    return policy
+
+
+def is_of_sbx(policy: Any) -> bool:
+    return known.derives_from(type(policy), "sbx", "BaseJaxPolicy")
+
+
+def _make_train_states(policy: Any) -> None:
+    """SBX leaves that to `build`. After the key and the schedule, it takes only numbers for its optimizers."""
+    _key, _schedule, *numbers = inspect.signature(policy.build).parameters
+    policy.build(sys.modules["jax"].random.PRNGKey(0), _no_learning, *[0.0 for _ in numbers])
 
 
 def _no_learning(progress_remaining: float) -> float:
-    """The learning rate schedule that every policy asks for."""
+    """The learning rate schedule that a policy asks for."""
     return 0.0
 
 
@@ -96,11 +117,11 @@ def _value(described: Any, keyword: str) -> Any:
     if TYPE not in described:
         return {key: _value(item, keyword) for key, item in described.items()}
     name = _stored_name(described)
-    cls = _known_class(name) or _registered_class(name)
+    cls = known.find(name)
     if cls is None:
         raise UnsupportedState(
-            f"its {keyword} is {name!r}, which is not SB3's or torch's own, and no file chooses code to run. Pass it, "
-            f"as in load_policy(source, {keyword}=...), or allow a class with rlstash.register(cls)."
+            f"its {keyword} is {name!r}, which is no library's own, and no file chooses code to run. Pass it, "
+            f"as in load_policy(source, {keyword}=...), or allow a torch module's class with rlstash.register(cls)."
         )
     return cls
 
@@ -109,51 +130,15 @@ def _stored_name(placeholder: dict[Any, Any]) -> str:
     name = str(placeholder[TYPE])
     if name.endswith("_make_skeleton_class"):  # cloudpickle's copy of a class from the main script
         return f"__main__.{placeholder.get(_SKELETON_NAME)}"
+    if name.endswith(".custom_jvp"):  # a function of JAX with its own derivative, such as relu
+        return f"{placeholder.get('__module__')}.{placeholder.get('__name__')}"
     is_an_instance = len(placeholder) > 1
     return f"(a {name})" if is_an_instance else name
 
 
-def _known_class(name: str) -> type | None:
-    """Look among SB3's policies and extractors, and torch's activations."""
-    package, _, _ = name.partition(".")
-    if package == "stable_baselines3":
-        known = _FORMER_NAMES | vars(torch_layers) | vars(_policies_module(name))
-    elif package == "torch":
-        known = vars(torch.nn.modules.activation) | {"Identity": torch.nn.Identity}
-    else:
-        return None
-    cls = known.get(_short(name))
-    return cls if isinstance(cls, type) and issubclass(cls, torch.nn.Module) else None
-
-
-def _policies_module(name: str) -> object:
-    for algorithm in ("dqn", "sac", "td3"):
-        module = f"stable_baselines3.{algorithm}.policies"
-        if name.startswith(f"{module}."):
-            return importlib.import_module(module)
-    return policies
-
-
-def _registered_class(name: str) -> type | None:
-    allowed = [cls for cls in registry.registered_directly() if issubclass(cls, torch.nn.Module)]
-    exact = [cls for cls in allowed if _name(cls) == name]
-    moved = [cls for cls in allowed if cls.__name__ == _short(name)]  # as a script's class may have
-    found = exact or moved
-    return found[0] if found else None
-
-
-def _short(name: str) -> str:
-    _, _, short = name.rpartition(".")
-    return short
-
-
-def _name(cls: type) -> str:
-    return f"{cls.__module__}.{cls.__qualname__}"
-
-
 def _space(fields: Mapping[Any, Any]) -> Any:
     """Gym's spaces become Gymnasium's."""
-    kind = _short(str(fields.get(TYPE)))
+    kind = known.short_name(str(fields.get(TYPE)))
     if kind == "Box":
         return spaces.Box(fields["low"], fields["high"], dtype=fields["dtype"])
     if kind == "Discrete":

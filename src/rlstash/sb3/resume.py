@@ -6,11 +6,12 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
+from rlstash.errors import UnsupportedState
 from rlstash.run.autosave import Schedule
 from rlstash.run.run import Run, manager_of
 from rlstash.run.warm_start import WarmStart, check_warm_start
 from rlstash.sb3.hooks import Hooks
-from rlstash.sb3.learn import LearnCall
+from rlstash.sb3.learn import LearnCall, is_ars
 from rlstash.sb3.state import Callbacks, flatten
 from rlstash.storage import Location
 
@@ -55,8 +56,10 @@ class Resume(BaseCallback):  # type: ignore[misc]
         return manager_of(self._run).url
 
     def _on_training_start(self) -> None:
-        if not isinstance(self.model, OnPolicyAlgorithm | OffPolicyAlgorithm):
+        if not isinstance(self.model, OnPolicyAlgorithm | OffPolicyAlgorithm) and not is_ars(self.model):
             raise TypeError(f"Resume needs an on-policy or off-policy algorithm, not a {type(self.model).__name__}.")
+        if self.locals.get("async_eval") is not None:
+            raise UnsupportedState("Resume cannot save the envs in ARS's workers. Call learn() without async_eval.")
         resumes = [each for each in flatten(self.locals["callback"]) if isinstance(each, Resume)]
         if len(resumes) > 1:
             raise ValueError("One learn() takes one Resume. To keep a second copy of a run, use `rlstash cp`.")
