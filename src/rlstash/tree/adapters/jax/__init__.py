@@ -81,6 +81,16 @@ class Variable(Adapter):
             obj.raw_value = state
 
 
+class VariableState(Variable):
+    """What `nnx.state` gives for a variable before flax 0.11."""
+
+    def get(self, obj: Any) -> Any:
+        return obj.value
+
+    def set(self, obj: Any, state: Any) -> None:
+        obj.value = state
+
+
 def adapter_for(cls: type) -> Adapter | None:
     names = {(getattr(base, "__module__", "").partition(".")[0], base.__name__) for base in cls.__mro__}
     if names & _ARRAYS or cls is jax.ShapeDtypeStruct:
@@ -96,6 +106,8 @@ def _flax_adapter(cls: type, names: set[tuple[str, str]]) -> Adapter | None:
     is_nnx = any(getattr(base, "__module__", "").startswith("flax.nnx") for base in cls.__mro__)
     if is_nnx and ("flax", "Variable") in names:
         return Variable()
+    if is_nnx and ("flax", "VariableState") in names:
+        return VariableState()
     if is_nnx and names & _NNX_OBJECTS:
         return Nnx()
     return Code() if ("flax", "Module") in names else None  # a linen module holds settings only
