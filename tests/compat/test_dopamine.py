@@ -140,3 +140,66 @@ def test_a_cut_off_bundle(tmp_path, trust):
     (tmp_path / "ckpt.0").write_bytes(pickle.dumps(np.ones(99))[:-30])
     with pytest.raises(rlstash.CorruptCheckpoint, match="cut off"):
         Checkpointer(tmp_path).load_checkpoint(0, trust=trust)
+
+
+def test_it_has_the_attributes_that_a_subclass_reads(tmp_path):
+    expected = {
+        "_base_directory": tmp_path,
+        "_checkpoint_file_prefix": "agent",
+        "_sentinel_file_prefix": "sentinel_mine_complete",
+        "_checkpoint_frequency": 2,
+        "_checkpoint_duration": 3,
+        "_keep_every": 5,
+    }
+    assert expected.items() <= vars(Checkpointer(tmp_path, "agent", "mine", 2, 3, 5)).items()
+
+
+@pytest.mark.parametrize("bits", ["MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64"])
+@pytest.mark.parametrize("cls", [np.random.RandomState, np.random.Generator])
+def test_numpys_generators_go_on_where_they_were(tmp_path, cls, bits):
+    generator = cls(getattr(np.random, bits)(3))
+    generator.standard_normal(3)  # which leaves a RandomState with a spare one
+    checkpointer = Checkpointer(tmp_path)
+    checkpointer.save_checkpoint(0, [generator, generator])
+    loaded, alias = checkpointer.load_checkpoint(0)
+    assert (type(loaded), alias) == (cls, loaded)
+    assert loaded.standard_normal(700).tolist() == generator.standard_normal(700).tolist()
+
+
+def test_a_generator_and_its_seeds_spawn_the_same_children(tmp_path):
+    seeds = np.random.SeedSequence([1, 2]).spawn(2)[1]
+    generator = np.random.default_rng(seeds)
+    generator.spawn(3)
+    checkpointer = Checkpointer(tmp_path)
+    checkpointer.save_checkpoint(0, [generator, seeds])
+    loaded, loaded_seeds = checkpointer.load_checkpoint(0)
+    assert loaded_seeds.state == seeds.state
+    if np.lib.NumpyVersion(np.__version__) >= "2.0.0":  # before that, a generator's pickle has no seeds
+        assert loaded.spawn(1)[0].random() == generator.spawn(1)[0].random()
+
+
+class AsNumpy1:
+    """Pickles as NumPy 1 does a generator."""
+
+    def __init__(self, generator, state):
+        self.maker, self.state = generator.__reduce__()[0], state
+
+    def __reduce__(self):
+        return self.maker, (self.state["bit_generator"], np.random.PCG64().__reduce__()[0]), self.state
+
+
+def test_generators_that_numpy_1_wrote(tmp_path):
+    old, new = np.random.RandomState(1), np.random.default_rng(2)
+    checkpointer = Checkpointer(tmp_path)
+    checkpointer.save_checkpoint(0, [AsNumpy1(old, old.get_state(False)), AsNumpy1(new, new.bit_generator.state)])
+    assert [each.random() for each in checkpointer.load_checkpoint(0)] == [old.random(), new.random()]
+
+
+def test_a_generator_with_an_impossible_position_is_damaged(tmp_path):
+    generator = np.random.RandomState(1)
+    state = generator.get_state(legacy=False)
+    state["state"]["pos"] = 625
+    checkpointer = Checkpointer(tmp_path)
+    checkpointer.save_checkpoint(0, AsNumpy1(generator, state))
+    with pytest.raises(rlstash.CorruptCheckpoint, match="position is out of range"):
+        checkpointer.load_checkpoint(0)

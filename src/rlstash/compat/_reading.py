@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from rlstash.compat import _generators
 from rlstash.foreign.files import InputFile, stored_file
 from rlstash.foreign.limits import reading
 from rlstash.foreign.opcodes import Call
@@ -39,7 +40,7 @@ def _load_trusted(file: InputFile) -> Any:
 
 
 class _Rebuilder(Unpickler):
-    """The inert unpickler, which also makes instances of the classes that the user has registered."""
+    """The inert unpickler, which also makes NumPy's generators, and instances of the classes that are registered."""
 
     def __init__(self, file: InputFile) -> None:
         super().__init__(file)
@@ -51,6 +52,10 @@ class _Rebuilder(Unpickler):
     def instance(self, name: str, call: Call, node: Call) -> Any:
         if cls := self._permitted(name):
             return self._rebuild(cls, call, node)
+        if name in _generators.MAKERS:
+            generator = _generators.MAKERS[name](self, call)
+            if generator is not NotImplemented:
+                return generator
         value = super().instance(name, call, node)
         if isinstance(value, Lazy) and name.startswith("torch._"):
             return self._tensor(owned(value))

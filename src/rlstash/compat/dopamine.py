@@ -65,12 +65,14 @@ class Checkpointer:
         if checkpoint_frequency < 1 or checkpoint_duration < 1 or (keep_every is not None and keep_every < 1):
             raise ValueError("checkpoint_frequency, checkpoint_duration and keep_every must each be 1 or more.")
         self._storage = locate(base_directory)
-        self._prefix = checkpoint_file_prefix
-        self._sentinel = f"sentinel_{sentinel_file_identifier}_complete"
-        self._frequency = checkpoint_frequency
-        self._duration = checkpoint_duration
-        self._keep_every = keep_every
         self._trust = trust
+        # Dopamine's own names, which subclasses and tests read.
+        self._base_directory = base_directory
+        self._checkpoint_file_prefix = checkpoint_file_prefix
+        self._sentinel_file_prefix = f"sentinel_{sentinel_file_identifier}_complete"
+        self._checkpoint_frequency = checkpoint_frequency
+        self._checkpoint_duration = checkpoint_duration
+        self._keep_every = keep_every
         try:
             if isinstance(self._storage, Folder):
                 _writing.make_folder(self._storage.url)
@@ -79,23 +81,29 @@ class Checkpointer:
 
     def save_checkpoint(self, iteration_number: int, data: Any) -> None:
         """Save any picklable `data`, if the iteration is due. It is durable on return."""
-        if iteration_number % self._frequency:
+        if iteration_number % self._checkpoint_frequency:
             return
-        _writing.write(self._storage, f"{self._prefix}.{iteration_number}", partial(pickle.dump, data))
-        _writing.write(self._storage, f"{self._sentinel}.{iteration_number}", lambda file: file.write(b"done"))
-        stale = iteration_number - self._frequency * self._duration
+        _writing.write(self._storage, self._data_name(iteration_number), partial(pickle.dump, data))
+        _writing.write(self._storage, self._sentinel_name(iteration_number), lambda file: file.write(b"done"))
+        stale = iteration_number - self._checkpoint_frequency * self._checkpoint_duration
         if stale >= 0 and not self._is_kept_for_good(stale):
-            _writing.remove(self._storage, f"{self._sentinel}.{stale}")  # first, so that it never outlives its data
-            _writing.remove(self._storage, f"{self._prefix}.{stale}")
+            _writing.remove(self._storage, self._sentinel_name(stale))  # first, so that it never outlives its data
+            _writing.remove(self._storage, self._data_name(stale))
+
+    def _data_name(self, iteration_number: int) -> str:
+        return f"{self._checkpoint_file_prefix}.{iteration_number}"
+
+    def _sentinel_name(self, iteration_number: int) -> str:
+        return f"{self._sentinel_file_prefix}.{iteration_number}"
 
     def _is_kept_for_good(self, iteration_number: int) -> bool:
         if self._keep_every is None:
             return False
-        return iteration_number % (self._keep_every * self._frequency) == 0
+        return iteration_number % (self._keep_every * self._checkpoint_frequency) == 0
 
     def load_checkpoint(self, iteration_number: int, *, trust: bool = False) -> Any:
         """Return the data that was saved at an iteration, or None if its file does not exist."""
-        name = f"{self._prefix}.{iteration_number}"
+        name = self._data_name(iteration_number)
         try:
             data, unknown = _reading.load(self._storage, name, trust or self._trust)
         except CheckpointNotFound:
