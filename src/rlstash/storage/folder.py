@@ -6,11 +6,13 @@ import stat
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import IO
+from typing import IO, TypeVar
 
 from rlstash.errors import StorageError
 from rlstash.storage import atomic, lock
 from rlstash.storage.base import Buffer, Stat, Storage
+
+T = TypeVar("T")
 
 _POLL_SECONDS = 0.014  # a follower is late by half of this, and each wake-up costs about 0.1 ms of CPU
 _LONGEST_WAIT_SECONDS = 2.0  # NFS caches a folder's time, so a change may not show
@@ -20,6 +22,8 @@ _REMEDIES = {
     errno.EACCES: "Check the permissions, or choose another location.",
     errno.EROFS: "Choose a location that can be written.",
     errno.ENOTDIR: "A file is where a folder is wanted: move it, or choose another location.",
+    errno.ENODEV: "Connect it, or choose another location.",
+    errno.ESTALE: "Another host has removed or replaced a folder above it. Try again, or mount the share again.",
 }
 
 
@@ -41,30 +45,33 @@ class Folder(Storage):
             atomic.create_file(path, parts, durable)
 
     def read(self, name: str, start: int = 0, size: int | None = None) -> bytes:
-        with _translated("read", self._path(name)), self.open(name) as file:
-            left = max(0, os.fstat(file.fileno()).st_size - start)
-            if not left:
-                return b""
-            file.seek(start)
-            return file.read(left if size is None else min(size, left))
+        def read_range(path: str) -> bytes:
+            with open(path, "rb") as file:
+                left = max(0, os.fstat(file.fileno()).st_size - start)
+                if not left:
+                    return b""
+                file.seek(start)
+                return file.read(left if size is None else min(size, left))
+
+        return _look("read", self._path(name), read_range)
 
     def read_into(self, name: str, start: int, targets: Sequence[memoryview]) -> int:
         if not hasattr(os, "readv"):
             return super().read_into(name, start, targets)
-        path = self._path(name)
-        with _translated("read", path), open(path, "rb", buffering=0) as file:
-            file.seek(start)
-            return atomic.transfer(lambda views: os.readv(file.fileno(), views), targets)
+
+        def fill(path: str) -> int:
+            with open(path, "rb", buffering=0) as file:
+                file.seek(start)
+                return atomic.transfer(lambda views: os.readv(file.fileno(), views), targets)
+
+        return _look("read", self._path(name), fill)
 
     def open(self, name: str) -> IO[bytes]:
-        with _translated("read", self._path(name)):
-            return open(self._path(name), "rb")
+        return _look("read", self._path(name), lambda path: open(path, "rb"))
 
     def list(self, folder: str = "") -> list[str]:
-        path = self._path(folder)
         try:
-            with _translated("list", path), os.scandir(path) as entries:
-                return [entry.name + "/" if entry.is_dir() else entry.name for entry in entries]
+            return _look("list", self._path(folder), _names)
         except FileNotFoundError:
             return []
 
@@ -72,14 +79,13 @@ class Folder(Storage):
         path = self._path(name)
         with suppress(FileNotFoundError), _translated("delete", path):
             with suppress(FileNotFoundError):
-                os.unlink(path)
+                _look("delete", path, os.unlink)
             if durable:
                 atomic.sync_folder(os.path.dirname(path))
 
     def stat(self, name: str) -> Stat:
         path = self._path(name)
-        with _translated("read", path):
-            found = os.stat(path)
+        found = _look("read", path, os.stat)
         if stat.S_ISDIR(found.st_mode):
             raise FileNotFoundError(errno.ENOENT, "A folder, not a file", path)
         return Stat(found.st_size, found.st_mtime)
@@ -107,6 +113,8 @@ class Folder(Storage):
         if folder in self._synced:
             return
         parent = os.path.dirname(folder)
+        if parent == folder and not os.path.isdir(folder):  # only on Windows
+            raise OSError(errno.ENODEV, f"There is no drive or share {folder}")
         is_below_root = len(folder) > len(self.url)
         if is_below_root or not os.path.isdir(parent):
             self._make(parent)
@@ -147,6 +155,26 @@ class _Watcher:
             time.sleep(min(left, _POLL_SECONDS))
         self.was_quiet = changed_at == self.seen
         self.seen = changed_at
+
+
+def _names(folder: str) -> list[str]:
+    with os.scandir(folder) as entries:
+        return [entry.name + "/" if entry.is_dir() else entry.name for entry in entries]
+
+
+def _look(action: str, path: str, call: Callable[[str], T]) -> T:
+    """Return `call(path)`, with its errors translated.
+
+    NFS gives ESTALE for a file that another host deleted while it was in use here, but also after a server's failover.
+    Only a second try by name tells which: a file that is taken for missing may count as damage.
+    """
+    with _translated(action, path):
+        try:
+            return call(path)
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+        return call(path)
 
 
 @contextmanager
