@@ -1,6 +1,9 @@
-"""Real servers on loopback: MinIO, a proxy that breaks its traffic, and a Ray cluster. A pytest plugin."""
+"""Real servers on loopback: MinIO, a proxy that breaks its traffic, Azurite, and a Ray cluster. A pytest plugin."""
 
 import atexit
+import base64
+import email.utils
+import hmac
 import http.client
 import http.server
 import os
@@ -13,13 +16,14 @@ import tempfile
 import threading
 import time
 import uuid
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 
 KEY, SECRET, BUCKET = "dummy-key-id", "dummy-secret-key", "test"
+AZURE_ACCOUNT, AZURE_KEY = "dummy", "ZHVtbXk="
 
 # Bound and never listening: connections to it are refused, and nothing else can take the port.
 _nowhere = socket.socket()
@@ -28,7 +32,7 @@ atexit.register(_nowhere.close)
 NOWHERE = f"127.0.0.1:{_nowhere.getsockname()[1]}"
 
 # No test may use the developer's accounts, or look for a cloud's metadata service. Child processes inherit this.
-for _name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "AZURE_", "RAY_"))]:
+for _name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "CLOUDSDK_", "AZURE_", "RAY_"))]:
     del os.environ[_name]
 os.environ.update(
     AWS_ACCESS_KEY_ID=KEY,
@@ -46,8 +50,8 @@ os.environ.update(
     GCE_METADATA_ROOT=NOWHERE,
     GCE_METADATA_IP=NOWHERE,
     AZURE_STORAGE_ENDPOINT=f"http://{NOWHERE}",
-    AZURE_STORAGE_ACCOUNT_NAME="dummy",
-    AZURE_STORAGE_ACCOUNT_KEY="ZHVtbXk=",
+    AZURE_STORAGE_ACCOUNT_NAME=AZURE_ACCOUNT,
+    AZURE_STORAGE_ACCOUNT_KEY=AZURE_KEY,
     IDENTITY_ENDPOINT=f"http://{NOWHERE}",
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # else Ray asks the network for a routable address; it applies to Linux too
     RAY_USAGE_STATS_ENABLED="0",
@@ -55,14 +59,19 @@ os.environ.update(
 )
 
 
+def _installed(name, folder, command):
+    """Return a program in that folder of .tools, or else on the PATH."""
+    tools = Path(__file__).parents[1] / ".tools" / folder
+    program = shutil.which(name, path=f"{tools}{os.pathsep}{os.environ['PATH']}")
+    if program is None:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{name} is not installed: {command}")
+    return program
+
+
 @pytest.fixture(scope="session")
 def minio(tmp_path_factory):
     """A running MinIO with an empty bucket. Gives a boto3 client, and points the AWS variables at it."""
-    tools = Path(__file__).parents[1] / ".tools" / "minio" / "bin"
-    program = shutil.which("minio", path=f"{tools}{os.pathsep}{os.environ['PATH']}")
-    if program is None:
-        notice = "MinIO is not installed: micromamba create -y -p .tools/minio -c conda-forge minio-server"
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(notice)
+    program = _installed("minio", "minio/bin", "make minio")
     import boto3
 
     folder = tmp_path_factory.mktemp("minio")
@@ -116,11 +125,50 @@ def proxy(minio, monkeypatch):
         yield server
 
 
-@pytest.fixture(scope="module")
-def cluster(request):
-    """A Ray cluster that this process has joined: one node with the resource "head", one with "spare"."""
-    with suppress(pytest.skip.Exception):
-        request.getfixturevalue("minio")  # first, so that the workers inherit its address
+@pytest.fixture(scope="session")
+def azurite(tmp_path_factory):
+    """The endpoint of a running Azurite, the emulator of Azure's blob service, with an empty container."""
+    program = _installed("azurite-blob", "azurite/node_modules/.bin", "make azurite")
+    command = [program, "--disableTelemetry", "--blobHost", "127.0.0.1", "--blobPort", "0"]
+    command += ["--inMemoryPersistence", "--silent", "--skipApiVersionCheck"]
+    settings = {"PATH": os.environ["PATH"], "AZURITE_ACCOUNTS": f"{AZURE_ACCOUNT}:{AZURE_KEY}"}
+    folder = tmp_path_factory.mktemp("azurite")
+    with subprocess.Popen(command, cwd=folder, env=settings, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            ready = next((line for line in server.stdout if "successfully listens on" in line), None)
+            assert ready, "Azurite did not start"
+            address = ready.rpartition("http://")[2].strip()
+            _create_container(address)
+            yield f"http://{address}/{AZURE_ACCOUNT}"
+        finally:
+            server.kill()
+
+
+def _create_container(address):
+    """obstore cannot, so the request is signed here."""
+    path = f"/{AZURE_ACCOUNT}/{BUCKET}"
+    headers = {"x-ms-date": email.utils.formatdate(usegmt=True), "x-ms-version": "2023-11-03"}
+    absent_headers = [""] * 11
+    own_headers = [f"{name}:{value}" for name, value in headers.items()]
+    signed = "\n".join(["PUT", *absent_headers, *own_headers, f"/{AZURE_ACCOUNT}{path}", "restype:container"])
+    signature = base64.b64encode(hmac.digest(base64.b64decode(AZURE_KEY), signed.encode(), "sha256")).decode()
+    headers["Authorization"] = f"SharedKey {AZURE_ACCOUNT}:{signature}"
+    with closing(http.client.HTTPConnection(address)) as connection:
+        connection.request("PUT", f"{path}?restype=container", headers=headers)
+        assert connection.getresponse().status == 201
+
+
+@pytest.fixture
+def az(azurite, monkeypatch):
+    """The URL of an unused location in Azurite. Mark a test that uses it `azurite`."""
+    monkeypatch.setenv("AZURE_STORAGE_ENDPOINT", azurite)
+    monkeypatch.setenv("AZURE_ALLOW_HTTP", "true")
+    return f"az://{BUCKET}/{uuid.uuid4().hex[:12]}"
+
+
+@contextmanager
+def private_ray():
+    """Give Ray a home of its own. Enter it before Ray is started in any way, also by a library or a child process."""
     # Not pytest's folder, whose path is too long for Ray's sockets.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home, pytest.MonkeyPatch.context() as patch:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # else Ray probes the clouds' metadata services
@@ -128,6 +176,18 @@ def cluster(request):
         patch.setenv("HOME", home)
         patch.setenv("RAY_TMPDIR", home)
         patch.setenv("RAY_memory_monitor_refresh_ms", "0")  # a full host is no reason to kill these small workers
+        yield patch
+
+
+@pytest.fixture(scope="module")
+def cluster(request):
+    """A Ray cluster that this process has joined: one node with the resource "head", one with "spare" and a GPU.
+
+    Ray only counts GPUs, so none is needed.
+    """
+    with suppress(pytest.skip.Exception):
+        request.getfixturevalue("minio")  # first, so that the workers inherit its address
+    with private_ray() as patch:
         import ray
         from ray.cluster_utils import Cluster
 
@@ -138,7 +198,7 @@ def cluster(request):
                 nodes.add_node(resources={"head": 1}, include_dashboard=False, node_ip_address="127.0.0.1")
             finally:
                 signal.signal(signal.SIGINT, previous)
-            nodes.add_node(resources={"spare": 1}, node_ip_address="127.0.0.1")
+            nodes.add_node(resources={"spare": 1}, num_gpus=1, node_ip_address="127.0.0.1")
             patch.setenv("RAY_ADDRESS", nodes.address)
             ray.init(log_to_driver=False)
             yield nodes

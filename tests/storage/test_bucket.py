@@ -102,12 +102,26 @@ def test_a_bad_setting(s3, monkeypatch, variable, value, message):
 
 @pytest.mark.parametrize(
     ("answer", "message"),
-    [((301, b""), "AWS_REGION"), (error(501, "NotImplemented"), "conditional writes"), (error(400, "Odd"), "400 Odd")],
+    [
+        ((301, b""), "AWS_REGION"),
+        (error(501, "NotImplemented"), "conditional writes"),
+        (error(400, "Odd"), "400 Odd"),
+        (error(400, "KMS.DisabledException"), "KMS.DisabledException. Check the bucket's encryption key"),
+    ],
 )
 def test_a_lasting_refusal_is_not_retried(proxy, s3, answer, message):
     proxy.fault = lambda request: answer
     refusal(CALLS["create"], locate(s3), message)
     assert len(proxy.requests) == 1
+
+
+@pytest.mark.parametrize("code", ["KMS.ThrottlingException", "KMS.KMSInternalException", "ThrottlingException"])
+def test_a_busy_key_service_is_waited_for_though_it_answers_400(proxy, s3, code):
+    storage = locate(s3)
+    for call, expected in (CALLS["create"], None), (CALLS["read"], b"x"):
+        proxy.fail(error(400, code), error(400, code))
+        assert call(storage) == expected
+    assert len(proxy.faults) == 4
 
 
 def test_a_server_that_ignores_conditions(proxy, s3):

@@ -17,13 +17,15 @@ import pytest
 from rlstash.storage import locate
 
 DIGITS = b"0123456789"
+AZURITE = pytest.param("azurite", marks=pytest.mark.azurite)
+ROOTS = {"minio": "s3", "azurite": "az"}  # the fixture of each bucket
 
 
 def unsupported(*args, **kwargs):
     raise OSError(errno.ENOTSUP, "Operation not supported")
 
 
-@pytest.fixture(params=["folder", "no links", "no renames", "minio"])
+@pytest.fixture(params=["folder", "no links", "no renames", "minio", AZURITE])
 def kind(request):
     return request.param
 
@@ -34,7 +36,7 @@ def absent(kind, request, tmp_path, monkeypatch):
         monkeypatch.setattr(os, "link", unsupported)
     if kind == "no renames":
         monkeypatch.setattr(os, "rename", unsupported)
-    return locate(f"{request.getfixturevalue('s3') if kind == 'minio' else tmp_path}/runs/a")
+    return locate(f"{request.getfixturevalue(ROOTS[kind]) if kind in ROOTS else tmp_path}/runs/a")
 
 
 @pytest.fixture
@@ -124,7 +126,7 @@ def test_racing_creates_have_one_winner(storage):
 
 
 # Without renames it rests on the mount showing a file only once closed, which a patched local disk does not do.
-@pytest.mark.parametrize("kind", ["folder", "no links", "minio"])
+@pytest.mark.parametrize("kind", ["folder", "no links", "minio", AZURITE])
 def test_a_file_appears_whole(storage):
     data = noise(4 << 20)
     with ThreadPoolExecutor(1) as thread:

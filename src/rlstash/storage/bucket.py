@@ -29,6 +29,8 @@ _FIRST_PAUSE = 0.05
 _LONGEST_PAUSE = 5.0
 _LARGE_UPLOAD = 1 << 20
 _SIGNED_URL = re.compile(r"[?&](sig|X-\w+-Signature)=")
+# What obstore says when a server, such as Azurite, answers a range at a file's very end with a body and not with 416.
+_ODD_RANGE = re.compile("non-partial|CONTENT_RANGE|Wanted range starting at")
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")
 
 _jitter = random.SystemRandom()  # the global generator is part of a run's state
@@ -216,8 +218,7 @@ def _ask(clients: Clients, key: str, start: int, size: int | None) -> Any:
     except Exception as error:
         if diagnose(error).cause is Cause.PAST_THE_END:
             return None
-        # Some servers answer a range of an empty file with all of it.
-        if "non-partial" in str(error) and clients.usual.head(key)["size"] == 0:
+        if _ODD_RANGE.search(str(error)) and clients.usual.head(key)["size"] <= start:
             return None
         raise
 

@@ -1,4 +1,4 @@
-"""obstore's clients for a bucket, set up from the environment and from AWS's files.
+"""obstore's clients for a bucket, set up from the environment and from AWS's and Google's files.
 
 A `StorageError` from here has two arguments, a reason and a remedy, to which `Bucket` adds the location.
 """
@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rlstash.errors import StorageError, import_extra
+from rlstash.storage.bucket_google import google_settings
 
 
 class _Cloud(NamedTuple):
@@ -19,9 +20,13 @@ class _Cloud(NamedTuple):
     settings: str  # what to check if they are unusable
 
 
+_GOOGLE_SETTINGS = (
+    "the GOOGLE_* variables. GOOGLE_SERVICE_ACCOUNT takes only a service account's key, and any other file of "
+    "credentials goes in GOOGLE_APPLICATION_CREDENTIALS"
+)
 _CLOUDS = {
     "s3": _Cloud("S3Store", "AWS_", "the AWS_* variables and the profile"),
-    "gs": _Cloud("GCSStore", "GOOGLE_", "the GOOGLE_* variables"),
+    "gs": _Cloud("GCSStore", "GOOGLE_", _GOOGLE_SETTINGS),
     "az": _Cloud("AzureStore", "AZURE_", "the AZURE_* variables, such as AZURE_STORAGE_ACCOUNT_NAME"),
 }
 _PREFIXES = tuple(cloud.prefix for cloud in _CLOUDS.values())
@@ -69,7 +74,7 @@ def _shared_clients(scheme: str, bucket: str, hash_of_variables: int) -> Clients
     store = getattr(import_extra("obstore.store", "cloud"), cloud.store)
     try:
         options = _client_options(scheme)
-        settings = aws_settings() if scheme == "s3" else {}
+        settings = _own_settings(scheme)
         settings["retry_config"] = {"max_retries": 0}  # `Bucket` retries
         usual = store(bucket, client_options={"read_timeout": "30s", **options}, **settings)
         upload = store(bucket, client_options={"read_timeout": "15min", **options}, **settings)
@@ -79,6 +84,12 @@ def _shared_clients(scheme: str, bucket: str, hash_of_variables: int) -> Clients
         reason = f"the settings are unusable ({type(error).__name__})"
         raise StorageError(reason, f"Check {cloud.settings}.") from None
     return Clients(usual, upload)
+
+
+def _own_settings(scheme: str) -> dict[str, Any]:
+    if scheme == "s3":
+        return aws_settings()
+    return google_settings() if scheme == "gs" else {}
 
 
 def _client_options(scheme: str) -> dict[str, str]:
