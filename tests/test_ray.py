@@ -140,6 +140,32 @@ def test_a_killed_worker_is_retried_as_often_as_asked(cluster, tmp_path):
     assert isinstance(lost.exception(), ray.exceptions.WorkerCrashedError)
 
 
+def test_each_task_with_a_gpu_has_a_process_of_its_own(cluster):
+    with rlstash.ray.Executor(num_gpus=0.5) as executor:
+        assert executor.submit(os.getpid).result() != executor.submit(os.getpid).result()
+
+
+@pytest.mark.parametrize(
+    ("joins", "joined_at"), [("ray.init()", 1), ("rlstash.ray.Executor().submit(abs, -1)", 3)], ids=["init", "executor"]
+)
+def test_a_sigterm_waits_for_the_save_though_ray_is_joined_in_mid_loop(cluster, tmp_path, joins, joined_at):
+    code = f"""
+        import ray, rlstash.ray
+
+        for step in rlstash.Run(sys.argv[1]).steps({{}}, 10):
+            if step == {joined_at}:
+                {joins}
+            if step == 3:
+                signal.raise_signal(signal.SIGTERM)
+                print("seconds until an abort:", signal.getitimer(signal.ITIMER_REAL)[0] or None)
+    """
+    process = processes.start(code, tmp_path)
+    out, err = process.communicate()
+    assert "seconds until an abort: None" in out
+    assert ("*** SIGTERM received" in err) == (joined_at == 3)  # Ray's native handler is in front only for one step
+    assert (process.returncode, rlstash.open(tmp_path).step) == (15, 3)  # the code that Ray's own handler exits with
+
+
 def test_wrong_options_fail_at_once():
     with pytest.raises(ValueError, match="num_cpu"):
         rlstash.ray.Executor(num_cpu=1)
@@ -223,7 +249,7 @@ def test_a_table_is_complete_and_counted_once_though_a_node_is_lost(cluster, s3,
     try:
         pool.fill(play, games=10, executor=rlstash.ray.Executor(scheduling_strategy="SPREAD"))
     finally:
-        cluster.add_node(resources={"spare": 1}, node_ip_address="127.0.0.1", wait=False)
+        cluster.add_node(resources={"spare": 1}, num_gpus=1, node_ip_address="127.0.0.1", wait=False)
 
     plays = Counter(path.name.split(".")[1] for path in tmp_path.glob("*.*"))
     assert (len(plays), max(plays.values())) == (25, 2)

@@ -33,7 +33,8 @@ class Executor(concurrent.futures.Executor):
         if "num_returns" in options:
             raise TypeError("A future has one result, so an Executor does not take num_returns.")
         self._ray = import_extra("ray", "ray")
-        self._task = self._ray.remote(_call).options(**options)
+        # Not through `.options`: only here does `num_gpus` give each task a new process, which has no GPU chosen yet.
+        self._task = self._ray.remote(**options)(_call) if options else self._ray.remote(_call)
         self._lock = threading.Lock()
         self._pending: set[Future[Any]] = set()
         self._closed = False

@@ -126,6 +126,33 @@ def test_a_library_may_call_or_put_back_the_previous_handler(tmp_path, library, 
     assert steps_of(tmp_path) == [3]
 
 
+@pytest.mark.parametrize("loop", ["steps", "closed"])
+def test_native_code_that_a_library_puts_in_front_of_its_handler_is_gone_by_the_next_step(tmp_path, loop):
+    code = f"""{LOOPS}
+    import ctypes
+    for step in loop(sys.argv[1]):
+        if step == 2:
+            signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(number))
+            ctypes.CDLL(None).signal(signal.SIGTERM, None)  # the default, behind Python's back
+        if step == 3:
+            signal.raise_signal(signal.SIGTERM)
+    """
+    processes.run(code, tmp_path, loop, exit=15)
+    assert steps_of(tmp_path) == [3]
+
+
+@pytest.mark.parametrize("handler", ["signal.SIG_DFL", "print"])
+def test_a_held_signal_leaves_the_programs_own_alarm_alone(tmp_path, handler):
+    code = f"""
+        signal.signal(signal.SIGALRM, {handler})
+        signal.alarm(1000)
+        for step in rlstash.Run(sys.argv[1]).steps({{}}, 10):
+            signal.raise_signal(signal.SIGTERM)
+            print(signal.alarm(0) > 0)
+    """
+    assert processes.run(code, tmp_path, exit=-signal.SIGTERM) == ["True"]
+
+
 def test_the_librarys_handler_stays_after_the_loop_and_in_a_forked_child(tmp_path):
     code = """
         for step in rlstash.Run(sys.argv[1]).steps({}, 1):

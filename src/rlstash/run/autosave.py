@@ -6,6 +6,7 @@ from numbers import Real
 from typing import Any
 
 from rlstash.arguments import whole_number
+from rlstash.run import handlers
 from rlstash.run.checkpoint_manager import CheckpointManager
 from rlstash.run.observed import ObservedManager
 
@@ -82,6 +83,8 @@ class Autosave:
     def is_due(self, step: int) -> bool:
         """Say whether to save now. It runs at every step of training, so it does no more than compare."""
         self._signals.is_up_to_date = False
+        if handlers.needs_renewal:
+            handlers.renew()
         if self._signals.pending:
             return True
         if self._retry_time is not None and self._signals.have_come() and time.monotonic() >= self._retry_time:

@@ -3,6 +3,7 @@
 import importlib
 import signal
 import sys
+import threading
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -20,6 +21,7 @@ _set_handler = _native.signal
 
 _intercept: Callable[[int], bool] | None = None
 _in_handler = False
+needs_renewal = False  # a handler has been set since the last `renew`
 
 
 def guard(intercept: Callable[[int], bool]) -> None:
@@ -35,6 +37,36 @@ def guard(intercept: Callable[[int], bool]) -> None:
         handler = _native.getsignal(number)
         if handler is not None and not isinstance(handler, _Guard):  # None: set from C, and cannot be put back
             _set_handler(number, _Guard(handler))
+    renew()
+
+
+def renew() -> None:
+    """Set the guards again. A library that sets a handler may then put native code in front of it, as Ray does."""
+    global needs_renewal
+    if threading.current_thread() is not threading.main_thread():
+        return
+    needs_renewal = False
+    for number in STOP_SIGNALS:
+        handler = _native.getsignal(number)
+        if isinstance(handler, _Guard):
+            _set_handler(number, handler)
+
+
+def cancel_native_alarm(number: int) -> None:
+    """Ray's native handler passes a signal on to Python's, but sets an alarm that aborts the process 3 s later.
+
+    Python does not know of a native handler, so the system is asked. An alarm of the program's own stays.
+    """
+    if not hasattr(signal, "SIGALRM"):
+        return
+    try:
+        import ctypes
+
+        address_of_handler = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+    except (ImportError, AttributeError):  # a Python that was built without them
+        return
+    if address_of_handler(signal.SIGALRM) not in (signal.SIG_DFL, signal.SIG_IGN, address_of_handler(number)):
+        signal.alarm(0)
 
 
 def unguard() -> None:
@@ -84,10 +116,12 @@ class _Guard:
 
 
 def _set_guarded_handler(number: int, handler: Any) -> Any:
+    global needs_renewal
     # SIG_IGN is left bare: it ends no process, and is often set only for a child to inherit.
     may_end_process = callable(handler) or handler == signal.SIG_DFL
     if number in STOP_SIGNALS and may_end_process and not isinstance(handler, _Guard):
         handler = _Guard(handler)
+        needs_renewal = True
     return _set_handler(number, handler)
 
 

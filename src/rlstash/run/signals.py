@@ -40,7 +40,9 @@ class Signals:
         self.is_active = True
 
     def have_come(self) -> bool:
-        """Say whether a signal is held back, for this run or another."""
+        """Say whether a signal is held back, for this run or another. A hand-written loop asks at each step."""
+        if handlers.needs_renewal:
+            handlers.renew()
         return bool(self.pending) or (bool(_held) and self in _holders)
 
     def hold(self) -> None:
@@ -119,6 +121,7 @@ def _intercept(number: int) -> bool:
     for holder in list(_holders):
         if number not in holder.pending:
             holder.pending.append(number)
+    handlers.cancel_native_alarm(number)
     return True
 
 
