@@ -19,12 +19,12 @@ def count(kind: str) -> int:
     """Return how many devices of a kind, such as "cuda", there are. It starts none."""
     if kind == "mps":
         return int(torch.backends.mps.is_available())
-    backend = getattr(torch, kind, None)
+    backend: Any = getattr(torch, kind, None)
     return int(backend.device_count()) if hasattr(backend, "device_count") else 0
 
 
 def has_started(kind: str) -> bool:
-    backend = getattr(torch, kind, None)
+    backend: Any = getattr(torch, kind, None)
     return hasattr(backend, "is_initialized") and bool(backend.is_initialized())
 
 
