@@ -2,10 +2,11 @@
 
 import itertools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from rlstash.script.wrappers import is_tqdm
+from rlstash.tree.targets import adapter_outside
 
 
 class Items:
@@ -70,6 +71,36 @@ class _While(_Numbers):
         return bool(self.source())
 
 
+class _Stream(Items):
+    """Those of an object that makes them as it goes, such as a collector. Its place is part of its own state."""
+
+    def __init__(self, stream: Any) -> None:
+        super().__init__(stream)
+        self._iterator: Iterator[Any] | None = None  # made after the resume
+        self._position = -1  # of `_next`
+        self._next: list[Any] = []
+
+    def length(self) -> int | None:
+        try:
+            return len(self._sequence)
+        except (TypeError, RuntimeError):  # it has no end
+            return None
+
+    def has(self, position: int) -> bool:
+        """This makes the item, so it must come after the last turn's save."""
+        if position != self._position:
+            self._iterator = self._iterator or iter(self._sequence)
+            self._position = position
+            self._next = list(itertools.islice(self._iterator, 1))
+        return bool(self._next)
+
+    def is_last(self, position: int) -> bool:
+        return False
+
+    def item(self, position: int) -> Any:
+        return self._next.pop()
+
+
 def of(items: Any) -> Items:
     if is_tqdm(items):
         inside = of(items.iterable)
@@ -79,6 +110,8 @@ def of(items: Any) -> Items:
         return _Numbers(items)
     if type(items) is itertools.count:
         return _count(items)
+    if (adapter := adapter_outside(items)) and adapter.keeps_its_place:
+        return _Stream(items)
     if hasattr(type(items), "__len__") and hasattr(type(items), "__getitem__") and not isinstance(items, Mapping):
         return Items(items)
     if callable(items):

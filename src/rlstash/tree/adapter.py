@@ -47,6 +47,7 @@ class Adapter:
     skip: frozenset[str] = frozenset()  # attributes that are left out
     has_build = False  # see `build`
     caveat = ""  # what a resume loses if the state lacks a variable that goes with the object; it follows the path
+    keeps_its_place = False  # iterating over it goes on from where its state stands, so `Run.loop` can take it
     suggests_skip = True  # an error about the object or a part of it may advise `register(cls, skip=...)`
 
     # How a restore fills the object.
@@ -63,6 +64,7 @@ class Adapter:
     # What may be restored into what.
     accepts: Literal["any class", "same fields", "same class"] = "same fields"  # of the stored objects of its kind
     accepts_dict = False  # a stored dict serves as its state, as a bare `state_dict` does
+    former: "Adapter | None" = None  # the one that its classes once had, which still restores what is of that kind
     fills_dict = False  # at the root, its stored state may go into a dict, a namespace or a dataclass
 
     # Where the target lacks the object.
@@ -136,6 +138,10 @@ class Adapter:
         """Return, by a path in the state, the array on whose device a restore makes new arrays under that path."""
         return {}
 
+    def why_inexact(self, obj: Any) -> str | None:
+        """Return what a resume cannot give back to it, for a warning at the first save. It follows the path."""
+        return None
+
     def advice(self, error: str) -> str:
         """Return what to add to the error when something inside the object cannot be saved."""
         return ""
@@ -151,6 +157,10 @@ class Adapter:
     def expected(self, obj: Any, state: dict[Any, Any], keys: list[Any]) -> dict[Any, Any]:
         """For a strict adapter: return the target's `state`, plus None for those stored `keys` that it may gain."""
         return state
+
+    def skipped_extra(self, obj: Any) -> frozenset[str]:
+        """Return the names that `extra` leaves out now, although an older checkpoint may have them."""
+        return frozenset()
 
     def own_names(self, obj: Any, stored: list[Any]) -> list[Any]:
         """Return the target's spelling of each stored key of its state, or of its `extra`."""
@@ -192,6 +202,10 @@ class Framework:
     optional_code: tuple[str, ...] = ()  # names of the types of code that a target may well lack
     # Its functions that train for long and can only start over, as "module:qualified.name", with what to do instead.
     training_calls: Mapping[str, str] = MappingProxyType({})
+
+    def owns(self, cls: type) -> bool:
+        """Say whether a class with none of its bases is one of its own. That goes to `adapter_for` before any rule."""
+        return False
 
     def adapter_for(self, cls: type) -> Adapter | None:
         """Return the adapter for another package's class. It is asked about any that has no methods for its state."""

@@ -35,6 +35,8 @@ def warn_of_objects(fresh: FreshState, objects: list[tuple[Adapter, Any, Any, st
     for index, (adapter, obj, _, path) in enumerate(objects):
         if adapter.caveat and index < main and not fresh.has_variables:
             messages[type(obj)] = f"{show(path)} {adapter.caveat}."
+        if why := adapter.why_inexact(obj):
+            messages[type(obj)] = f"{show(path)} {why}."
         if adapter.has_build and path not in fresh.warned and fresh.was_built_otherwise(obj):
             messages[path] = (
                 f"Training has changed what the {type(obj).__name__} at {show(path)} is built from: its layers, hooks, "

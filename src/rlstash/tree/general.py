@@ -124,7 +124,8 @@ class OwnMethods(Methods):
 
 
 GET_WEIGHTS = OwnMethods("get_weights", "set_weights", strict=True)
-_PAIRS = OwnMethods("state_dict", "load_state_dict"), OwnMethods("get_state", "set_state"), GET_WEIGHTS
+STATE_DICT = OwnMethods("state_dict", "load_state_dict")
+_PAIRS = STATE_DICT, OwnMethods("get_state", "set_state"), GET_WEIGHTS
 
 
 def methods_of(cls: type) -> Methods | None:

@@ -294,6 +294,8 @@ class RestorePlanner(Planner):
             self.terms.pointers.add((other, id(target)))
         saved = self.saved(node.header, node.state, node.extra)
         adapter = live_adapter(target)
+        if adapter and adapter.former and adapter.former.kind == node.header.kind:
+            adapter = adapter.former
         reasons = self.misfit(adapter, node.header.kind, saved, target, path) if adapter else []
         if adapter and not reasons:
             filling = Filling(adapter, target, saved, is_new=False)
@@ -402,6 +404,8 @@ class RestorePlanner(Planner):
         if extra is not None:
             side_mode = mode._replace(strict=False, opaque=False)
             stored_extra = _in_own_names(self.structure.read_map(extra), filling)
+            if not filling.is_new and (skipped := adapter.skipped_extra(filling.obj)):
+                stored_extra = _without_skipped(stored_extra, skipped.__contains__)
             filling.extra, _ = self.entries(stored_extra, own_extra or {}, join(path, "~"), side_mode)
         self.depth -= 1
         self.plan.steps.append(step)
@@ -438,7 +442,7 @@ class RestorePlanner(Planner):
         cls = type(filling.obj)
         node = _in_own_names(node, filling)
         if adapter.skip:
-            node = _without_skipped(node, adapter)
+            node = _without_skipped(node, adapter.skips)
         if mode.strict:
             own = adapter.expected(filling.obj, own, node.keys)
         entries, unstored = self.entries(node, own, path, mode)
@@ -486,10 +490,10 @@ def _in_own_names(node: MapNode, filling: Filling) -> MapNode:
     return MapNode.of(dict(zip(names, node.values, strict=True)))
 
 
-def _without_skipped(node: MapNode, adapter: Adapter) -> MapNode:
+def _without_skipped(node: MapNode, skips: Callable[[str], bool]) -> MapNode:
     kept = MapNode(node.tag, node.factory, [], [])
     for key, value in zip(node.keys, node.values, strict=True):
-        if type(key) is not str or not adapter.skips(key):
+        if type(key) is not str or not skips(key):
             kept.keys.append(key)
             kept.values.append(value)
     return kept

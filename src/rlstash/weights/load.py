@@ -22,7 +22,7 @@ from rlstash.weights.names import Rename
 from rlstash.weights.pairing import Pairing, pair
 from rlstash.weights.stored import StoredWeights
 from rlstash.weights.suggest import suggest_rename
-from rlstash.weights.target import Leaf, assign, leaves
+from rlstash.weights.target import Leaf, assign, leaves, make_late_parts
 
 _ROUNDED_LISTED = 4
 
@@ -70,6 +70,9 @@ def load_weights(
     own = leaves(target)
     stored = _find_part(source, part, own, rename)
     pairing = pair(own, stored, rename, options.skip)
+    if make_late_parts(target, list(pairing.unexpected)):
+        own = leaves(target)
+        pairing = pair(own, stored, rename, options.skip)
     _check_fit(pairing, own, stored, options)
     values = _new_values(pairing, own, stored, mismatch)
     if pairing.unused_globs:

@@ -11,7 +11,7 @@ import numpy as np
 
 from rlstash import containers
 from rlstash.tree import placement
-from rlstash.tree.adapter import Adapter
+from rlstash.tree.adapter import Adapter, Saved
 from rlstash.tree.array_adapter import ArrayAdapter
 from rlstash.tree.general import GET_WEIGHTS
 from rlstash.tree.nodes import join
@@ -73,6 +73,18 @@ def leaves(target: Any) -> dict[str, Leaf]:
             "arrays, or an object with get_weights and set_weights."
         )
     return found
+
+
+def make_late_parts(target: Any, names: list[str]) -> bool:
+    """Have a model make those of these weights that it would make at its first call. Say whether there were any."""
+    adapter = adapter_of(target)
+    if not (names and adapter and adapter.is_model and adapter.prepare):
+        return False
+    saved = Saved("", None, dict, lambda _: None, names)
+    if not adapter.needs_preparing(target, saved):
+        return False
+    adapter.prepare(target, saved)
+    return True
 
 
 def assign(target: Any, old: dict[str, Leaf], new: dict[str, Any]) -> Any:

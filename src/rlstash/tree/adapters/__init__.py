@@ -61,7 +61,7 @@ def find(cls: type) -> Adapter | None:
     for package in packages(cls):
         if adapter := _ask(package, cls):
             return adapter
-    return None
+    return next((framework.adapter_for(cls) for framework in frameworks() if framework.owns(cls)), None)
 
 
 def _ask(package: str, cls: type) -> Adapter | None:

@@ -4,7 +4,7 @@ import itertools
 import operator
 from collections import OrderedDict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -13,7 +13,7 @@ from rlstash.tree import parts, registry
 from rlstash.tree.adapter import Adapter, Extra, Saved, WeightViews
 
 # The attributes that every module has, which are no state.
-_MACHINERY = frozenset(vars(torch.nn.Module())) - {"training"} | {"_compiled_call_impl", "_flat_weight_refs"}
+MACHINERY = frozenset(vars(torch.nn.Module())) - {"training"} | {"_compiled_call_impl", "_flat_weight_refs"}
 _WRAPPERS = ("torch._dynamo", "torch.jit", "torch.nn.parallel", "torch.distributed", "torch.fx", "torch.ao")
 _COMPILED = "_orig_mod."
 _MOST_LAYERS = 100_000
@@ -29,6 +29,7 @@ class Module(Adapter):
     when_registered = "copy"
     is_model = True
     has_build = True
+    late_parts: tuple[str, ...] = ()  # the buffers and submodules that its class makes when it is first called
 
     def __init__(self, cls: Any) -> None:
         self.has_own_methods = cls.state_dict is not torch.nn.Module.state_dict and not is_torchs(cls.state_dict)
@@ -53,7 +54,7 @@ class Module(Adapter):
     def build(self, obj: Any) -> object:
         layers = [_unwrap(obj)]
         for layer in layers:  # grows as it goes; torch's own walk takes several times as long
-            layers += [child for child in layer._modules.values() if child is not None]
+            layers += _built_in(layer)
             if isinstance(layer, torch.nn.modules.lazy.LazyModuleMixin) or len(layers) > _MOST_LAYERS:
                 return None
         parameters = [each for layer in layers for each in layer._parameters.values() if each is not None]
@@ -80,7 +81,7 @@ class Module(Adapter):
                 continue
             skip = registry.adapter_for(type(module)).skip
             own = vars(module)
-            for name in itertools.filterfalse(_MACHINERY.__contains__, own):
+            for name in itertools.filterfalse(MACHINERY.__contains__, own):
                 if name not in skip:
                     found[prefix + name] = own[name]
             if module._non_persistent_buffers_set:
@@ -111,9 +112,41 @@ class Module(Adapter):
         return names
 
     def expected(self, obj: Any, state: dict[Any, Any], keys: list[Any]) -> dict[Any, Any]:
-        if len(state) == len(keys):
+        if list(state) == keys:
             return state
-        return state | {name: None for name, _, _ in self.unset_buffers(obj) if name in keys}
+        late = [prefix + name for prefix, _, name in self.late_parts_in(obj)]
+        unset = {name for name, _, _ in self.unset_buffers(obj)}
+        return {key: None for key in keys if key in unset or _lies_in(key, late)} | state
+
+    def skipped_extra(self, obj: Any) -> frozenset[str]:
+        skipped = []
+        for prefix, module in self.modules(obj):
+            skipped += [prefix + name for name in registry.adapter_for(type(module)).skip]
+        return frozenset(skipped)
+
+    def late_parts_in(self, obj: Any) -> Iterator[tuple[str, Any, str]]:
+        """Yield (the start of its module's names, that module, its name there) for each, made or not."""
+        for prefix, module in self.modules(obj):
+            for name in _late_parts(module):
+                yield prefix, module, name
+
+    def make_late_part(self, obj: Any, name: str) -> None:
+        raise NotImplementedError
+
+    def needs_preparing(self, obj: Any, saved: Saved) -> bool:
+        return bool(self.late_parts_to_make(obj, saved))
+
+    def late_parts_to_make(self, obj: Any, saved: Saved) -> list[tuple[Any, str]]:
+        found = []
+        for prefix, module, name in self.late_parts_in(obj):
+            is_made = module._modules.get(name) is not None or module._buffers.get(name) is not None
+            if not is_made and any(_lies_in(key, [prefix + name]) for key in self.own_names(obj, saved.keys)):
+                found.append((module, name))
+        return found
+
+    def prepare(self, obj: Any, saved: Saved) -> None:
+        for module, name in self.late_parts_to_make(obj, saved):
+            cast(Module, registry.adapter_for(type(module))).make_late_part(module, name)
 
     def unset_buffers(self, obj: Any) -> Iterator[tuple[str, dict[str, Any], str]]:
         """Yield (its full name, its module's buffers, its name among those) for each buffer that is None."""
@@ -138,7 +171,7 @@ class Module(Adapter):
         for key, value in extra.items():
             name = key.rpartition(".")[2]
             module = modules.get(key.removesuffix(name))
-            if module is None or name in _MACHINERY or name in registry.adapter_for(type(module)).skip:
+            if module is None or name in MACHINERY or name in registry.adapter_for(type(module)).skip:
                 continue
             if name == "training":
                 module.training = value
@@ -200,6 +233,21 @@ class _Held:
 
     def _current_values(self) -> list[Any]:
         return [value for table in self._tables for value in table.values()]
+
+
+def _late_parts(module: Any) -> tuple[str, ...]:
+    adapter = registry.adapter_for(type(module))
+    return adapter.late_parts if isinstance(adapter, Module) else ()
+
+
+def _built_in(module: Any) -> list[Any]:
+    """Return the submodules that its constructor gave it."""
+    late = _late_parts(module) if module._modules else ()
+    return [child for name, child in module._modules.items() if child is not None and name not in late]
+
+
+def _lies_in(key: object, names: list[str]) -> bool:
+    return any(f"{key}.".startswith(f"{name}.") for name in names)
 
 
 def _load(module: Any, state: dict[str, Any], own: dict[str, Any]) -> None:
