@@ -1,8 +1,13 @@
 PYTHON ?= python3
 BIN = .venv/bin
 PIP_INSTALL = -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+STACKS = .venv-stacks
+PINS = tests/stacks/environments
+# Compiling all of a large environment takes longer than the tests that use a little of it.
+PIP_INSTALL_PINS = -m pip install --quiet --disable-pip-version-check --no-compile -e . -r
+PYTEST = -m pytest -n 2
 
-.PHONY: demo test bench soak minio
+.PHONY: demo test test-stacks test-libraries test-releases test-azure bench soak minio azurite
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py
@@ -14,6 +19,18 @@ test: .venv/installed minio
 	$(BIN)/lint-imports
 	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -n 2 --dist loadgroup
+
+test-stacks: test-libraries test-releases test-azure
+
+test-libraries: $(STACKS)/libraries/installed
+	$(STACKS)/libraries/bin/python $(PYTEST) --dist loadfile tests/stacks --ignore tests/stacks/test_oldest.py
+
+test-releases: $(STACKS)/oldest/installed $(STACKS)/between/installed
+	$(STACKS)/oldest/bin/python $(PYTEST) tests/stacks/test_oldest.py tests/tree tests/exact tests/envs tests/test_weights.py
+	$(STACKS)/between/bin/python $(PYTEST) tests/envs
+
+test-azure: .venv/installed azurite
+	$(BIN)/python $(PYTEST) -m azurite tests/storage
 
 bench: .venv/installed-bench minio
 	$(BIN)/python benchmarks/run.py $(ONLY)
@@ -29,6 +46,20 @@ minio:
 	@if [ -x .tools/minio/bin/minio ] || command -v minio >/dev/null; then :; \
 	elif command -v micromamba >/dev/null; then micromamba create --quiet -y -p "$(CURDIR)/.tools/minio" -c conda-forge minio-server; \
 	else echo "Neither minio nor micromamba is installed, so the bucket tests will be skipped."; fi
+
+azurite:
+	test -x .tools/azurite/node_modules/.bin/azurite-blob || npm install --silent --no-audit --no-fund --no-package-lock --prefix .tools/azurite azurite@3.35.0
+
+$(STACKS)/%/installed: pyproject.toml $(PINS)/%.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(PIP_INSTALL_PINS) $(PINS)/$*.txt
+	touch $@
+
+# pip's torch 2.1 is a CUDA build of several GB.
+$(STACKS)/oldest/installed: pyproject.toml $(PINS)/oldest.txt
+	micromamba create --quiet -y -p "$(CURDIR)/$(@D)" -c conda-forge python=3.11 "pytorch=2.1.2=cpu_generic*" numpy=1.26.4 pip
+	$(@D)/bin/python $(PIP_INSTALL_PINS) $(PINS)/oldest.txt
+	touch $@
 
 .venv-demo/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-demo
