@@ -22,6 +22,7 @@ BENCHMARKS = {
     **dict.fromkeys(["small", "dense", "replay", "capacity", "live", "leaves", "swap"], "saves"),
     **dict.fromkeys(["follow", "huge", "many", "turn", "importing"], "limits"),
     **dict.fromkeys(["atari", "sac"], "training"),
+    **dict.fromkeys(["gpu_weights", "gpu_replay"], "gpu"),
 }
 
 
@@ -36,6 +37,8 @@ def spread(values, unit):
 
 
 def line(row):
+    if not row.ours:
+        return f"| {row.figure} | skipped | | | | {row.note} |"
     peer = f"{row.peer} {spread(row.theirs, row.unit)}" if row.theirs else ""
     ratio = "" if not row.theirs else f"{row.value:.2f}x" if row.value > 0.1 else f"1/{1 / row.value:.0f}"
     if row.target is None:

@@ -205,6 +205,16 @@ def test_a_loader_that_wipes_its_own_tensor_gets_a_copy(gpu, monkeypatch):
     assert back.rows.tolist() == [3] * 9
 
 
+@pytest.mark.parametrize("count", [20, 150])  # a long container is hashed in another way
+def test_digests_are_those_of_the_cpu_and_take_few_copies(gpu, count):
+    on_gpu = [*transitions(count), "text", *of_every_layout(), torch.ones(100_000, device="cuda")]
+    on_cpu = torch.utils._pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.cpu(), on_gpu)
+    if gpu:
+        gpu.forget_counts()
+    assert digests.digest(on_gpu) == digests.digest(on_cpu)
+    assert gpu is None or len(gpu.downloads) < 10  # one for each dtype, and for the large one
+
+
 def test_an_empty_buffer_is_known_by_a_sample(gpu):
     buffer = torch.zeros(1000, 100, device="cuda")
     assert digests.is_blank(ARRAYS, buffer)

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_64, xxh3_64_digest, xxh3_64_hexdigest
 
+from rlstash.errors import UnsupportedState
 from rlstash.tree import functions, memory
 from rlstash.tree.adapter import Adapter, attributes
-from rlstash.tree.array_adapter import ArrayAdapter
+from rlstash.tree.array_adapter import NUMPY, ArrayAdapter
 from rlstash.tree.general import Code, FrozenDataclass
 from rlstash.tree.nodes import SCALARS
 from rlstash.tree.registry import data_tag, is_service
@@ -42,8 +43,7 @@ def digest(value: object, stops_at: Callable[[object], bool] = _nowhere) -> Dige
         return Digest(of_scalar(value), 0)
     hasher = xxh3_64()
     array_bytes = 0
-    for part in _parts(value, stops_at):
-        adapter = adapter_of(part)
+    for part, adapter in _off_devices(_parts(value, stops_at)):
         if type(part) is Digest:
             hasher.update(part.value)
             array_bytes += part.array_bytes
@@ -52,6 +52,47 @@ def digest(value: object, stops_at: Callable[[object], bool] = _nowhere) -> Dige
         else:
             hasher.update(part if type(part) is bytes else _spelled(part).encode())
     return Digest(hasher.digest(), array_bytes)
+
+
+def _off_devices(parts: Iterable[Any]) -> Iterator[tuple[Any, Adapter | None]]:
+    """Yield each part with its adapter. Small device arrays cross together, and come as copies with equal digests."""
+    waiting: list[tuple[Any, Adapter | None]] = []
+    size = 0
+    for part in parts:
+        adapter = adapter_of(part)
+        if isinstance(adapter, ArrayAdapter) and _is_small_on_device(adapter, part):
+            waiting.append((memory.Window(part, adapter), NUMPY))
+            size += adapter.nbytes(part)
+        elif waiting:
+            waiting.append((part, adapter))
+        else:
+            yield part, adapter
+        if size >= memory.WINDOW:
+            yield from _with_copies(waiting)
+            waiting = []
+            size = 0
+    if waiting:
+        yield from _with_copies(waiting)
+
+
+def _is_small_on_device(adapter: ArrayAdapter, array: Any) -> bool:
+    if adapter.device(array) is None or not adapter.has_plain_memory(array):
+        return False
+    try:
+        adapter.dtype(array)
+    except UnsupportedState:
+        return False
+    return adapter.nbytes(array) <= memory.SMALL
+
+
+def _with_copies(parts: list[tuple[Any, Adapter | None]]) -> list[tuple[Any, Adapter | None]]:
+    data = memory.Window.read_all([(part, 0, part.nbytes) for part, _ in parts if type(part) is memory.Window])
+    copied = []
+    for part, adapter in parts:
+        if type(part) is memory.Window:
+            part = next(data).copy().view(part.dtype).reshape(part.shape)
+        copied.append((part, adapter))
+    return copied
 
 
 def of_scalar(value: object) -> bytes:
@@ -129,9 +170,11 @@ class _NotPlain(Exception):
 class _PlainPickler(pickle.Pickler):
     """Hashes a long container of built-in values, arrays and records, many times faster than a walk in Python."""
 
-    def __init__(self, stops_at: Callable[[object], bool]) -> None:
+    def __init__(self, stops_at: Callable[[object], bool], known: dict[int, Digest]) -> None:
         self.hasher = xxh3_64()
         self.array_bytes = 0
+        self.on_devices: list[Any] = []  # those that `known` lacks; with any, the hash is of no use
+        self._known = known
         self._stops_at = stops_at
         super().__init__(types.SimpleNamespace(write=self.hasher.update), protocol=4)
 
@@ -151,7 +194,10 @@ class _PlainPickler(pickle.Pickler):
             return value
         adapter = adapter_of(value)
         if isinstance(adapter, ArrayAdapter):
-            whole = digest(value)
+            if id(value) not in self._known and _is_small_on_device(adapter, value):
+                self.on_devices.append(value)
+                return []
+            whole = self._known.get(id(value)) or digest(value)
             self.array_bytes += whole.array_bytes
             return [whole.value]
         if type(adapter) not in (Adapter, FrozenDataclass) or is_service(type(value)):
@@ -161,9 +207,13 @@ class _PlainPickler(pickle.Pickler):
 
 def _of_long_container(items: list[Any], stops_at: Callable[[object], bool]) -> Digest | None:
     """Return None unless all in it is plain."""
-    pickler = _PlainPickler(stops_at)
+    pickler = _PlainPickler(stops_at, {})
     try:
         pickler.dump(items)
+        if arrays := pickler.on_devices:
+            digests = [digest(copy) for copy, _ in _off_devices(arrays)]
+            pickler = _PlainPickler(stops_at, dict(zip(map(id, arrays), digests, strict=True)))
+            pickler.dump(items)
     except (_NotPlain, RuntimeError):  # it is too deep, or another thread has changed a dict in it
         return None
     return Digest(pickler.hasher.digest(), pickler.array_bytes)
