@@ -1,6 +1,5 @@
 """Each kind of environment, saved in one instance and restored into another, plays the same next 200 steps."""
 
-import copy
 import pickle
 
 import ale_py
@@ -12,15 +11,22 @@ from gymnasium import wrappers
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 import rlstash
+from gym_releases import BEFORE_1, FrameStack, StickyAction, autoreset, newest
 from rlstash.gym import Resumable
 from rlstash.gym.serialized import deserialize, serialize
 
 gym.register_envs(ale_py)
+LANDER = newest("LunarLander")
+USUAL_MODE = "SameStep" if BEFORE_1 else "NextStep"
 
 
 @pytest.fixture(autouse=True)
 def _elsewhere(tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path_factory.getbasetemp())  # MuJoCo logs its warnings to a file in the working folder
+
+
+def kept(observation):
+    return np.array(observation)  # a copy, also of the lazy frames that Gymnasium had before 1.0
 
 
 class Player:
@@ -32,17 +38,17 @@ class Player:
     def start(self, seed):
         self.env.action_space.seed(seed)
         self.started, self.over = True, False
-        return copy.deepcopy(self.env.reset(seed=seed)[0])
+        return kept(self.env.reset(seed=seed)[0])
 
     def step(self):
         if not self.started:
             return [self.start(3), False]
-        seen = [copy.deepcopy(self.env.reset()[0])] if self.over else []
+        seen = [kept(self.env.reset()[0])] if self.over else []
         obs, reward, terminated, truncated, info = self.env.step(self.env.action_space.sample())
         ended = bool(np.any(terminated | truncated))
-        self.over = ended and isinstance(self.env, gym.Env)
+        self.over = ended and np.ndim(terminated) == 0
         episode = [info["episode"][key] for key in "rl"] if "episode" in info else None
-        return [*seen, copy.deepcopy(obs), reward, terminated, truncated, episode, ended]
+        return [*seen, kept(obs), reward, terminated, truncated, episode, ended]
 
 
 def assert_resumes(make, folder):
@@ -71,9 +77,13 @@ def short(name, **kwargs):
     return gym.make(name, **{"max_episode_steps": 30} | kwargs)
 
 
-def usual(env, key="episode"):
-    env = wrappers.NormalizeReward(wrappers.NormalizeObservation(wrappers.RecordEpisodeStatistics(env, stats_key=key)))
-    return wrappers.FrameStackObservation(env, 3)
+def usual(env, is_in_vector=False):
+    if not is_in_vector:
+        env = wrappers.RecordEpisodeStatistics(env)
+    elif not BEFORE_1:  # then it could not be both inside and outside a vector env
+        env = wrappers.RecordEpisodeStatistics(env, stats_key="inner")
+    env = wrappers.NormalizeReward(wrappers.NormalizeObservation(env))
+    return FrameStack(env, 3)
 
 
 @pytest.mark.parametrize(
@@ -85,8 +95,7 @@ def test_classic_control(name, tmp_path):
 
 @pytest.mark.parametrize("name", ["FrozenLake", "Taxi", "Blackjack", "CliffWalking"])
 def test_toy_text(name, tmp_path):
-    newest = max(key for key, spec in gym.registry.items() if (spec.namespace, spec.name) == (None, name))
-    assert_resumes(lambda: wrappers.RecordEpisodeStatistics(short(newest)), tmp_path)
+    assert_resumes(lambda: wrappers.RecordEpisodeStatistics(short(newest(name))), tmp_path)
 
 
 @pytest.mark.parametrize("name", ["FrozenLake-v1", "CartPole-v1", "Blackjack-v1"])
@@ -101,7 +110,9 @@ def test_an_env_that_has_drawn_still_saves_and_draws(name, tmp_path):
         np.testing.assert_array_equal(second.render(), picture)
 
 
-@pytest.mark.parametrize("name", ["Hopper-v5", "HalfCheetah-v5", "Reacher-v5", "Ant-v5", "Humanoid-v5"])
+@pytest.mark.parametrize(
+    "name", [newest("Hopper"), newest("HalfCheetah"), newest("Reacher"), newest("Ant"), newest("Humanoid")]
+)
 def test_mujoco(name, tmp_path):
     assert_resumes(lambda: short(name), tmp_path)
 
@@ -133,7 +144,7 @@ class Randomised(gym.Wrapper):
 
 def test_mujoco_with_domain_randomisation_views_and_contacts(tmp_path):
     def make():
-        return Randomised(short("Ant-v5", terminate_when_unhealthy=False))
+        return Randomised(short(newest("Ant"), terminate_when_unhealthy=False))
 
     assert_resumes(make, tmp_path / "points")
     player, touching = Player(make()), 0
@@ -141,32 +152,59 @@ def test_mujoco_with_domain_randomisation_views_and_contacts(tmp_path):
         player.step()
         other = Player(make())
         deserialize(serialize(player), other)
-        touching += player.env.data.ncon > 0
+        touching += player.env.unwrapped.data.ncon > 0
         np.testing.assert_equal(other.step(), player.step())
     assert touching > 5
 
 
+def test_going_back_to_fewer_contacts_warns_of_nothing(tmp_path):
+    model = mujoco.MjModel.from_xml_string(
+        '<mujoco><worldbody><geom type="plane" size="1 1 1"/>'
+        '<body pos="0 0 .3" euler="20 10 0"><freejoint/><geom type="box" size=".1 .1 .1"/></body></worldbody></mujoco>'
+    )
+    state = {"model": model, "data": (data := mujoco.MjData(model))}
+    while not data.ncon:
+        mujoco.mj_step(model, data)
+    with rlstash.Run(tmp_path) as run:
+        run.save(0, state)
+    forces = data.efc_force.copy()
+    mujoco.mj_step(model, data, 2000)
+    assert data.nefc > 2 * len(forces)
+    rlstash.open(tmp_path).restore(state)
+    np.testing.assert_array_equal(data.efc_force, forces)
+
+
 def test_another_mujoco_model_is_refused(tmp_path):
     with rlstash.Run(tmp_path) as run:
-        run.save(0, {"data": gym.make("Hopper-v5").unwrapped.data})
+        run.save(0, {"data": gym.make(newest("Hopper")).unwrapped.data})
     with pytest.raises(rlstash.StateMismatch, match="MuJoCo model"):
-        rlstash.open(tmp_path).restore({"data": gym.make("Ant-v5").unwrapped.data})
+        rlstash.open(tmp_path).restore({"data": gym.make(newest("Ant")).unwrapped.data})
 
 
-def normalised(envs):
-    envs = wrappers.vector.RecordEpisodeStatistics(envs)
-    if envs.metadata["autoreset_mode"].value != "NextStep":
+def normalised(envs, mode):
+    vector = wrappers if BEFORE_1 else wrappers.vector
+    envs = vector.RecordEpisodeStatistics(envs)
+    if mode != "NextStep" and not BEFORE_1:
         return envs
-    return wrappers.vector.NormalizeReward(wrappers.vector.NormalizeObservation(envs))
+    return vector.NormalizeReward(vector.NormalizeObservation(envs))
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
 def test_sync_vector(mode, tmp_path):
-    assert_resumes(lambda: normalised(SyncVectorEnv([lambda: short("CartPole-v1")] * 3, autoreset_mode=mode)), tmp_path)
+    options = autoreset(mode)
+    assert_resumes(lambda: normalised(SyncVectorEnv([lambda: short("CartPole-v1")] * 3, **options), mode), tmp_path)
 
 
 def test_native_vector(tmp_path):
-    assert_resumes(lambda: gym.make_vec("CartPole-v1", 3), tmp_path)
+    options = {"vectorization_mode": "custom"} if BEFORE_1 else {}
+    assert_resumes(lambda: gym.make_vec("CartPole-v1", 3, **options), tmp_path)
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_make_vec(mode, tmp_path):
+    """Before 1.0, it gives other classes than those of `gymnasium.vector`."""
+    options = {"wrappers": [Resumable], "vector_kwargs": {"context": "fork"} if mode == "async" else {}}
+    assert_resumes(lambda: gym.make_vec("CartPole-v1", 2, mode, **options), tmp_path)
 
 
 class GlobalNoise(gym.ObservationWrapper):
@@ -180,24 +218,26 @@ class GlobalNoise(gym.ObservationWrapper):
 
 
 @pytest.mark.parametrize(
-    ("name", "options"),
+    ("name", "mode", "options"),
     [
-        ("CartPole-v1", {}),
-        ("CartPole-v1", {"shared_memory": False}),
-        ("CartPole-v1", {"autoreset_mode": "SameStep", "copy": False}),
-        ("LunarLander-v3", {}),
+        ("CartPole-v1", USUAL_MODE, {}),
+        ("CartPole-v1", USUAL_MODE, {"shared_memory": False}),
+        ("CartPole-v1", "SameStep", {"copy": False}),
+        (LANDER, USUAL_MODE, {}),
     ],
 )
-def test_async_vector_with_wrappers_outside_resumable(name, options, tmp_path):
-    def make():
-        return wrappers.TimeLimit(usual(GlobalNoise(Resumable(gym.make(name))), "inner"), 15)
+def test_async_vector_with_wrappers_outside_resumable(name, mode, options, tmp_path):
+    options = options | autoreset(mode)
 
-    assert_resumes(lambda: normalised(AsyncVectorEnv([make] * 2, context="fork", **options)), tmp_path)
+    def make():
+        return wrappers.TimeLimit(usual(GlobalNoise(Resumable(gym.make(name))), is_in_vector=True), 15)
+
+    assert_resumes(lambda: normalised(AsyncVectorEnv([make] * 2, context="fork", **options), mode), tmp_path)
 
 
 @pytest.mark.parametrize("shared_memory", [True, False])
 def test_async_partial_reset_sees_the_restored_observations(shared_memory, tmp_path):
-    options = {"context": "fork", "autoreset_mode": "Disabled", "shared_memory": shared_memory}
+    options = {"context": "fork", "shared_memory": shared_memory} | autoreset("Disabled")
     first, second = (AsyncVectorEnv([lambda: Resumable(short("CartPole-v1"))] * 2, **options) for _ in range(2))
     first.reset(seed=0)
     first.step([0, 1])
@@ -212,11 +252,11 @@ def test_async_partial_reset_sees_the_restored_observations(shared_memory, tmp_p
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: Resumable(gym.make("LunarLander-v3")),
-        lambda: usual(Resumable(gym.make("LunarLander-v3", continuous=True, enable_wind=True))),
-        lambda: Resumable(wrappers.StickyAction(gym.make("LunarLander-v3"), 0.3)),  # it draws on the env's generator
-        lambda: wrappers.RenderCollection(Resumable(short("LunarLander-v3", render_mode="rgb_array")), pop_frames=True),
-        lambda: SyncVectorEnv([lambda: Resumable(short("LunarLander-v3"))] * 2),
+        lambda: Resumable(gym.make(LANDER)),
+        lambda: usual(Resumable(gym.make(LANDER, continuous=True, enable_wind=True))),
+        lambda: Resumable(StickyAction(gym.make(LANDER), 0.3)),  # it draws on the env's generator
+        lambda: wrappers.RenderCollection(Resumable(short(LANDER, render_mode="rgb_array")), pop_frames=True),
+        lambda: SyncVectorEnv([lambda: Resumable(short(LANDER))] * 2),
     ],
     ids=["plain", "wind", "sticky", "drawn", "vector"],
 )
@@ -229,13 +269,12 @@ def breakout(**kwargs):
 
 
 def gymnasium_stack(env):
-    return wrappers.FrameStackObservation(wrappers.AtariPreprocessing(env, frame_skip=2), 4)
+    return FrameStack(wrappers.AtariPreprocessing(env, frame_skip=2), 4)
 
 
 def sb3_stack(env):
-    from stable_baselines3.common.atari_wrappers import AtariWrapper
-
-    return AtariWrapper(env, frame_skip=2)  # no-ops, episodic life, fire on reset
+    atari_wrappers = pytest.importorskip("stable_baselines3.common.atari_wrappers")
+    return atari_wrappers.AtariWrapper(env, frame_skip=2)  # no-ops, episodic life, fire on reset
 
 
 @pytest.mark.parametrize(
@@ -265,7 +304,7 @@ def test_the_held_sticky_action_comes_back():
         other.env.step(2)
 
 
-@pytest.mark.parametrize("name", ["CartPole-v1", "LunarLanderContinuous-v3", "ALE/Pong-v5"])
+@pytest.mark.parametrize("name", ["CartPole-v1", newest("LunarLanderContinuous"), "ALE/Pong-v5"])
 def test_resumable_changes_nothing(name):
     bare, wrapped = Player(short(name)), Player(Resumable(short(name)))
     for _ in range(70):

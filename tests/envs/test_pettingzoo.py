@@ -4,6 +4,9 @@ import functools
 import gymnasium as gym
 import numpy as np
 import pytest
+
+pytest.importorskip("pettingzoo")
+
 from pettingzoo import ParallelEnv
 from pettingzoo.classic.connect_four import connect_four
 from pettingzoo.classic.go import go

@@ -13,9 +13,11 @@ import pytest
 from gymnasium.vector import AsyncVectorEnv
 
 import rlstash
+from gym_releases import BEFORE_1, newest
 from rlstash.gym import Resumable
 
 gym.register_envs(ale_py)
+LANDER = newest("LunarLander")
 
 
 def save(folder, env):
@@ -86,7 +88,7 @@ def assert_same_future(first, second):
     "make",
     [
         lambda: gym.make("ALE/Pong-v5"),
-        lambda: gym.make("LunarLander-v3"),
+        lambda: gym.make(LANDER),
         lambda: gym.make_vec("ALE/Pong-v5", 1),
         lambda: AsyncVectorEnv([lambda: gym.make("CartPole-v1")], context="fork"),
         Native,
@@ -113,14 +115,14 @@ def test_a_users_simulator_is_replayed_and_can_be_saved_again(make, tmp_path):
 
 
 def test_writing_into_actions_and_observations_does_not_spoil_the_record(tmp_path):
-    env, action = Resumable(gym.make("LunarLanderContinuous-v3")), np.zeros(2, np.float32)
+    env, action = Resumable(gym.make(newest("LunarLanderContinuous"))), np.zeros(2, np.float32)
     env.reset(seed=0)
     for _ in range(10):
         action += 0.1
         env.step(action)[0][:] = 0
     env.action_space.seed(0)
     save(tmp_path, env)
-    assert_same_future(env, restore(tmp_path, Resumable(gym.make("LunarLanderContinuous-v3"))))
+    assert_same_future(env, restore(tmp_path, Resumable(gym.make(newest("LunarLanderContinuous")))))
 
 
 def test_a_replay_that_ends_elsewhere_raises_and_the_same_checkpoint_serves_a_fresh_episode(tmp_path):
@@ -133,7 +135,7 @@ def test_a_replay_that_ends_elsewhere_raises_and_the_same_checkpoint_serves_a_fr
     assert (obs["place"], rest) == (env.unwrapped.simulator.place, [0.0, False, True, {}])
 
 
-@pytest.mark.parametrize("name", ["BipedalWalker-v3", "CarRacing-v3"])
+@pytest.mark.parametrize("name", ["BipedalWalker-v3", newest("CarRacing")])
 def test_what_cannot_be_exact_says_so_at_once(name, tmp_path):
     with pytest.raises(rlstash.UnsupportedState, match=r'exact resume is not possible.*method="fresh"'):
         Resumable(gym.make(name))
@@ -144,8 +146,8 @@ def test_what_cannot_be_exact_says_so_at_once(name, tmp_path):
 def test_a_fresh_episode_follows_on_from_the_stored_observation(tmp_path):
     def train(stop):
         env = gym.wrappers.NormalizeObservation(Resumable(gym.make("BipedalWalker-v3"), method="fresh"))
+        env.obs_rms.update = lambda _: None
         env = gym.wrappers.RecordEpisodeStatistics(env)
-        env.env.update_running_mean = False
         state = SimpleNamespace(env=env, obs=env.reset(seed=0)[0], rows=[])
         with rlstash.Run(tmp_path) as run:
             for _ in run.steps(state, stop):
@@ -172,8 +174,8 @@ def test_a_fresh_episode_in_workers(tmp_path):
     first.reset(seed=0)
     obs = first.step(np.ones((2, 4)))[0]
     save(tmp_path, first)
-    after, _, _, truncated, _ = restore(tmp_path, second).step(np.ones((2, 4)))
-    np.testing.assert_array_equal(after, obs)
+    after, _, _, truncated, info = restore(tmp_path, second).step(np.ones((2, 4)))
+    np.testing.assert_array_equal(list(info["final_observation"]) if BEFORE_1 else after, obs)
     assert truncated.all()
     assert not any(second.step(np.ones((2, 4)))[3].any() for _ in range(3))
     first.close()
@@ -181,18 +183,18 @@ def test_a_fresh_episode_in_workers(tmp_path):
 
 
 def test_a_checkpoint_with_no_episode_is_not_taken_for_an_exact_one(tmp_path):
-    save(tmp_path, played(Resumable(gym.make("LunarLander-v3"), method="fresh")))
+    save(tmp_path, played(Resumable(gym.make(LANDER), method="fresh")))
     with pytest.raises(rlstash.StateMismatch, match="does not hold its episode"):
-        restore(tmp_path, Resumable(gym.make("LunarLander-v3")))
+        restore(tmp_path, Resumable(gym.make(LANDER)))
 
 
 def test_wrapping_in_mid_episode_is_refused_until_the_next_reset(tmp_path):
-    env = Resumable(played(gym.make("LunarLander-v3")))
+    env = Resumable(played(gym.make(LANDER)))
     with pytest.raises(rlstash.UnsupportedState, match="before the first reset"):
         save(tmp_path, env)
     env.reset()
     save(tmp_path, env)
-    assert_same_future(env, restore(tmp_path, Resumable(gym.make("LunarLander-v3"))))
+    assert_same_future(env, restore(tmp_path, Resumable(gym.make(LANDER))))
 
 
 def test_a_workers_refusal_reaches_the_parent_and_the_worker_lives(tmp_path):
@@ -221,7 +223,7 @@ def test_other_workers_than_those_saved_are_refused(tmp_path):
     two.close()
 
 
-@pytest.mark.parametrize("name", ["CartPole-v1", "LunarLander-v3"])
+@pytest.mark.parametrize("name", ["CartPole-v1", LANDER])
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda env: pickle.loads(pickle.dumps(env)), lambda e: e.spec.make()])
 def test_a_copy_is_resumable_and_independent(name, clone, tmp_path):
     original = Resumable(gym.make(name, max_episode_steps=999))

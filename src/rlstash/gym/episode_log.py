@@ -2,9 +2,11 @@
 
 import contextlib
 import copy
+import inspect
 import json
 import logging
 import math
+import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,8 +16,10 @@ import xxhash
 
 from rlstash import tree
 from rlstash.errors import StateMismatch, UnsupportedState
+from rlstash.gym.actions import decode_action, encode_action
 from rlstash.gym.serialized import deserialize, serialize
 from rlstash.tree import registry
+from rlstash.tree.adapter import attributes
 from rlstash.tree.adapters.gymnasium import (
     BASE,
     EPISODE_LOG,
@@ -26,11 +30,13 @@ from rlstash.tree.adapters.gymnasium import (
     comes_from,
     why_inexact,
 )
-from rlstash.tree.dtypes import raw_dtype
 from rlstash.tree.nodes import SCALARS
 
 _logger = logging.getLogger("rlstash")
 _LARGE = 1 << 20  # an attribute of more bytes is taken for a constant, and not copied at each reset
+_GENERATORS = np.random.RandomState, np.random.Generator, random.Random
+_GENERATOR_DEPTH = 8  # how many attributes deep a simulator's own generator is looked for
+_ITSELF = ""  # among the names of its attributes, the environment
 _LONG_ARRAY = b"\xdd"  # in MessagePack: a count of four bytes follows, and then the items
 
 
@@ -44,7 +50,7 @@ class EpisodeLog:
     def __init__(self, env: Any, method: str, running: bool) -> None:
         self._env = env
         self._saves_itself = _saves_itself(env, method)
-        self._is_atari = comes_from(type(env), "ale_py.")
+        self._is_atari = comes_from(type(vars(env).get("ale")), "ale_py.")
         self.method = self._method_for_atari(method) if self._is_atari else method
         self.busy = False  # inside one of the environment's own methods, or looking at its attributes
         self._recording = None if self.method == "auto" else True  # None until the environment is looked at
@@ -82,9 +88,10 @@ class EpisodeLog:
             return True
         if self._recording is not None:
             return self._recording
-        if not self._saves_itself:
-            self._savable_attributes()  # which finds the hidden ones
-        return bool(self._hidden)
+        if self._saves_itself:
+            return False
+        self._savable_attributes()  # which finds the hidden ones
+        return bool(self._hidden) or self._adapter().is_native
 
     # In place of the environment's methods.
 
@@ -140,18 +147,21 @@ class EpisodeLog:
 
     def _describe_start(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         before = self._savable_attributes(_LARGE)
+        generators = self._hidden_generators()
         if kwargs.get("seed") is not None:  # what the seed replaces may hold entropy
+            generators = generators if self._resets else {}
             replaced = (*BASE, "ale") if self._is_atari else BASE
             before = {name: value for name, value in before.items() if name not in replaced}
         try:
-            return {"before": self._pack(dict(sorted(before.items()))), "call": serialize([args, kwargs])}
+            start = {"before": self._pack(dict(sorted(before.items()))), "call": serialize([args, kwargs])}
         except UnsupportedState as error:
             return {"error": f"the options of its last reset cannot be saved ({error}). {FRESH}"}
+        return start | {"generators": self._pack(generators)}
 
     def _entry(self, action: Any) -> bytes:
         rng = self._generator_state()
         changed_rng = None if rng == self._rng else json.dumps(rng)  # a wrapper may have drawn on it
-        return msgspec.msgpack.encode((_encode_action(action), changed_rng))
+        return msgspec.msgpack.encode((encode_action(action), changed_rng))
 
     def _generator_state(self) -> Any:
         bits = getattr(vars(self._env).get("_np_random"), "bit_generator", None)
@@ -167,6 +177,7 @@ class EpisodeLog:
             "resets": self._resets,
             "last": serialize(self._observation),
             "cut": self._truncate,
+            "generators": self._pack(self._hidden_generators()),
         }
         if self.method == "fresh":
             return saved
@@ -195,6 +206,7 @@ class EpisodeLog:
             self._end_episode(saved)
         else:
             self._resume_episode(saved)
+        self._unpack_generators(saved)
         self._resets = saved["resets"]
         self._missed_start = False
 
@@ -221,6 +233,7 @@ class EpisodeLog:
 
     def _replay(self, saved: dict[str, Any]) -> None:
         self._unpack(saved["start"]["before"])
+        self._unpack_generators(saved["start"])
         args, kwargs = deserialize(saved["start"]["call"])
         self.reset(*args, **kwargs)
         for entry in msgspec.msgpack.decode(_LONG_ARRAY + saved["steps"].to_bytes(4) + saved["log"].tobytes()):
@@ -239,7 +252,7 @@ class EpisodeLog:
     def _replay_step(self, action: Any, changed_rng: str | None) -> None:
         if changed_rng is not None:
             self._env.np_random.bit_generator.state = json.loads(changed_rng)
-        self.step(_decode_action(action))
+        self.step(decode_action(action))
 
     def _digest(self) -> str:
         outcome = serialize([self._observation, self._total_reward])
@@ -273,16 +286,46 @@ class EpisodeLog:
                     self._hidden.add(name)
         return found
 
+    def _hidden_generators(self) -> dict[str, Any]:
+        """Return the random generators inside the attributes that cannot be saved, by their paths."""
+        own = vars(self._env)
+        level = {name: own[name] for name in sorted(self._hidden) if name in own}
+        seen = {id(self._env)}
+        found = {}
+        for _ in range(_GENERATOR_DEPTH):
+            below = {}
+            for path, value in level.items():
+                if type(value) in SCALARS or id(value) in seen:
+                    continue
+                seen.add(id(value))
+                if type(value) in _GENERATORS:
+                    found[path] = value
+                elif not (callable(value) or registry.is_service(type(value)) or inspect.ismodule(value)):
+                    below.update({f"{path}.{name}": part for name, part in attributes(value).items()})
+            level = below
+        return found
+
+    def _unpack_generators(self, saved: dict[str, Any]) -> None:
+        if "generators" in saved:  # rlstash 0.1 did not store them
+            self._savable_attributes()  # which finds the hidden ones
+            self._fill(saved["generators"], self._hidden_generators())
+
     def _pack(self, values: dict[str, Any]) -> list[Any]:
         with self._while_busy():
+            values = {_ITSELF: self._env} | values  # its parts may point back at it
             return [list(values), serialize(list(values.values()))]
 
-    def _unpack(self, packed: list[Any]) -> None:
+    def _fill(self, packed: list[Any], own: dict[str, Any]) -> dict[str, Any]:
+        """Restore what `_pack` gave into the values of the same names, and return the results."""
         names, serialized = packed
-        own = self._savable_attributes()
+        own = {_ITSELF: self._env} | own
         with self._while_busy():
             values = deserialize(serialized, [own.get(name) for name in names])
-        restored = {name: value for name, value in zip(names, values, strict=True) if name not in self._hidden}
+        return {name: value for name, value in zip(names, values, strict=True) if name != _ITSELF}
+
+    def _unpack(self, packed: list[Any]) -> None:
+        values = self._fill(packed, self._savable_attributes())
+        restored = {name: value for name, value in values.items() if name not in self._hidden}
         self._adapter().assign(self._env, restored)
 
 
@@ -305,25 +348,3 @@ def _array_bytes(value: object) -> int:
 def _copy(observation: Any) -> Any:
     """Wrappers and loops may write into what they are given."""
     return observation.copy() if type(observation) is np.ndarray else copy.deepcopy(observation)
-
-
-def _encode_action(action: Any) -> Any:
-    """Keep the exact type, which can decide how an environment rounds."""
-    if type(action) is int:
-        return action
-    is_array = type(action) is np.ndarray
-    if (is_array or isinstance(action, np.generic)) and action.dtype.kind in "biuf":
-        shape = action.shape if is_array else None
-        return action.dtype.str, shape, action.tobytes()
-    value = serialize(action)
-    return value | {"arrays": value["arrays"].tobytes()}
-
-
-def _decode_action(code: Any) -> Any:
-    if isinstance(code, int):
-        return code
-    if not isinstance(code, list):
-        return deserialize(code)
-    dtype, shape, raw = code
-    array = np.frombuffer(raw, raw_dtype(dtype)).copy()
-    return array[0] if shape is None else array.reshape(shape)

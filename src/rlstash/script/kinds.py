@@ -12,7 +12,7 @@ from rlstash.tree.adapter import Adapter, attributes
 from rlstash.tree.array_adapter import ArrayAdapter
 from rlstash.tree.general import Code, Refuse, Subclass, Value
 from rlstash.tree.nodes import SCALARS
-from rlstash.tree.registry import holds_no_state, is_service, key_label
+from rlstash.tree.registry import has_native_state, holds_no_state, is_service, key_label
 from rlstash.tree.targets import adapter_outside, children_of
 
 _MOST_ITEMS = 1000  # of a long container, whose items are much alike
@@ -79,7 +79,9 @@ def _walk(
 def _hides_state(value: object, adapter: Adapter | None) -> bool:
     if is_service(type(value)):
         return True
-    return isinstance(adapter, Refuse) and digests.of_unsavable(value) is None
+    if isinstance(adapter, Refuse):
+        return digests.of_unsavable(value) is None
+    return adapter is not None and adapter.is_ordinary and has_native_state(type(value))  # an env with a C base
 
 
 def _has_own_kind(adapter: Adapter | None) -> bool:

@@ -40,6 +40,11 @@ def packages(cls: type) -> list[str]:
     return list(dict.fromkeys(names))
 
 
+def is_a(cls: type, package: str, *names: str) -> bool:
+    """Say whether it derives from a package's class of such a name, without importing the module that has it."""
+    return any(base.__name__ in names and packages(base)[0] == package for base in cls.__mro__)
+
+
 def frameworks() -> list[Framework]:
     """Return the frameworks that this process has imported."""
     found = []

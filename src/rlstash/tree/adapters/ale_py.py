@@ -17,7 +17,8 @@ replayed: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def _to_array(state: Any) -> np.ndarray:
-    return np.frombuffer(state.serialize(), np.uint8)
+    raw = state.__getstate__()  # before 0.12 it is a tuple, and `serialize` fails: it takes the bytes for text
+    return np.frombuffer(raw[0] if isinstance(raw, tuple) else raw, np.uint8)
 
 
 def stickiness(ale: Any) -> float:
@@ -28,6 +29,7 @@ class Emulator(Adapter):
     kind = "ale_py.ALEInterface"
     opaque = True
     holds_weights = False
+    suggests_skip = False
 
     def info(self, obj: Any) -> Any:
         return stickiness(obj)
@@ -53,6 +55,8 @@ def adapter_for(cls: type) -> Adapter | None:
         return Emulator()
     if issubclass(cls, ale_py.ALEState):
         return Value("ale_py.ALEState", _to_array, lambda raw, _: ale_py.ALEState(raw.tobytes()))
+    if issubclass(cls, ale_py.Action):  # from 0.12 it is an Enum, which needs no adapter
+        return Value("ale_py.Action", int, lambda number, _: ale_py.Action(number))
     if cls.__name__ in ("AtariVectorEnv", "ALEVectorInterface"):
         return Refuse(
             "ALE's own vector environment cannot save its emulators. Use gymnasium.make_vec(id, n, "

@@ -1,8 +1,10 @@
 """Gymnasium's spaces, environments, wrappers and vector environments."""
 
 import copy
+import inspect
 import sys
 import time
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,9 +12,10 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec, WrapperSpec
 
-from rlstash.errors import UnsupportedState
+from rlstash.errors import Error, InexactWarning, UnsupportedState, warn
 from rlstash.tree import registry
 from rlstash.tree.adapter import Adapter, Extra, Saved, attributes, set_attributes
+from rlstash.tree.adapters import is_a
 from rlstash.tree.array_adapter import ArrayAdapter
 from rlstash.tree.general import Code, methods_of
 from rlstash.tree.nodes import SCALARS
@@ -20,6 +23,7 @@ from rlstash.tree.nodes import SCALARS
 EPISODE_LOG = "_rlstash_tape"  # the attribute that `rlstash.gym.Resumable` gives the innermost environment
 LOGGED_METHODS = ("reset", "step", "render")  # which the log takes over
 _LOG_KEY = "tape"  # of the log in what is stored
+_CALL = "_rlstash_call"  # an attribute that a worker's environment has for the length of one call
 WRAP = "Wrap the environment in rlstash.gym.Resumable(env)"
 FRESH = 'To go on with a fresh episode after a resume, use rlstash.gym.Resumable(env, method="fresh")'
 # How the environment was made and is shown, not where it stands.
@@ -167,10 +171,7 @@ class Env(Walked):
         log = self.log_in_use(obj)
         if log is None:
             return super().extra(obj)
-        extra = self.base(obj)
-        if not log.busy:
-            extra[_LOG_KEY] = log.save()
-        return extra
+        return None if log.busy else self.base(obj) | {_LOG_KEY: log.save()}
 
     def left_out(self, obj: Any) -> dict[str, Any] | None:
         return None if self.log_in_use(obj) else super().left_out(obj)
@@ -202,16 +203,24 @@ class Statistics(Wrapper):
         self.skip |= {"episode_start_time", "episode_start_times", "time_queue"}
 
     def done(self, obj: Any) -> None:
-        if isinstance(obj, gymnasium.Env):
+        if isinstance(obj, gymnasium.Env) and "num_envs" not in vars(obj):  # before 1.0, one class served both kinds
             obj.episode_start_time = time.perf_counter()
         else:
             obj.episode_start_times = np.full(obj.num_envs, time.perf_counter())
 
 
 class SyncVector(Wrapper):
+    def __init__(self, cls: type) -> None:
+        super().__init__(cls)
+        self.skip |= {"env_fns"}  # which may be a spent generator
+        if hasattr(cls, "step_wait"):  # before 1.0
+            self.skip |= {"_actions"}  # a spent iterator over the last step's actions
+
     def check(self, obj: Any, saved: Saved) -> Iterator[str]:
         if "num_envs" in saved.keys and (count := saved.state()["num_envs"]) != obj.num_envs:
             yield f"stored {count} environments, but the target has {obj.num_envs}"
+        if "envs" in saved.keys and ("_autoreset_envs" in saved.keys) != ("_autoreset_envs" in vars(obj)):
+            yield "Gymnasium 1.0 changed the step at which vector environments reset. Install the release that saved it"
 
 
 class AsyncVector(Adapter):
@@ -220,20 +229,22 @@ class AsyncVector(Adapter):
     kind = "gymnasium.AsyncVectorEnv"
     opaque = True
     holds_weights = False
+    suggests_skip = False
     skip = SETTINGS | {"env_fns", "shared_memory", "copy", "context", "daemon", "worker", "max_concurrency", "closed"}
     skip |= {"observations", "parent_pipes", "processes", "error_queue", "_state", "autoreset_mode", "observation_mode"}
+    skip |= {"viewer", "is_vector_env"}  # before 1.0
 
     def why_not(self, obj: Any) -> str | None:
         if obj.closed or None in obj.parent_pipes:
             return "this AsyncVectorEnv is closed, or has lost a worker"
         if obj._state.value != "default":
             return f"this AsyncVectorEnv has a call in flight. Call {obj._state.value}_wait() first"
-        if not all(obj.call("has_wrapper_attr", "_rlstash_get_state")):
+        if not all(self.call(obj, "_rlstash_is_there")):
             return f"its environments live in worker processes. {WRAP} in each function that makes one"
         return None
 
     def info(self, obj: Any) -> Any:
-        return f"{obj.num_envs} environments with {obj.autoreset_mode.value} autoreset"
+        return f"{obj.num_envs} environments with {_autoreset_mode(obj)} autoreset"
 
     def check(self, obj: Any, saved: Saved) -> Iterator[str]:
         if saved.info != self.info(obj):
@@ -245,9 +256,10 @@ class AsyncVector(Adapter):
         if why := self.why_not(obj):
             raise UnsupportedState(why)
         observations = gymnasium.vector.utils.iterate(obj.observation_space, copy.deepcopy(obj.observations))
+        resets_later = _autoreset_mode(obj) == "NextStep"
         return {
             "envs": self.call(obj, "_rlstash_get_state"),
-            "autoreset": self.call(obj, "_rlstash_autoreset") if obj.autoreset_mode.name == "NEXT_STEP" else None,
+            "autoreset": self.call(obj, "_rlstash_autoreset") if resets_later else None,
             "observations": list(observations),
         }
 
@@ -266,23 +278,65 @@ class AsyncVector(Adapter):
         set_attributes(obj, extra)
 
     def call(self, obj: Any, name: str, *columns: Any) -> list[Any]:
-        """As `obj.call`, but each worker gets its own arguments: one from each column."""
+        """Call a method of each worker's `Resumable`, with its own arguments: one from each column."""
+        # `obj.call(name)` would end a worker that lacks the name, and before 1.0 it asks only the outermost wrapper.
+        obj.call("__setattr__", _CALL, _call_in_worker)
         messages: list[Any] = []
         for worker in range(obj.num_envs):
             arguments = [column[worker] for column in columns]
-            messages.append(("_call", (name, arguments, {})))
-        return self.send(obj, messages)
+            messages.append(("_call", (_CALL, [name, *arguments], {})))
+        results = []
+        for index, (result, notes) in enumerate(self.send(obj, messages)):
+            if isinstance(result, Error):
+                raise type(result)(f"in worker {index}, {result}")
+            for note in notes:
+                warn(f"Worker {index}: {note}", InexactWarning)
+            results.append(result)
+        return results
 
     def send(self, obj: Any, messages: list[Any]) -> list[Any]:
         for pipe, message in zip(obj.parent_pipes, messages, strict=True):
             pipe.send(message)
         answers = [pipe.recv() for pipe in obj.parent_pipes]
         obj._raise_if_errors([succeeded for _, succeeded in answers])
-        results = [result for result, _ in answers]
-        for index, result in enumerate(results):
-            if isinstance(result, Exception):
-                raise type(result)(f"in worker {index}, {result}")
-        return results
+        return [result for result, _ in answers]
+
+
+def _autoreset_mode(envs: Any) -> str:
+    if "autoreset_mode" in vars(envs):
+        return str(envs.autoreset_mode.value)
+    return "SameStep" if gymnasium.__version__.startswith("0.") else "NextStep"  # there was no choice before 1.1
+
+
+def _call_in_worker(name: str, *args: Any) -> tuple[Any, list[str]]:
+    """Return the result, and the warnings, which the script would not see. With no `Resumable`, the result is None."""
+    locals_ = (value for names in callers() for value in names.values())
+    env = next(value for value in locals_ if isinstance(value, gymnasium.Env) and _CALL in vars(value))
+    del vars(env)[_CALL]
+    wrapper = next((layer for layer in layers(env) if hasattr(type(layer), name)), None)
+    if wrapper is None:
+        return None, []
+    with warnings.catch_warnings(record=True, action="always", category=InexactWarning) as caught:
+        try:
+            result = getattr(wrapper, name)(env, *args)
+        except Exception as error:  # raising would end the worker
+            result = error if isinstance(error, Error) else UnsupportedState(repr(error))
+    return result, [str(each.message) for each in caught if issubclass(each.category, InexactWarning)]
+
+
+def callers() -> Iterator[dict[str, Any]]:
+    """Yield the local variables of the calling functions. A worker's loop keeps all that it knows in those."""
+    frame = inspect.currentframe()
+    while frame and (frame := frame.f_back):
+        yield frame.f_locals
+
+
+def layers(env: Any) -> Iterator[Any]:
+    """Yield the wrappers from the outside in, and then the environment."""
+    yield env
+    while isinstance(env, gymnasium.Wrapper):
+        env = env.env
+        yield env
 
 
 def _first(value: Any) -> Any:
@@ -300,21 +354,17 @@ def _is_unmakeable(value: Any) -> bool:
     return not (adapter.rebuilds or isinstance(adapter, Code | ArrayAdapter))
 
 
-def _records_statistics(cls: type) -> bool:
-    return cls.__name__ == "RecordEpisodeStatistics" and comes_from(cls, "gymnasium.wrappers")
-
-
 def adapter_for(cls: type) -> Adapter | None:
     if issubclass(cls, gymnasium.Space):
         return Space()
     if issubclass(cls, EnvSpec | WrapperSpec) or comes_from(cls, "gymnasium.envs.mujoco.mujoco_rendering"):
         return Code()
-    if issubclass(cls, gymnasium.vector.AsyncVectorEnv):
+    if is_a(cls, "gymnasium", "AsyncVectorEnv"):  # by name, since 0.29 has a second set of these classes
         return AsyncVector()
-    if issubclass(cls, gymnasium.vector.SyncVectorEnv):
+    if is_a(cls, "gymnasium", "SyncVectorEnv"):
         return SyncVector(cls)
-    if any(map(_records_statistics, cls.__mro__)):
+    if is_a(cls, "gymnasium", "RecordEpisodeStatistics", "RecordEpisodeStatisticsV0"):
         return Statistics(cls)
-    if issubclass(cls, gymnasium.Wrapper | gymnasium.vector.VectorEnv):
+    if is_a(cls, "gymnasium", "Wrapper", "VectorEnv"):
         return Wrapper(cls)
     return Env(cls) if issubclass(cls, gymnasium.Env) else None
