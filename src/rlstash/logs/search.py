@@ -20,6 +20,7 @@ from rlstash.tree.registry import is_service
 _KINDS = {
     f"{summary_writer.TORCH}:SummaryWriter": "writer",
     f"{summary_writer.TENSORBOARD_X}:SummaryWriter": "writer",
+    f"{summary_writer.SKRL}:SummaryWriter": "writer",
     f"{sb3_logger.MODULE}:Logger": "logger",
     **{f"{sb3_logger.MODULE}:{name}": "table" for name in sb3_logger.TABLE_CLASSES},
 }

@@ -1,4 +1,4 @@
-"""The `SummaryWriter` of torch, and that of tensorboardX. Neither is imported here.
+"""The `SummaryWriter` of torch, of tensorboardX and of skrl. None is imported here.
 
 A run puts its mark at the end of a writer's `filename_suffix`. Each file that the writer makes is then known as that
 run's from its first byte on.
@@ -18,6 +18,7 @@ from rlstash.logs.files import identity_of
 
 TORCH = "torch.utils.tensorboard.writer"
 TENSORBOARD_X = "tensorboardX.writer"
+SKRL = "skrl.utils.tensorboard"
 
 _MARK = re.compile(r"\.rlstash-[0-9a-f]+$")
 _HPARAMS_TAG = b"_hparams_/experiment"
@@ -32,6 +33,8 @@ def new_mark() -> str:
 
 
 def wrap(writer: Any) -> "Writer":
+    if hasattr(writer, "_event_file_writer"):
+        return SkrlWriter(writer)
     return WriterX(writer) if hasattr(writer, "logdir") and hasattr(writer, "scalar_dict") else Writer(writer)
 
 
@@ -87,7 +90,7 @@ class Writer:
     def flush(self) -> None:
         """Return once all that was logged is in the files."""
         for file_writer in self.file_writers():
-            self._flush_file(file_writer.event_writer)
+            self._flush_file(_event_writer_of(file_writer))
 
     def unmarked_files(self) -> list[Path]:
         """Return the files that it has made, and that no run has yet."""
@@ -168,8 +171,37 @@ class WriterX(Writer):
         return [path for path in paths if str(path) in made]
 
 
+class SkrlWriter(Writer):
+    """skrl's, which has one file, and is its own `FileWriter`."""
+
+    @property
+    def location(self) -> str:
+        return str(self.writer._event_file_writer.get_logdir())
+
+    @property
+    def mark(self) -> str:
+        return _mark_in(_path_of(self.writer).name)
+
+    def writes_files(self) -> bool:
+        return True
+
+    def start_new_files(self, mark: str, folder: Path | None = None) -> None:
+        old = self.writer._event_file_writer
+        _marked_writers.add(self.writer)
+        self.writer._event_file_writer = type(old)(str(folder or self.location), filename_suffix=mark)
+        old.close()
+        note_if_marked(self.writer)
+
+    def file_writers(self) -> list[Any]:
+        return [] if self.writer._event_file_writer._async_writer._closed else [self.writer]
+
+
+def _event_writer_of(file_writer: Any) -> Any:
+    return getattr(file_writer, "_event_file_writer", None) or file_writer.event_writer
+
+
 def _path_of(file_writer: Any) -> Path:
-    event_writer = file_writer.event_writer
+    event_writer = _event_writer_of(file_writer)
     return Path(os.path.realpath(getattr(event_writer, "_ev_writer", event_writer)._file_name))
 
 

@@ -15,6 +15,7 @@ from rlstash.errors import warn
 from rlstash.logs import sb3_logger, summary_writer
 
 _WRITES = "_rlstash_writes"
+_LIBRARIES = summary_writer.TORCH, summary_writer.TENSORBOARD_X, summary_writer.SKRL, sb3_logger.MODULE
 
 
 class Listener(Protocol):
@@ -26,7 +27,7 @@ _wrapped: set[str] = set()
 
 
 def is_any_library_imported() -> bool:
-    return not sys.modules.keys().isdisjoint([summary_writer.TORCH, summary_writer.TENSORBOARD_X, sb3_logger.MODULE])
+    return not sys.modules.keys().isdisjoint(_LIBRARIES)
 
 
 def wrap_imported_libraries() -> int:
@@ -124,5 +125,6 @@ _HOOKS = [
     (summary_writer.TORCH, "SummaryWriter", "add_hparams", _around_hparams),
     (summary_writer.TENSORBOARD_X, "FileWriter", "add_summary", _around_summary),
     (summary_writer.TENSORBOARD_X, "SummaryWriter", "add_hparams", _around_hparams),
+    (summary_writer.SKRL, "SummaryWriter", "add_scalar", _around_summary),
     *[(sb3_logger.MODULE, name, "write", _around_row) for name in sb3_logger.TABLE_CLASSES],
 ]

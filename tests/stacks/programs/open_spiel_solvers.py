@@ -19,7 +19,8 @@ game = pyspiel.load_game("kuhn_poker")
 def deep_cfr(game):
     from open_spiel.python.pytorch.deep_cfr import DeepCFRSolver
 
-    return DeepCFRSolver(game, [4], [4], num_iterations=1, num_traversals=5, memory_capacity=20)
+    batches = {"batch_size_advantage": 4, "batch_size_strategy": 4}  # or it trains on rows that it never wrote
+    return DeepCFRSolver(game, [4], [4], num_iterations=1, num_traversals=5, memory_capacity=20, **batches)
 
 
 make_solver, method = {

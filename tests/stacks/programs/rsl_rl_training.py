@@ -66,8 +66,25 @@ if kind == "sac":
 runner_class = runners.OffPolicyRunner if kind == "sac" else runners.OnPolicyRunner
 runner = runner_class(Points(), config, log_dir=f"{folder}-logs/{time.time_ns()}")
 run = rlstash.Run(folder)
-for iteration in run.loop(range(8), every=2) if form == "loop" else run.steps(runner, 8, every=2):
-    runner.learn(1, init_at_random_ep_len=iteration == 0)
+
+
+def report(iteration):
     weights = runner.alg.get_policy().state_dict().values()
     print(f"step {iteration}:", fingerprint(runner.current_learning_iteration, runner.env.position, *weights))
+
+
+def after_update(runner, iteration, *_):
+    report(iteration)
+    if iteration % 2:
+        run.save(iteration, runner)
+
+
+if form == "callback":
+    runner.iteration_callbacks.append(after_update)
+    runner, start = run.resume(runner)
+    runner.learn(8 - start, init_at_random_ep_len=start == 0)
+else:
+    for iteration in run.loop(range(8), every=2) if form == "loop" else run.steps(runner, 8, every=2):
+        runner.learn(1, init_at_random_ep_len=iteration == 0)
+        report(iteration)
 print("end:", fingerprint(runner.logger.length_buffer))

@@ -111,6 +111,17 @@ elif form == "StepTrainer":
     for timestep in run.steps(trainer, TIMESTEPS, every=5):
         observations, *_ = trainer.train()
         print(f"step {timestep}:", fingerprint(observations, *weights()))
+elif form == "hook":
+    post_interaction = agent.post_interaction
+
+    def and_save(timestep, timesteps):
+        post_interaction(timestep=timestep, timesteps=timesteps)
+        run.save(timestep, agent)
+
+    agent.post_interaction = and_save
+    trainer = SequentialTrainer(env=env, agents=agent, cfg=trainer_cfg)
+    run.resume(agent)
+    trainer.train()
 else:
     trainer = SequentialTrainer(env=env, agents=agent, cfg=trainer_cfg | {"timesteps": 14})
     for stage in run.loop(range(8), every=2):

@@ -78,11 +78,13 @@ def make_buffer():
     return data.VectorReplayBuffer(50, 2, stack_num=3 if name == "drqn" else 1)
 
 
-def make_trainer():
-    settings = {
+def make_trainer(**settings):
+    settings |= {
         "training_collector": collector,
         "test_collector": data.Collector(algorithm, test_envs),
-        "logger": TensorboardLogger(SummaryWriter(f"{folder}-logs/{time.time_ns()}"), training_interval=30),
+        "logger": TensorboardLogger(
+            SummaryWriter(f"{folder}-logs/{time.time_ns()}"), training_interval=30, save_interval=1
+        ),
         "epoch_num_steps": 20,
         "collection_step_num_env_steps": 10,
         "batch_size": 5,
@@ -110,6 +112,9 @@ if form == "trainer":
         stats = trainer.execute_epoch()
         scores = stats.test_collect_stat.returns, stats.info_stat.best_reward, stats.info_stat.train_step
         print(f"step {epoch}:", fingerprint(*scores, buffer.obs, *algorithm.parameters()))
+elif form == "hook":
+    state, _ = run.resume({"algorithm": algorithm, "buffer": buffer})
+    make_trainer(max_epochs=1, save_checkpoint_fn=lambda epoch, *_: run.save(epoch, state)).run()
 else:
     collector.reset()
     for step in run.steps({"algorithm": algorithm, "collector": collector}, EPOCHS, every=2):

@@ -1,0 +1,33 @@
+"""skrl's agents, with their memories, preprocessors, schedulers and wrapped envs."""
+
+import pytest
+
+from logged_runs import points_in, runs_in
+
+IMPORTS = ["torch._dynamo", "skrl.agents.torch.ppo", "skrl.trainers.torch"]
+PROGRAM = "skrl_training.py"
+
+
+def curves(root):
+    (folder,) = runs_in(root)
+    return {tag: points for tag, points in points_in(folder).items() if "(ms)" not in tag}
+
+
+@pytest.mark.parametrize(("agent", "form"), [("ppo", "by hand"), ("dqn", "by hand"), ("sac", "StepTrainer")])
+def test_an_agent_resumes_exactly_and_logs_each_point_once(launcher, tmp_path, agent, form):
+    launcher.assert_exact(tmp_path, PROGRAM, agent, form, kills=(13, 28))
+    unbroken = curves(tmp_path / "unbroken-logs")
+    assert len(unbroken["Reward / Instantaneous reward (mean)"]) == 13
+    assert curves(tmp_path / "killed-logs") == unbroken
+
+
+def test_a_loop_of_whole_trainings_resumes_exactly(launcher, tmp_path):
+    launcher.assert_exact(tmp_path, PROGRAM, "dqn", "SequentialTrainer", kills=[3])
+
+
+def test_a_save_from_inside_train_says_that_it_cannot_go_on(launcher, tmp_path):
+    outcome = launcher.run(PROGRAM, tmp_path / "run", "dqn", "hook", warns="from inside")
+    assert outcome.code == 0, outcome.stderr
+    assert outcome.stderr.count("InexactWarning") == 1
+    assert "inside SequentialTrainer.train()" in outcome.stderr
+    assert "Use a StepTrainer" in outcome.stderr
