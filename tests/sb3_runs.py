@@ -1,6 +1,7 @@
 """Small SB3 trainings, and a server that runs each in a process of its own, forked before anything has run."""
 
 import hashlib
+import inspect
 import json
 import os
 import signal
@@ -22,6 +23,12 @@ from rlstash.gym import Resumable
 from rlstash.sb3 import Resume
 
 gym.register_envs(ale_py)
+HAS_N_STEP_RETURNS = "n_steps" in inspect.signature(SAC).parameters
+
+
+def newest(name):
+    versions = [spec.version for spec in gym.registry.values() if spec.name == name and spec.namespace is None]
+    return f"{name}-v{max(versions)}"
 
 
 def small(**options):
@@ -95,7 +102,8 @@ def dqn(folder):
 
 def sac(folder):
     env = vec_env.VecNormalize(envs("Pendulum-v1", subproc=True, wrapper_class=Gusts))
-    return SAC("MlpPolicy", env, use_sde=True, n_steps=3, train_freq=2, **off_policy()), [], 120
+    n_step = {"n_steps": 3} if HAS_N_STEP_RETURNS else {}
+    return SAC("MlpPolicy", env, use_sde=True, train_freq=2, **n_step, **off_policy()), [], 120
 
 
 def td3(folder):
@@ -117,11 +125,11 @@ def atari(folder):
 
 
 def mujoco(folder):
-    return small_ppo(vec_env.VecNormalize(envs("Ant-v5")), use_sde=True, n_epochs=2), [], 160
+    return small_ppo(vec_env.VecNormalize(envs(newest("Ant"))), use_sde=True, n_epochs=2), [], 160
 
 
 def box2d_workers(folder):
-    env = envs(lambda: Resumable(gym.make("LunarLander-v3")), subproc=True)
+    env = envs(lambda: Resumable(gym.make(newest("LunarLander"))), subproc=True)
     return small_ppo(env, n_steps=24, n_epochs=1), [], 480
 
 

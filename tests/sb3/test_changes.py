@@ -8,15 +8,21 @@ import numpy as np
 import pytest
 import torch
 from stable_baselines3 import DQN, PPO, SAC, TD3, HerReplayBuffer
-from stable_baselines3.common import callbacks, noise, vec_env
+from stable_baselines3.common import callbacks, noise, utils, vec_env
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
-from stable_baselines3.common.utils import ConstantSchedule, FloatSchedule, LinearSchedule
 
 import rlstash
 from rlstash.sb3 import Resume
 from rlstash.sb3.state import TrainingState
-from sb3_runs import digest, envs, off_policy, small, small_ppo
+from sb3_runs import HAS_N_STEP_RETURNS, digest, envs, newest, off_policy, small, small_ppo
+
+HAS_SCHEDULE_CLASSES = hasattr(utils, "FloatSchedule")
+NO_SCHEDULE_CLASSES = "before SB3 2.7, schedules are functions, which cannot be changed in place"
+if HAS_SCHEDULE_CLASSES:
+    ConstantSchedule, FloatSchedule, LinearSchedule = utils.ConstantSchedule, utils.FloatSchedule, utils.LinearSchedule
+else:
+    ConstantSchedule, FloatSchedule, LinearSchedule = utils.constant_fn, utils.get_schedule_fn, utils.get_linear_fn
 
 
 class Act(callbacks.BaseCallback):
@@ -72,6 +78,11 @@ def set_rate(rate):
     return change
 
 
+def weaken_pushes(model):
+    for env in model.env.envs:
+        env.unwrapped.force_mag = 3.0
+
+
 def shorten_horizon(model):
     model.gamma = model.rollout_buffer.gamma = model.rollout_buffer.gae_lambda = 0.5
 
@@ -86,7 +97,7 @@ CHANGES = {
     "clip": (ppo, setting(clip_range=FloatSchedule(1e-4), clip_range_vf=FloatSchedule(1e-4))),
     "no clip": (lambda: ppo(clip_range_vf=1e-4), setting(clip_range_vf=None)),
     "gamma": (ppo, shorten_horizon),
-    "curriculum": (ppo, lambda model: model.env.env_method("set_wrapper_attr", "force_mag", 3.0)),
+    "curriculum": (ppo, weaken_pushes),
     "exploration": (dqn, setting(exploration_schedule=FloatSchedule(LinearSchedule(1.0, 0.5, 1.0)))),
     "train_freq": (dqn, setting(train_freq=TrainFreq(2, TrainFrequencyUnit.STEP))),
     "new noise": (td3, setting(action_noise=gaussian(0.5))),
@@ -100,6 +111,8 @@ CHANGES = {
 
 @pytest.mark.parametrize("name", CHANGES)
 def test_what_a_callback_changed_comes_back(tmp_path, monkeypatch, name):
+    if name == "schedule in place" and not HAS_SCHEDULE_CLASSES:
+        pytest.skip(NO_SCHEDULE_CLASSES)
     make, change = CHANGES[name]
     monkeypatch.setattr(Act, "change", change)
     unbroken = digest(learn(make(), tmp_path, 64, Act()))
@@ -113,9 +126,18 @@ def test_a_function_that_a_callback_put_in_is_warned_of(tmp_path, monkeypatch):
     learn(ppo(), tmp_path, 32, Act())
     with pytest.warns(rlstash.InexactWarning) as caught:
         learn(ppo(), tmp_path, 48, Act())
-    assert any("function in 'model/clip_range'" in str(each.message) for each in caught)
+    (message,) = (str(each.message) for each in caught if "function in 'model/clip_range'" in str(each.message))
+    assert f"{ConstantSchedule.__name__} or {LinearSchedule.__name__}" in message
 
 
+@pytest.mark.filterwarnings("ignore:.*is deprecated")
+def test_a_schedule_from_sb3s_older_functions_comes_back(tmp_path, monkeypatch):
+    monkeypatch.setattr(Act, "change", setting(clip_range=utils.get_schedule_fn(utils.get_linear_fn(0.5, 0.0, 1.0))))
+    learn(ppo(), tmp_path, 32, Act())
+    assert learn(ppo(), tmp_path, 48, Act()).clip_range(0.5) == 0.25
+
+
+@pytest.mark.skipif(not HAS_SCHEDULE_CLASSES, reason=NO_SCHEDULE_CLASSES)
 def test_a_callbacks_own_schedule_comes_back(tmp_path):
     class Decay(Idle):
         def _on_rollout_end(self):
@@ -157,7 +179,7 @@ EDITS = {  # how to make the model from a value, two values, and where the value
         lambda x: pendulum(max_episode_steps=x),
         9,
         30,
-        lambda model: model.env.envs[0].get_wrapper_attr("_max_episode_steps"),
+        lambda model: model.env.envs[0].env._max_episode_steps,
     ),
     "normalizer": (
         lambda x: ppo(vec_env.VecNormalize(envs("CartPole-v1"), clip_obs=x)),
@@ -190,6 +212,8 @@ EDITS = {  # how to make the model from a value, two values, and where the value
 
 @pytest.mark.parametrize("name", EDITS)
 def test_an_edited_setting_counts_and_so_does_the_next_edit(tmp_path, name):
+    if name == "buffer's gamma" and not HAS_N_STEP_RETURNS:
+        pytest.skip("before SB3 2.7 there are no n-step returns, so no replay buffer has a gamma")
     make, old, new, read = EDITS[name]
     learn(make(old), tmp_path, 32)
     assert read(learn(make(new), tmp_path, 64)) == new
@@ -290,10 +314,10 @@ def test_what_differs_by_chance_is_no_edit_though_training_left_it_alone(tmp_pat
     assert train(16, seed=1) == train(32, seed=2) == train(48, seed=None)
 
 
-@pytest.mark.parametrize("name", ["FrozenLake-v1", "Taxi-v4", "Blackjack-v1", "MountainCar-v0", "Hopper-v5"])
+@pytest.mark.parametrize("name", ["FrozenLake", "Taxi", "Blackjack", "MountainCar", "Hopper"])
 def test_an_unseeded_script_resumes_exactly_and_in_silence(tmp_path, name):
     def model():
-        env = vec_env.DummyVecEnv([lambda: gym.wrappers.FlattenObservation(gym.make(name))] * 2)
+        env = vec_env.DummyVecEnv([lambda: gym.wrappers.FlattenObservation(gym.make(newest(name)))] * 2)
         return ppo(vec_env.VecFrameStack(vec_env.VecNormalize(vec_env.VecMonitor(env)), 2), seed=None)
 
     unbroken = digest(learn(model(), tmp_path, 64))

@@ -1,4 +1,5 @@
 import copy
+import itertools
 import linecache
 import pickle
 import re
@@ -19,7 +20,7 @@ from stable_baselines3.common.torch_layers import FlattenExtractor
 import rlstash
 from rlstash.checkpoint import reader_of
 from rlstash.sb3 import Resume
-from sb3_runs import Anneal, digest, envs, off_policy, small_ppo
+from sb3_runs import Anneal, digest, envs, newest, off_policy, small_ppo
 
 
 class Crash(Exception):
@@ -306,12 +307,37 @@ def test_workers_that_start_afresh_need_no_wrapper(run):
 
 
 def test_a_native_simulator_in_a_worker_names_the_wrapper_and_leaves_the_workers_alive(run):
-    env = envs("LunarLander-v3", subproc=True)
+    env = envs(newest("LunarLander"), subproc=True)
     with pytest.raises(rlstash.UnsupportedState, match=r"'env'.*worker 0.*rlstash\.gym\.Resumable"):
         ppo(env).learn(16, Resume(run))
     assert env.reset().shape == (2, 8)
-    assert env.env_method("has_wrapper_attr", "_rlstash_call") == [False, False]
+    assert [name for names in env.env_method("__dir__") for name in names if "rlstash" in name] == []
     env.close()
+
+
+@pytest.mark.parametrize("methods", [["train"], ["dump_logs", "_dump_logs"]])
+def test_a_release_that_lacks_a_method_to_hook_is_named(run, monkeypatch, methods):
+    model = ppo()
+    for cls, name in itertools.product(type(model).__mro__, methods):
+        if name in vars(cls):
+            monkeypatch.delattr(cls, name)
+    before = set(vars(model))
+    with pytest.raises(rlstash.UnsupportedState, match=rf"stable_baselines3 \d.* lacks .*PPO\.{methods[0]}.*Upgrade"):
+        model.learn(16, Resume(run))
+    assert set(vars(model)) - before <= {"_logger"}
+
+
+def test_a_learn_that_goes_around_collect_rollouts_is_refused_at_its_first_step(run):
+    class OwnLoop(PPO):
+        def learn(self, total_timesteps, callback):
+            total_timesteps, callback = self._setup_learn(total_timesteps, callback)
+            callback.on_training_start(locals(), globals())
+            PPO.collect_rollouts(self, self.env, callback, self.rollout_buffer, self.n_steps)
+
+    model = OwnLoop("MlpPolicy", "CartPole-v1")
+    with pytest.raises(TypeError, match=r"OwnLoop\.learn takes steps without calling self\.collect_rollouts"):
+        model.learn(16, Resume(run))
+    assert model.num_timesteps == 1
 
 
 def test_what_does_not_fit_is_named(run, tmp_path):

@@ -6,6 +6,14 @@ from typing import Any
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 
+def _dump_method(model: Any) -> str:
+    """Before SB3 2.6 it was private, and ARS had a name of its own for it."""
+    for name in "dump_logs", "_dump_logs", "_log_and_dump":
+        if hasattr(model, name):
+            return name
+    return "dump_logs"
+
+
 class Iterations:
     """`learn` counts in a local variable, which starts at 0 after a resume too. So from then on this writes the logs.
 
@@ -18,7 +26,7 @@ class Iterations:
 
     def __init__(self, model: Any, log_interval: int | None) -> None:
         self.count = 0
-        self.dump_method = "dump_logs" if hasattr(model, "dump_logs") else "_dump_logs"  # before SB3 2.6
+        self.dump_method = _dump_method(model)
         self.is_muted = False
         self._model = model
         self._log_interval = log_interval

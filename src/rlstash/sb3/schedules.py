@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import warnings
 from numbers import Real
 from types import CodeType, FunctionType, MethodType
 from typing import Any
@@ -18,6 +19,9 @@ _NUMBER = "number"
 _WRAPPER = "FloatSchedule"
 _PLAIN = ("ConstantSchedule", "LinearSchedule")
 _CLASSES: dict[str, type] = {name: getattr(utils, name) for name in (_WRAPPER, *_PLAIN) if hasattr(utils, name)}
+# Before 2.7, SB3's schedules are closures that these functions make.
+_MAKERS = [name for name in ("get_schedule_fn", "constant_fn", "get_linear_fn") if hasattr(utils, name)]
+STORABLE = "ConstantSchedule or LinearSchedule" if _CLASSES else "constant_fn or get_linear_fn"
 OWN_TYPES = frozenset(_CLASSES.values())
 TYPES = OWN_TYPES | {FunctionType, MethodType, functools.partial}
 _DEEPEST = 4  # of functions in each other's closures
@@ -37,7 +41,7 @@ def describe(value: Any, depth: int = 0) -> Description | None:
     if cls.__name__ == _WRAPPER:
         inner = describe(value.value_schedule, depth)
         return inner and [_WRAPPER, inner]
-    return _describe_function(value, depth)
+    return _describe_own_closure(value, depth) or _describe_function(value, depth)
 
 
 def rebuild(description: Description) -> Any:
@@ -48,6 +52,8 @@ def rebuild(description: Description) -> Any:
     if kind == _WRAPPER:
         inner = rebuild(content)
         return inner and _CLASSES[kind](inner)
+    if kind in _MAKERS:
+        return _rebuild_own_closure(kind, content)
     if kind not in _CLASSES:
         return None
     schedule: object = object.__new__(_CLASSES[kind])
@@ -61,7 +67,29 @@ def text(description: Description) -> str:
         return text(content)
     if kind in _PLAIN:
         return f"{kind}({', '.join(map(repr, content.values()))})"
+    if kind in _MAKERS:
+        return f"{kind}({', '.join(map(text, content.values()))})"
     return " ".join([str(content), *digest])
+
+
+def _describe_own_closure(function: Any, depth: int) -> Description | None:
+    """Its variables are the arguments of the function that made it."""
+    if not isinstance(function, FunctionType) or function.__module__ != utils.__name__:
+        return None
+    maker, is_inner, _ = function.__qualname__.partition(".<locals>.")
+    if not is_inner or maker not in _MAKERS:
+        return None
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    arguments = {name: describe(contents_of(cell), depth + 1) for name, cell in cells}
+    return [maker, arguments] if all(arguments.values()) else None
+
+
+def _rebuild_own_closure(maker: str, described: dict[str, Description]) -> Any:
+    arguments = {name: rebuild(description) for name, description in described.items()}
+    if None in arguments.values():
+        return None
+    with warnings.catch_warnings(action="ignore"):  # newer releases say that it is deprecated
+        return getattr(utils, maker)(**arguments)
 
 
 def _describe_function(function: Any, depth: int) -> Description | None:

@@ -102,7 +102,7 @@ class TrainingState:
         if lost:
             warn(
                 f"Before {where}, training put a function in {quoted(lost)}. A function cannot be stored, so the "
-                "script's value counts. Use SB3's ConstantSchedule or LinearSchedule, or have the callback set the "
+                f"script's value counts. Use SB3's {schedules.STORABLE}, or have the callback set the "
                 "function at each rollout.",
                 InexactWarning,
             )
