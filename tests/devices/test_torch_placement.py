@@ -44,8 +44,9 @@ def test_moments_follow_each_parameter_of_a_split_model(stand_in):
     new["model"][0].to("cuda:1")
     stand_in.forget_counts()
     stored.restore(new)
-    on_second = [size for where, size in stand_in.allocations if where == "cuda:1"]
-    assert on_second.count(new["model"][0].weight.nbytes) == 3  # two moments and a gradient
+    size = new["model"][0].weight.nbytes
+    assert stand_in.allocations.count(("cuda:1", size)) == 3  # two moments and a gradient
+    assert ("cuda:0", size) not in stand_in.allocations
 
 
 def test_a_tensor_that_training_moved_goes_back_there(gpu, tmp_path):

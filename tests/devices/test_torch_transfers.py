@@ -136,7 +136,8 @@ def test_the_default_device_may_be_the_gpu(gpu, tmp_path, monkeypatch):
     assert same(back.values(), state.values())
 
 
-def test_a_tensor_from_inference_mode_is_filled(gpu):
+def test_a_tensor_from_inference_mode_is_filled(gpu, monkeypatch):
+    monkeypatch.setattr(memory, "WINDOW", 8)  # it is slices that torch guards
     with torch.inference_mode():
         target = torch.zeros(3, device="cuda")
     Stored([torch.ones(3, device="cuda")]).restore([target])
