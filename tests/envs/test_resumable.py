@@ -1,6 +1,7 @@
 """What needs the wrapper, what cannot be exact, and how to go on."""
 
 import copy
+import itertools
 import os
 import pickle
 import threading
@@ -114,6 +115,50 @@ def test_a_users_simulator_is_replayed_and_can_be_saved_again(make, tmp_path):
     assert_same_future(env, restore(tmp_path / "b", make()))
 
 
+class Counting(itertools.count, gym.Env):
+    """Its state is in a C base class."""
+
+    action_space = gym.spaces.Discrete(2)
+    observation_space = gym.spaces.Discrete(99)
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        return next(self), 0.0, False, False, {}
+
+
+def test_an_env_with_a_native_base_is_refused_by_a_loop_and_replayed_by_the_wrapper(tmp_path):
+    def train(folder, env, stop):
+        seen = []
+        env.reset()
+        for _ in rlstash.Run(folder).loop(range(stop), every=1):
+            seen.append(env.step(0)[0])
+        return seen
+
+    with pytest.raises(rlstash.UnsupportedState, match=r"'env'.*rlstash\.gym\.Resumable\(env\)"):
+        train(tmp_path / "bare", Counting(), 2)
+    train(tmp_path / "wrapped", Resumable(Counting()), 2)
+    assert train(tmp_path / "wrapped", Resumable(Counting()), 4) == [0, 1, 2, 3]
+
+
+class OwnGenerator(Native):
+    def __init__(self):
+        super().__init__()
+        self.simulator.terrain = SimpleNamespace(rng=np.random.RandomState(0))
+
+    def reset(self, **kwargs):
+        super().reset(**kwargs)
+        self.simulator.place += self.simulator.terrain.rng.normal()
+        return {"place": np.array(self.simulator.place)}, {}
+
+
+def test_a_generator_inside_the_simulator_comes_back(tmp_path):
+    env = played(Resumable(OwnGenerator()))
+    save(tmp_path, env)
+    assert_same_future(env, restore(tmp_path, Resumable(OwnGenerator())))
+
+
 def test_writing_into_actions_and_observations_does_not_spoil_the_record(tmp_path):
     env, action = Resumable(gym.make(newest("LunarLanderContinuous"))), np.zeros(2, np.float32)
     env.reset(seed=0)
@@ -212,6 +257,21 @@ def test_a_workers_refusal_reaches_the_parent_and_the_worker_lives(tmp_path):
         save(tmp_path, envs)
     assert envs.step_wait()[1] == [1.0]
     envs.close()
+
+
+def test_a_workers_warning_reaches_the_parent(tmp_path):
+    def with_a_new_attribute():
+        env = Resumable(gym.make("CartPole-v1"))
+        env.unwrapped.wind = 3
+        return env
+
+    old = AsyncVectorEnv([lambda: Resumable(gym.make("CartPole-v1"))], context="fork")
+    new = AsyncVectorEnv([with_a_new_attribute], context="fork")
+    save(tmp_path, old)
+    with pytest.warns(rlstash.InexactWarning, match="Worker 0.*wind"):
+        restore(tmp_path, new)
+    old.close()
+    new.close()
 
 
 def test_other_workers_than_those_saved_are_refused(tmp_path):

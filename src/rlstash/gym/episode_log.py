@@ -320,7 +320,7 @@ class EpisodeLog:
         names, serialized = packed
         own = {_ITSELF: self._env} | own
         with self._while_busy():
-            values = deserialize(serialized, [own.get(name) for name in names])
+            values = deserialize(serialized, [own.get(name) for name in names], tree.IN_OWN_RUN.get())
         return {name: value for name, value in zip(names, values, strict=True) if name != _ITSELF}
 
     def _unpack(self, packed: list[Any]) -> None:

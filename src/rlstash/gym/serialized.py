@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 
 from rlstash import tree
-from rlstash.tree.packed import inline
+from rlstash.tree.packed import inline, of_env
 
 Serialized = dict[str, Any]  # "structure": bytes, and "arrays": an array of bytes
 
@@ -22,9 +22,10 @@ def serialize(state: Any, fresh: tree.FreshState | None = None) -> Serialized:
     return {"structure": msgspec.msgpack.encode([structure, starts]), "arrays": np.frombuffer(raw, np.uint8)}
 
 
-def deserialize(value: Serialized, target: Any = None, fresh: tree.FreshState | None = None) -> Any:
+def deserialize(value: Serialized, target: Any = None, own_run: bool = False) -> Any:
     """Restore what `serialize` gave, into a target that was built the same way if there is one. Return the result."""
     structure, starts = msgspec.msgpack.decode(value["structure"])
     raw = np.frombuffer(value["arrays"], np.uint8)
-    (state,) = tree.restore(structure, tree.fill_from([raw[start:] for start in starts]), [target], fresh=fresh)
+    fill = tree.fill_from([raw[start:] for start in starts])
+    (state,) = tree.restore(structure, fill, [target], fresh=of_env(target), own_run=own_run)
     return state

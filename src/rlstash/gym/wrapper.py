@@ -77,8 +77,8 @@ class Resumable(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):  # ty
         used = {key: state for key, state in now.items() if state != self._rlstash_rng.get(key)}
         return serialize(env, in_passing()) | {"rng": used}
 
-    def _rlstash_set_state(self, env: Any, value: dict[str, Any]) -> None:
-        deserialize(value, env, in_passing())
+    def _rlstash_set_state(self, env: Any, value: dict[str, Any], own_run: bool) -> None:
+        deserialize(value, env, own_run)
         rng = tree.global_rng()
         registry.adapter_for(type(rng)).set(rng, copy.deepcopy(self._rlstash_rng | value.get("rng", {})))
 

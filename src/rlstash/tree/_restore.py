@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any
 
@@ -23,6 +24,9 @@ from rlstash.tree.targets import is_code, live_adapter, live_parts
 _PROBLEMS_SHOWN = 30
 _NOTES_SHOWN = 20
 _MOST_PLANS = 8  # to find out which places only point at an object
+
+# The `own_run` of the restore that is under way, for adapters that restore a state within the state.
+IN_OWN_RUN = ContextVar("in_own_run", default=False)
 
 Walk = Callable[[RestorePlanner], Any]  # plans what is to be restored, and returns the result to come
 
@@ -60,7 +64,11 @@ def restore(
     found = paths.open_part(structure, part)
     with distrust():
         terms = Terms(found.structure, fill, Ownership(found.structure, target, fresh), own_run=own_run)
-    return _restore(found, terms, target, (part or "").strip("/"), checks_unchanged=fresh is not None)
+    token = IN_OWN_RUN.set(own_run)
+    try:
+        return _restore(found, terms, target, (part or "").strip("/"), checks_unchanged=fresh is not None)
+    finally:
+        IN_OWN_RUN.reset(token)
 
 
 def plain(obj: object) -> Any:
@@ -202,6 +210,8 @@ def _check_dropped(planner: RestorePlanner) -> None:
     for value, path, stored in planner.dropped:
         in_a_list = path.rpartition("/")[2].isdigit()  # lists of records vary
         for where, obj in live_parts(value, path, planner.claimed):
+            if planner.comes_and_goes(obj, where):
+                continue
             there = "there" if where == path else f"at {show(path)}"
             text = f"the target has a {type(obj).__name__}, but the checkpoint has {stored} {there}"
             adapter = live_adapter(obj)

@@ -69,6 +69,7 @@ class Adapter:
 
     # Where the target lacks the object.
     rebuilds = False  # it may be made with `new`
+    has_episodes = False  # the plain objects in it come and go, so a resume drops and replaces them as it must
     # What `rlstash.register` allows: `new`, a copy of another instance in the target, or nothing.
     when_registered: Literal["new", "copy", "never"] = "new"
 

@@ -34,6 +34,7 @@ class FreshState:
         known: whether it has seen the state.
         root_persists: whether every save will be given that very root, and not a new dict of the same things.
         has_variables: whether the root's entries are a loop's variables, which come and go, and which nobody chose.
+        is_episode: whether the state is an env, or the parts of one. See `Adapter.has_episodes`.
         temporaries: those of them that may well be of no further use.
         names_edits: whether a resume guards and names the script's edited settings. If not, its caller applies them.
         stores_large: whether large values that may be unchanged are stored. If not, they are only checked.
@@ -49,6 +50,7 @@ class FreshState:
         self.known = False
         self.root_persists = False
         self.has_variables = False
+        self.is_episode = False
         self.temporaries: set[str] = set()
         self.names_edits = True
         self.stores_large = stores_large

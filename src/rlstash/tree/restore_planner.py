@@ -71,6 +71,7 @@ class RestorePlanner(Planner):
         self.rings: list[Any] = []  # the target's ring buffers
         self.aliased: list[tuple[object, str]] = []  # live objects at places whose nodes were planned elsewhere
         self.left_out: list[LeftOut] = []
+        self.episodes = [""] if terms.ownership.fresh.is_episode else []  # the paths that those in an env start with
         self.shared_nodes: set[Node] = set()
         self.filled_from: dict[int, Node] = {}  # by the id of each live object
         self.lent: set[Node] = set()  # those that have only gone, as copies, to an object's own methods
@@ -350,7 +351,7 @@ class RestorePlanner(Planner):
             return True
         own, _ = self.own_state(adapter, target, path)
         same_fields = isinstance(own, Mapping) and set(own) == set(saved.keys)
-        if not same_fields or adapter.rebuilds or adapter.accepts == "same class":
+        if not same_fields or adapter.rebuilds or adapter.accepts == "same class" or self.comes_and_goes(target, path):
             return False
         name = type(target).__name__
         self.plan.notes.append(
@@ -362,7 +363,8 @@ class RestorePlanner(Planner):
         """Make a blank instance for a stored object that the target's value cannot take, if that is allowed."""
         own_adapter = live_adapter(target)
         in_a_list = self.terms.own_run and path.rpartition("/")[2].isdigit() and self.ownership.edited is None
-        if not saved.name or (own_adapter and not own_adapter.rebuilds and not in_a_list):
+        gives_way = not own_adapter or own_adapter.rebuilds or in_a_list or self.comes_and_goes(target, path)
+        if not (saved.name and gives_way):
             return None
         cls = self.rebuilder.class_to_make(node)
         if cls is None:
@@ -374,6 +376,14 @@ class RestorePlanner(Planner):
         filling = Filling(adapter, obj, saved, is_new=True)
         filling.takes_state = adapter.rebuilds or not adapter.has_own_methods  # those count on `__init__` having run
         return filling
+
+    def comes_and_goes(self, obj: object, path: str) -> bool:
+        """Say whether it is an object of the target's episode, such as a door, which the stored episode may lack."""
+        if not (self.terms.own_run and path.startswith(tuple(self.episodes))):
+            return False
+        if self.ownership.edited and not path.rpartition("/")[2].isdigit():  # it may be a part that the script chose
+            return False
+        return type(live_adapter(obj)) is Adapter and self.ownership.fresh.own_classes.may_make(type(obj))
 
     def leave_unfilled(self, node: Node, target: Any, path: str, reasons: list[str]) -> Any:
         for reason in reasons:
@@ -415,6 +425,8 @@ class RestorePlanner(Planner):
         """Plan the object's preparation, and return the mode for its state."""
         adapter = filling.adapter
         preparing = mode.preparing
+        if adapter.has_episodes:
+            self.episodes.append(f"{path}/" if path else "")
         is_ready = self.prepared or filling.is_new
         if adapter.prepare and not is_ready and guarded(path, adapter.needs_preparing, filling.obj, filling.saved):
             self.plan.preparations.append(functools.partial(guarded, path, adapter.prepare, filling.obj, filling.saved))

@@ -13,7 +13,7 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec, WrapperSpec
 
 from rlstash.errors import Error, InexactWarning, UnsupportedState, warn
-from rlstash.tree import registry
+from rlstash.tree import IN_OWN_RUN, registry
 from rlstash.tree.adapter import Adapter, Extra, Saved, attributes, set_attributes
 from rlstash.tree.adapters import is_a
 from rlstash.tree.array_adapter import ArrayAdapter
@@ -148,6 +148,8 @@ class Walked(Adapter):
 class Env(Walked):
     """While an episode log records the environment, that stands in for its attributes."""
 
+    has_episodes = True
+
     def advice(self, error: str) -> str:
         if "Resumable" in error:  # it has better advice already
             return ""
@@ -267,7 +269,7 @@ class AsyncVector(Adapter):
         return attributes(obj, self.skip)
 
     def set(self, obj: Any, state: Any) -> None:
-        self.call(obj, "_rlstash_set_state", state["envs"])
+        self.call(obj, "_rlstash_set_state", state["envs"], [IN_OWN_RUN.get()] * obj.num_envs)
         # Only a step can set a worker's autoreset flag and last observation. The first one clears a flag left set.
         never = [False] * obj.num_envs
         for flags in never, state["autoreset"] or never:

@@ -9,6 +9,8 @@ from rlstash.tree.adapters.gymnasium import Walked
 
 
 class Env(Walked):
+    has_episodes = True
+
     def info(self, obj: Any) -> Any:
         return super().info(obj) if obj.unwrapped is obj else None
 

@@ -13,7 +13,7 @@ from stable_baselines3.her import HerReplayBuffer
 from rlstash.errors import Error, InexactWarning, UnsupportedState, warn
 from rlstash.tree.adapter import Adapter, Extra, Framework, Saved, attributes, set_attributes
 from rlstash.tree.general import Code
-from rlstash.tree.packed import pack_worker, unpack_worker
+from rlstash.tree.packed import pack_worker, worker_unpacker
 
 _CALL = "_rlstash_call"
 _SCHEDULES = ("ConstantSchedule", "LinearSchedule")
@@ -184,7 +184,7 @@ class SubprocVecEnv(VecEnv):
         return {"workers": in_workers(obj, pack_worker, [None] * obj.num_envs)}
 
     def set_extra(self, obj: Any, extra: Extra) -> None:
-        for index, messages in enumerate(in_workers(obj, unpack_worker, extra["workers"])):
+        for index, messages in enumerate(in_workers(obj, worker_unpacker(), extra["workers"])):
             for message in messages:
                 warn(f"Worker {index}: {message}", InexactWarning)
 

@@ -9,7 +9,7 @@ from rlstash.errors import Error, InexactWarning, UnsupportedState, warn
 from rlstash.tree.adapter import Adapter, Extra, Framework, Saved, attributes, set_attributes
 from rlstash.tree.general import Refuse, methods_of
 from rlstash.tree.nodes import class_name
-from rlstash.tree.packed import pack_worker, unpack_worker
+from rlstash.tree.packed import pack_worker, worker_unpacker
 
 _WORKER_MODULE = "tianshou.env.worker.subproc"
 
@@ -62,7 +62,7 @@ class SubprocWorker(Adapter):
         return {"worker": _in_worker(obj, pack_worker, None)}
 
     def set_extra(self, obj: Any, extra: Extra) -> None:
-        for message in _in_worker(obj, unpack_worker, extra["worker"]):
+        for message in _in_worker(obj, worker_unpacker(), extra["worker"]):
             warn(f"In a worker: {message}", InexactWarning)
 
 
