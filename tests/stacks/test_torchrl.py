@@ -3,6 +3,7 @@
 import stacks.torchrl_extension  # noqa: F401 - it must come before TorchRL
 
 # isort: split
+import threading
 import types
 
 import numpy as np
@@ -12,7 +13,7 @@ import torch
 from tensordict import TensorDict
 from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
 from torch import nn
-from torchrl import collectors, data, envs, modules, objectives
+from torchrl import collectors, data, envs, modules, objectives, trainers
 
 import rlstash
 from killed_programs import fingerprint
@@ -209,16 +210,40 @@ def test_a_loss_that_is_built_otherwise_is_refused(tmp_path):
         save(tmp_path, agent=state["agent"]).restore({"agent": learner("TD3")["agent"]})
 
 
-def test_lazy_networks_need_no_first_call(tmp_path):
+AGENTS = {"n_agents": 2, "centralized": False, "depth": 1}
+NETWORKS = {
+    "lazy": lambda: nn.Sequential(modules.ConvNet(num_cells=[2], kernel_sizes=2), modules.MLP(out_features=2, depth=1)),
+    "agents": lambda: nn.Sequential(modules.MultiAgentMLP(3, 2, share_params=False, **AGENTS)),
+    "lazy agents": lambda: modules.MultiAgentMLP(None, 2, share_params=False, **AGENTS),
+    "lazy shared": lambda: modules.MultiAgentMLP(None, 2, share_params=True, **AGENTS),
+}
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_a_network_needs_no_first_call(tmp_path, name):
     def build():
-        network = nn.Sequential(modules.ConvNet(num_cells=[2], kernel_sizes=2), modules.MLP(out_features=2, depth=1))
+        network = NETWORKS[name]()
         return {"network": network, "optimizer": torch.optim.Adam(network.parameters())}
 
     def turn(state):
-        output = state.network(torch.rand(2, 1, 3, 3))
+        output = state.network(torch.rand(2, 1, 2, 3))
         output.sum().backward()
         state.optimizer.step()
         return output
+
+    assert_goes_on(tmp_path, build, turn)
+
+
+def test_a_loss_takes_a_lazy_critic_that_was_never_called(tmp_path):
+    def build():
+        critic = modules.ValueOperator(modules.MLP(out_features=1, depth=1))
+        loss = objectives.ClipPPOLoss(gaussian_actor(data.Bounded(-1, 1, (1,))), critic)
+        optimizer = torch.optim.Adam(loss.parameters())
+        return {"agent": nn.ModuleDict({"loss": loss}), "updater": None, "optimizer": optimizer}
+
+    def turn(state):
+        state.agent["loss"].critic_network(transitions())  # as GAE does
+        return learn(state)
 
     assert_goes_on(tmp_path, build, turn)
 
@@ -509,6 +534,47 @@ def test_a_collector_of_whole_trajectories_is_named(tmp_path):
     collector.next()
     with pytest.warns(rlstash.InexactWarning, match="'collector' is a Collector of whole trajectories"):
         save(tmp_path, collector=collector)
+
+
+def test_a_collector_in_a_thread_is_named(tmp_path):
+    buffer = data.ReplayBuffer(storage=data.LazyTensorStorage(8))
+    is_collecting, may_go_on = threading.Event(), threading.Event()
+    collector = collectors.Collector(pendulum(), frames_per_batch=2, total_frames=2, replay_buffer=buffer)
+    collector.pre_collect_hook = lambda: (is_collecting.set(), may_go_on.wait())
+    collector.start()
+    try:
+        is_collecting.wait()
+        with pytest.warns(rlstash.InexactWarning, match="'collector' is a Collector that runs in a thread"):
+            save(tmp_path, collector=collector)
+    finally:
+        may_go_on.set()
+        collector.async_shutdown()
+
+
+@pytest.mark.parametrize("name", ["ParallelEnv", "MultiSyncCollector", "MultiAsyncCollector"])
+def test_envs_in_other_processes_are_named_and_training_goes_on(launcher, tmp_path, name):
+    arguments = "torchrl_workers.py", tmp_path, name
+    first = launcher.run(*arguments, 3, warns="new episodes")
+    assert first.code == 0, first.stderr
+    assert f"is a {name}, whose environments live in other processes" in first.stderr
+    second = launcher.run(*arguments, 5, warns="new episodes")
+    assert second.code == 0, second.stderr
+    assert second.lines == {"step 3": "3.0", "step 4": "4.0", "end": "5.0"}
+
+
+def test_a_save_from_a_trainers_hook_is_named(tmp_path):
+    env = pendulum()
+    loss = objectives.DDPGLoss(plain_actor(env.action_spec), q_function())
+    collector = collectors.Collector(env, frames_per_batch=2, total_frames=2)
+    options = {"total_frames": 2, "frame_skip": 1, "optim_steps_per_batch": 1, "progress_bar": False}
+    trainer = trainers.Trainer(
+        collector=collector, loss_module=loss, optimizer=torch.optim.Adam(loss.parameters()), **options
+    )
+    with rlstash.Run(tmp_path) as run:
+        run.resume({"loss": loss})
+        trainer.register_op("post_steps", lambda: run.save(0, {"loss": loss}))
+        with pytest.warns(rlstash.InexactWarning, match=r"inside Trainer.train\(\).*run.loop\(collector\)"):
+            trainer.train()
 
 
 def test_checkpoints_from_before_these_adapters_still_restore(tmp_path, monkeypatch):

@@ -58,6 +58,8 @@ class Module(Adapter):
             if isinstance(layer, torch.nn.modules.lazy.LazyModuleMixin) or len(layers) > _MOST_LAYERS:
                 return None
         parameters = [each for layer in layers for each in layer._parameters.values() if each is not None]
+        if any(map(torch.nn.parameter.is_lazy, parameters)):  # a lazy layer's, which another module holds
+            return None
         hooks = [each._backward_hooks for each in parameters]
         for layer in layers:
             hooks += layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks
@@ -82,7 +84,7 @@ class Module(Adapter):
             skip = registry.adapter_for(type(module)).skip
             own = vars(module)
             for name in itertools.filterfalse(MACHINERY.__contains__, own):
-                if name not in skip:
+                if name not in skip and not _is_placeholder(own[name]):
                     found[prefix + name] = own[name]
             if module._non_persistent_buffers_set:
                 for name in sorted(module._non_persistent_buffers_set - skip):
@@ -233,6 +235,11 @@ class _Held:
 
     def _current_values(self) -> list[Any]:
         return [value for table in self._tables for value in table.values()]
+
+
+def _is_placeholder(value: object) -> bool:
+    """A module that is only called with another's parameters may have tensors with no values in their places."""
+    return type(value) is torch.Tensor and value.is_meta
 
 
 def _late_parts(module: Any) -> tuple[str, ...]:

@@ -1,54 +1,63 @@
 """TorchRL: which adapter serves which class. Its `state_dict`s leave too much out, so most go by their attributes."""
 
-from torchrl.collectors import BaseCollector, Collector
-from torchrl.data import ReplayBuffer, TensorSpec
-from torchrl.data.replay_buffers import samplers, storages, writers
-from torchrl.envs import EnvBase, EnvCreator, ParallelEnv, SerialEnv, Transform
-from torchrl.modules import MLP, Conv3dNet, ConvNet
-from torchrl.objectives import LossModule
+from collections.abc import Callable
+from types import MappingProxyType
+from typing import Any
 
-from rlstash.tree.adapter import Adapter
+from rlstash.tree.adapter import Adapter, Framework
 from rlstash.tree.adapters.torchrl import collectors, envs, modules, replay
 from rlstash.tree.general import Code
 
-_REPLAY_PARTS = ReplayBuffer, storages.Storage, samplers.Sampler, writers.Writer
+# By name, since classes move between TorchRL's releases, and a release may lack some.
+_MODULES: dict[str, Callable[[type], Adapter]] = {
+    "MLP": modules.Network,
+    "ConvNet": modules.Network,
+    "Conv3dNet": modules.Network,
+    "LossModule": modules.Loss,
+    "Transform": modules.Transform,
+    "EnvBase": envs.Env,
+    "SerialEnv": envs.Serial,
+    "ParallelEnv": envs.Parallel,
+}
+_OTHERS: dict[str, Callable[[], Adapter]] = {
+    "TensorSpec": envs.Spec,
+    "EnvCreator": Code,
+    "Collector": collectors.Collector,
+    "BaseCollector": collectors.InWorkers,
+}
+_REPLAY: dict[str, Callable[[], Adapter]] = {
+    "ReplayBuffer": replay.Buffer,
+    "Sampler": replay.Part,
+    "Writer": replay.Part,
+    "Storage": replay.Part,
+    "TensorStorage": replay.Rows,
+    "LazyMemmapStorage": replay.MappedRows,
+}
+
+
+class TorchRL(Framework):
+    training_calls = MappingProxyType(
+        {"torchrl.trainers.trainers:Trainer.train": "Write the loop yourself: for batch in run.loop(collector)"}
+    )
+
+
+FRAMEWORK = TorchRL()
 
 
 def adapter_for(cls: type) -> Adapter | None:
-    if issubclass(cls, MLP | ConvNet | Conv3dNet):
-        return modules.Network(cls)
-    if issubclass(cls, LossModule):
-        return modules.Loss(cls)
-    if issubclass(cls, Transform):
-        return modules.Transform(cls)
-    if issubclass(cls, TensorSpec):
-        return envs.Spec()
-    if issubclass(cls, EnvBase):
-        return _for_env(cls)
-    if issubclass(cls, EnvCreator):
-        return Code()
-    if issubclass(cls, BaseCollector):
-        return collectors.Collector() if issubclass(cls, Collector) else collectors.InWorkers()
-    if issubclass(cls, _REPLAY_PARTS) and _has_torchrls_methods(cls):
-        return _for_replay(cls)
-    return replay.Priorities() if "SegmentTree" in cls.__name__ else None
+    for name in [base.__name__ for base in cls.__mro__ if base.__module__.startswith("torchrl.")]:
+        if name in _MODULES:
+            return _MODULES[name](cls)
+        if name in _OTHERS:
+            return _OTHERS[name]()
+        if name in _REPLAY and not _reaches_further(cls):
+            return _REPLAY[name]()
+        if "SegmentTree" in name:
+            return replay.Priorities()
+    return None
 
 
-def _for_env(cls: type) -> Adapter:
-    if issubclass(cls, ParallelEnv):
-        return envs.Parallel(cls)
-    return envs.Serial(cls) if issubclass(cls, SerialEnv) else envs.Env(cls)
-
-
-def _has_torchrls_methods(cls: type) -> bool:
-    """A user's own `state_dict` may reach what the attributes do not, and so does that of a buffer in Ray."""
-    module = cls.state_dict.__module__  # type: ignore[attr-defined]
-    return bool(module.startswith("torchrl.") and not module.endswith((".ray_buffer", ".store")))
-
-
-def _for_replay(cls: type) -> Adapter:
-    if issubclass(cls, ReplayBuffer):
-        return replay.Buffer()
-    if issubclass(cls, storages.LazyMemmapStorage):
-        return replay.MappedRows()
-    return replay.Rows() if issubclass(cls, storages.TensorStorage) else replay.Part()
+def _reaches_further(cls: Any) -> bool:
+    """Say whether its `state_dict` may have what its attributes lack: it is the user's own, or asks a server."""
+    module = str(cls.state_dict.__module__)
+    return not module.startswith("torchrl.") or module.endswith((".ray_buffer", ".store"))

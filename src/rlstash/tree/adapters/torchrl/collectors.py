@@ -20,6 +20,7 @@ class Collector(Adapter):
     when_registered = "never"
     keeps_its_place = True
     skip = frozenset({"_iterator", "_iteration_started", "_traj_assembly", "closed", "policy_weights"})
+    skip |= {"_thread", "_stop"}
     skip |= {"_weight_update_lock", "_weight_sync_schemes", "_weight_updater", "_orig_policy_ref"}
     skip |= {"total_frames", "frames_per_batch", "requested_frames_per_batch"}  # the script may raise its budget
 
@@ -32,6 +33,8 @@ class Collector(Adapter):
         return state
 
     def why_inexact(self, obj: Any) -> str | None:
+        if "_thread" in vars(obj) and obj._thread.is_alive():
+            return "is a Collector that runs in a thread, in the middle of a batch. Iterate over it, with no start()"
         if obj.trajs_per_batch is None and obj.replay_write_mode != "trajectory":
             return None
         return (

@@ -48,7 +48,7 @@ def rings_of(buffer: Any) -> list[tuple[Any, int]]:
 
 def _rows_added(tensor: Any, written: int, rows_per_write: int) -> int | None:
     """Return None if new rows do not explain all writes since the last look: a script may edit old rows too."""
-    last = _last_looks.get(tensor, _Look(tensor._version, written, 0))
+    last: _Look = _last_looks.get(tensor, _Look(tensor._version, written, 0))
     if (tensor._version - last.version) * rows_per_write == written - last.written:
         _last_looks[tensor] = _Look(tensor._version, written, last.laps)
         return written + last.laps * len(tensor)
