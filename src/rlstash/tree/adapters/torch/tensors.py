@@ -260,4 +260,4 @@ class LazyTensors(Tensors):
     def prepare(self, array: Any, saved: Saved) -> None:
         if torch.nn.parameter.is_lazy(array):  # a tied one is met twice
             shape, _dtype = saved.info
-            array.materialize(shape)
+            torch.nn.parameter.UninitializedTensorMixin.materialize(array, shape)  # a subclass may add axes
