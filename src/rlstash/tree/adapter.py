@@ -143,10 +143,6 @@ class Adapter:
         """Return what a resume cannot give back to it, for a warning at the first save. It follows the path."""
         return None
 
-    def starts_afresh(self, obj: Any) -> str:
-        """Return which of its parts no resume can bring back, and what to do about it. The first save warns of it."""
-        return ""
-
     def advice(self, error: str) -> str:
         """Return what to add to the error when something inside the object cannot be saved."""
         return ""

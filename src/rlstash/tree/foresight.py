@@ -37,8 +37,6 @@ def warn_of_objects(fresh: FreshState, objects: list[tuple[Adapter, Any, Any, st
             messages[type(obj)] = f"{show(path)} {adapter.caveat}."
         if why := adapter.why_inexact(obj):
             messages[type(obj)] = f"{show(path)} {why}."
-        if lost := adapter.starts_afresh(obj):
-            messages[path] = f"A resume of the {type(obj).__name__} at {show(path)} is not exact: {lost}."
         if adapter.has_build and path not in fresh.warned and fresh.was_built_otherwise(obj):
             messages[path] = (
                 f"Training has changed what the {type(obj).__name__} at {show(path)} is built from: its layers, hooks, "
