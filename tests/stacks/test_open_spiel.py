@@ -122,7 +122,15 @@ def test_a_native_solver_is_refused_by_name(launcher, tmp_path):
 
 @pytest.mark.parametrize("name", ["negotiation", "tarok", "stones_and_gems", "bridge_uncontested_bidding"])
 def test_a_game_with_its_own_generator_is_refused_and_the_advice_works(tmp_path, name):
-    with rlstash.Run(tmp_path) as run, pytest.raises(rlstash.UnsupportedState, match="{'rng_seed': step}"):
+    with rlstash.Run(tmp_path) as run, pytest.raises(rlstash.UnsupportedState, match="'rng_seed': step"):
         run.save(0, {"env": rl_environment.Environment(name) if name == "negotiation" else pyspiel.load_game(name)})
     games = [pyspiel.load_game(name, {"rng_seed": step}) for step in (1, 1)]
     assert str(played(games[0], 3)) == str(played(games[1], 3))
+
+
+def test_an_orbax_checkpointer_as_its_jax_agents_hold_is_left_alone(tmp_path):
+    from orbax.checkpoint import StandardCheckpointer
+
+    own = StandardCheckpointer()
+    back = resumed(tmp_path, {"steps": 3, "saver": StandardCheckpointer()}, {"steps": 0, "saver": own})
+    assert back == {"steps": 3, "saver": own}

@@ -4,7 +4,7 @@ import pytest
 
 from logged_runs import points_in, runs_in
 
-IMPORTS = ["torch._dynamo", "skrl.agents.torch.ppo", "skrl.trainers.torch"]
+IMPORTS = ["torch._dynamo", "skrl.agents.torch.ppo", "skrl.trainers.torch", "flax.linen", "optax"]
 PROGRAM = "skrl_training.py"
 
 
@@ -31,3 +31,13 @@ def test_a_save_from_inside_train_says_that_it_cannot_go_on(launcher, tmp_path):
     assert outcome.stderr.count("InexactWarning") == 1
     assert "inside SequentialTrainer.train()" in outcome.stderr
     assert "Use a StepTrainer" in outcome.stderr
+
+
+def test_a_stochastic_policy_for_jax_gets_its_values_back_and_is_named(launcher, tmp_path):
+    killed = launcher.run("skrl_jax_training.py", tmp_path / "run", kill_at=12, warns="skips a random key")
+    resumed = launcher.run("skrl_jax_training.py", tmp_path / "run", warns="skips a random key")
+    assert resumed.code == 0, resumed.stderr
+    assert "models/policy' skips a random key" in killed.stderr
+    assert "step 10" not in resumed.lines
+    assert resumed.lines["step 11"] == killed.lines["step 11"]  # it ends with an update, which is compiled
+    assert resumed.lines["step 12"] != killed.lines["step 12"]

@@ -1,14 +1,49 @@
-"""skrl, whose agents and trainers are plain attributes but for where they report."""
+"""skrl: its agents, trainers and writer, and its models for JAX."""
 
-from rlstash.tree.adapter import Adapter, Framework
+import copy
+from typing import Any
+
+from rlstash.tree.adapter import Adapter, Framework, Saved
 from rlstash.tree.general import Code, methods_of
-from rlstash.tree.nodes import class_name
 
 
 class Agent(Adapter):
     """Its folder's name has the time in it, and only the one that this start has made is sure to exist."""
 
     skip = frozenset({"experiment_dir"})
+
+
+class JaxAgent(Agent):
+    """Its copy of the best modules has pytrees with static fields, which only the target can supply."""
+
+    def info(self, obj: Any) -> Any:
+        return bool(obj.checkpoint_best_modules["modules"])
+
+    def needs_preparing(self, obj: Any, saved: Saved) -> bool:
+        return bool(saved.info) and not self.info(obj)
+
+    def prepare(self, obj: Any, saved: Saved) -> None:
+        def copy_of(module: Any) -> Any:
+            if type(module) is dict:
+                return {name: copy_of(each) for name, each in module.items()}
+            return copy.deepcopy(obj._get_internal_value(module))
+
+        obj.checkpoint_best_modules["modules"] = copy_of(obj.checkpoint_modules)
+
+
+class JaxModel(Adapter):
+    """Unlike other linen modules, it holds its parameters and the count from which it makes keys."""
+
+    skip = frozenset({"_state", "_id", "_parent_ref", "parent", "scope", "name"})  # linen's own
+    when_registered = "never"
+
+    def why_inexact(self, obj: Any) -> str | None:
+        if not _derives_from(type(obj), "GaussianMixin", "CategoricalMixin", "MultiCategoricalMixin"):
+            return None
+        return (
+            "skips a random key whenever jit compiles it, so a resumed run samples other actions. All its values come "
+            "back. For an exact resume, use skrl's agents for torch"
+        )
 
 
 class Trainer(Adapter):
@@ -26,12 +61,18 @@ class Skrl(Framework):
 FRAMEWORK = Skrl()
 
 
+def _derives_from(cls: type, *names: str) -> bool:
+    return any(base.__name__ in names and base.__module__.startswith("skrl.") for base in cls.__mro__)
+
+
 def adapter_for(cls: type) -> Adapter | None:
-    names = {class_name(base) for base in cls.__mro__}
-    if "skrl.utils.tensorboard:SummaryWriter" in names:
+    if _derives_from(cls, "SummaryWriter"):
         return Code()
     if methods_of(cls):
         return None
-    if any(name.startswith("skrl.") and name.endswith((".base:Agent", ".base:MultiAgent")) for name in names):
-        return Agent()
-    return Trainer() if any(name.startswith("skrl.") and name.endswith(":StepTrainer") for name in names) else None
+    is_jax = any(base.__module__.startswith("skrl.") and ".jax." in base.__module__ for base in cls.__mro__)
+    if is_jax and _derives_from(cls, "Model"):
+        return JaxModel()
+    if _derives_from(cls, "Agent", "MultiAgent"):
+        return JaxAgent() if is_jax else Agent()
+    return Trainer() if _derives_from(cls, "StepTrainer") else None
