@@ -97,6 +97,17 @@ def test_ars_logs_each_update_once_though_a_finished_run_is_started_again(tmp_pa
         assert [int(row["time/total_timesteps"]) for row in csv.DictReader(file)] == [88, 176, 264, 352]
 
 
+def test_ars_that_starts_from_random_weights_resumes_in_silence_with_no_seed(tmp_path):
+    def train():
+        model = ARS("LinearPolicy", envs("Pendulum-v1"), n_delta=2, zero_policy=False)
+        return model.learn(2 * 88, Resume(tmp_path, every=1)).weights.tolist()
+
+    unbroken = train()
+    with rlstash.Run(tmp_path) as run:
+        run.rewind(88)
+    assert train() == unbroken
+
+
 def test_ars_with_workers_is_refused(tmp_path):
     model = ARS("LinearPolicy", envs("Pendulum-v1"))
     workers = AsyncEval([lambda: make_vec_env("Pendulum-v1")], model.policy, start_method="fork")

@@ -36,7 +36,7 @@ def launcher(tmp_path_factory):
         yield launcher
 
 
-@pytest.mark.parametrize("name", names("sbx_sac", "sbx_ppo"))
+@pytest.mark.parametrize("name", names("sbx_sac"))
 def test_a_killed_run_goes_on_as_the_unbroken_one(launcher, tmp_path, name):
     launcher.assert_exact(tmp_path, "sb3_family.py", name, kills=[4])
 

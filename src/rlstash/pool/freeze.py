@@ -17,7 +17,8 @@ def freeze(policy: Any, part: str | None, rename: Any) -> FrozenPolicy:
         source = sources.reader(policy)
         if part in (None, "policy") and _is_from_sb3_callback(source):
             for_load_policy = {name: source.load(name) for name in ("recipe", "normalizer")}
-            return FrozenPolicy(_stored_state(source, "policy", rename), source.config() | for_load_policy)
+            config = source.config() | {"rlstash.sb3": for_load_policy}
+            return FrozenPolicy(_stored_state(source, "policy", rename), config)
         return FrozenPolicy(_stored_state(source, part, rename), source.config())
     return FrozenPolicy(_live_state(policy, part, rename), {})
 

@@ -25,7 +25,8 @@ from rlstash.run.autosave import Schedule
 from rlstash.run.run import Run, autosave_for, manager_of
 from rlstash.run.start import announce
 from rlstash.run.warm_start import WarmStart, is_function
-from rlstash.sb3 import known, workers
+from rlstash.sb3 import workers
+from rlstash.sb3.ars import is_ars, share_weights
 from rlstash.sb3.calls import Call, calls_of, stored_calls
 from rlstash.sb3.hooks import Hooks, around_of
 from rlstash.sb3.iterations import Iterations
@@ -40,11 +41,6 @@ _ROLLOUT_ARGUMENTS = {
     "action_noise": "action_noise",
     "learning_starts": "learning_starts",
 }
-
-
-def is_ars(model: Any) -> bool:
-    """sb3-contrib's ARS has no `collect_rollouts` or `train`: one method plays its episodes and updates it."""
-    return known.derives_from(type(model), "sb3_contrib", "ARS")
 
 
 class _Phase(Enum):
@@ -100,6 +96,7 @@ class LearnCall:
         hooks = self.hooks
         model = self._model
         if is_ars(model):
+            share_weights(model)
             hooks.add(model, "_do_one_update", self._around_ars_update)
         else:
             hooks.add(model, "collect_rollouts", self._around_rollout)

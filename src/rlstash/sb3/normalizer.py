@@ -95,7 +95,7 @@ def find_normalizer(reader: Reader, given: Source | None, space: Any) -> Normali
     """Return the `given` one, or else the checkpoint's own, or else the one that lies beside a zip."""
     if given is not None:
         return _read(sources.reader(given), space)
-    own = _own_normalizer(reader)
+    own = load_if_there(reader, "normalizer")
     if own is not None:
         return _checked(own, reader.where, space)
     if isinstance(reader, ForeignReader) and (beside := next(_files_beside(reader), None)):
@@ -109,17 +109,13 @@ def find_normalizer(reader: Reader, given: Source | None, space: Any) -> Normali
 
 
 def load_if_there(reader: Reader, part: str) -> Any:
+    """Return `recipe` or `normalizer`, or None. A member that was added from a run has them in its config."""
+    if isinstance(reader, MemberReader) and (kept := reader.config().get("rlstash.sb3")):
+        return kept.get(part)
     try:
         return reader.load(part)
     except KeyError:
         return None
-
-
-def _own_normalizer(reader: Reader) -> Any:
-    """A member that was added from a run has it in its config."""
-    if isinstance(reader, MemberReader) and "recipe" in reader.config():
-        return reader.config().get("normalizer")
-    return load_if_there(reader, "normalizer")
 
 
 def _trained_with_one(config: Mapping[str, Any]) -> bool:
@@ -129,7 +125,7 @@ def _trained_with_one(config: Mapping[str, Any]) -> bool:
 
 def _read(reader: Reader, space: Any) -> Normalizer | None:
     """Read a checkpoint's normaliser, or a file that holds nothing else."""
-    return _checked(_own_normalizer(reader) or reader.load(), reader.where, space)
+    return _checked(load_if_there(reader, "normalizer") or reader.load(), reader.where, space)
 
 
 def _checked(stored: object, where: str, space: Any) -> Normalizer | None:

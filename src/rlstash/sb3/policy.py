@@ -80,15 +80,14 @@ def load_policy(
 
 
 def _recipe_and_weights(reader: Reader) -> tuple[Mapping[str, Any], dict[str, Any]]:
-    """`Resume` saves the recipe as a part. A zip has it as its config. A pool's member has either in its config."""
+    """`Resume` saves the recipe as a part. A zip has it in its config, which a copy and a pool's member keep."""
+    is_a_member = isinstance(reader, MemberReader)
     saved = load_if_there(reader, "recipe")
+    if not recipe.is_recipe(saved):
+        saved = reader.config()
     if recipe.is_recipe(saved):
-        return saved, dict(reader.load("policy"))
-    is_a_member = isinstance(reader, MemberReader)  # which holds nothing but the weights
-    config = reader.config()
-    for saved in config, config.get("recipe"):
-        if recipe.is_recipe(saved):
-            return saved, dict(reader.load(None if is_a_member else "policy"))
+        has_only_weights = is_a_member and not _has_part(reader, "recipe")
+        return saved, dict(reader.load(None if has_only_weights else "policy"))
     if is_a_member:
         why = "was added neither from a run of rlstash.sb3.Resume nor from a zip of Stable-Baselines3"
     else:
@@ -96,6 +95,13 @@ def _recipe_and_weights(reader: Reader) -> tuple[Mapping[str, Any], dict[str, An
     raise UnsupportedFormat(
         f"{reader.where} {why}, so it does not say how to build its policy. Build one, and use rlstash.load_weights."
     )
+
+
+def _has_part(reader: Reader, part: str) -> bool:
+    try:
+        return bool(reader.outline(part))
+    except KeyError:
+        return False
 
 
 def _build(how_to_build: Mapping[str, Any], policy_class: type | None, policy_kwargs: dict[str, Any]) -> Any:

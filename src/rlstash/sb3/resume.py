@@ -10,8 +10,9 @@ from rlstash.errors import UnsupportedState
 from rlstash.run.autosave import Schedule
 from rlstash.run.run import Run, manager_of
 from rlstash.run.warm_start import WarmStart, check_warm_start
+from rlstash.sb3.ars import is_ars
 from rlstash.sb3.hooks import Hooks
-from rlstash.sb3.learn import LearnCall, is_ars
+from rlstash.sb3.learn import LearnCall
 from rlstash.sb3.state import Callbacks, flatten
 from rlstash.storage import Location
 

@@ -9,6 +9,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from rlstash.errors import InexactWarning, warn
 from rlstash.sb3 import recipe, schedules
+from rlstash.sb3.ars import is_ars
 from rlstash.sb3.settings import Settings, Values, decode
 from rlstash.sb3.survey import Place, Survey, mark_of_schedule
 from rlstash.text import quoted
@@ -121,6 +122,8 @@ class TrainingState:
         survey.add(Place("policy"), model.policy)
         survey.add(Place("replay_buffer"), getattr(model, "replay_buffer", None))
         own = {name: value for name, value in _own_attributes(model).items() if name not in _PROGRESS}
+        if is_ars(model):
+            del own["weights"]  # the policy's parameters, as one vector
         survey.add_attributes("model", model, own)
         survey.add_attributes("rollout_buffer", getattr(model, "rollout_buffer", None), _rollout_settings(model))
         for name, callback in self.other_callbacks().items():
