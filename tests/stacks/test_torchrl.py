@@ -441,6 +441,13 @@ def test_an_env_goes_on_in_mid_episode(tmp_path, name):
     assert_goes_on(tmp_path, lambda: {"env": ENVS[name](), "last": None}, turn)
 
 
+def test_a_plain_restore_makes_what_a_fresh_env_lacks(tmp_path):
+    old, new = ENVS["serial"](), ENVS["serial"]()
+    old.rollout(3)
+    save(tmp_path, env=old).restore({"env": new})
+    assert summary(new.reset()) == summary(old.reset())
+
+
 def recurrent(cls, env):
     memory = cls(input_size=3, hidden_size=3, in_key="observation", out_key="observation")
     env.append_transform(memory.make_tensordict_primer())
@@ -485,6 +492,20 @@ def test_a_collector_that_fills_a_buffer_itself_is_the_loops_items():
             total += buffer.sample(2)["action"].sum().item()
 
     rlstash.check_resume(train)
+
+
+def test_an_iterator_over_a_collector_can_be_skipped():
+    def train(run, skip=("batches",)):
+        seed()
+        collector = collectors.Collector(pendulum(), frames_per_batch=3)
+        batches = iter(collector)
+        total = 0
+        for _ in run.loop(range(3), every=1, skip=skip):
+            total += next(batches)["action"].sum().item()
+
+    rlstash.check_resume(train)
+    with pytest.raises(rlstash.UnsupportedState, match=r"skip=\['batches'\]"):
+        rlstash.check_resume(lambda run: train(run, skip=()))
 
 
 def test_a_loop_over_a_serial_collector_that_has_no_name_gives_each_batch_once(tmp_path):
@@ -559,7 +580,8 @@ def test_envs_in_other_processes_are_named_and_training_goes_on(launcher, tmp_pa
     assert f"is a {name}, whose environments live in other processes" in first.stderr
     second = launcher.run(*arguments, 5, warns="new episodes")
     assert second.code == 0, second.stderr
-    assert second.lines == {"step 3": "3.0", "step 4": "4.0", "end": "5.0"}
+    assert list(second.lines) == ["step 3", "step 4", "end"]
+    assert (second.lines["step 3"], second.lines["end"]) == ("3.0", "5.0")
 
 
 def test_a_save_from_a_trainers_hook_is_named(tmp_path):

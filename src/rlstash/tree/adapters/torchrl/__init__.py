@@ -21,8 +21,10 @@ _MODULES: dict[str, Callable[[type], Adapter]] = {
 }
 _OTHERS: dict[str, Callable[[], Adapter]] = {
     "TensorSpec": envs.Spec,
+    "Box": envs.Box,
     "EnvCreator": Code,
     "Collector": collectors.Collector,
+    "MultiSyncCollector": collectors.InIdleWorkers,
     "BaseCollector": collectors.InWorkers,
 }
 _REPLAY: dict[str, Callable[[], Adapter]] = {

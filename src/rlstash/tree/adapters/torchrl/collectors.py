@@ -5,8 +5,8 @@ from typing import Any
 from torchrl.envs import ParallelEnv, SerialEnv
 
 from rlstash.errors import InexactWarning, warn
-from rlstash.tree.adapter import Adapter
-from rlstash.tree.general import STATE_DICT, OwnMethods
+from rlstash.tree.adapter import Adapter, set_attributes
+from rlstash.tree.general import STATE_DICT
 
 _NEW_EPISODES = (
     "The Collector begins new episodes: it was saved with a ParallelEnv, or after it had closed its SerialEnv."
@@ -55,18 +55,38 @@ def _loses_its_episodes(env: Any) -> bool:
     return isinstance(env, ParallelEnv) or (isinstance(env, SerialEnv) and env.is_closed)
 
 
-class InWorkers(OwnMethods):
-    """Its own methods bring back the count of frames, and the workers' policies and transforms."""
+class InWorkers(Adapter):
+    """Only its counters are stored. Its workers may be busy, and then to ask them for their state would hang."""
 
-    has_own_methods = False  # the rest is pipes and processes
+    kind = "torchrl.Workers"
+    former: Adapter | None = STATE_DICT
     when_registered = "never"
     keeps_its_place = True
 
-    def __init__(self) -> None:
-        super().__init__("state_dict", "load_state_dict")
+    def get(self, obj: Any) -> Any:
+        return {name: value for name, value in vars(obj).items() if name in ("_frames", "_iter")}
+
+    def set(self, obj: Any, state: Any) -> None:
+        set_attributes(obj, state)
 
     def why_inexact(self, obj: Any) -> str | None:
         return (
             f"is a {type(obj).__name__}, whose environments live in other processes, so a resume begins new episodes. "
             "A Collector over a SerialEnv is exact"
         )
+
+
+class InIdleWorkers(InWorkers):
+    """They wait between batches, so its own methods can bring back their policies and transforms."""
+
+    opaque = True
+
+    def __init__(self) -> None:
+        self.kind = STATE_DICT.kind
+        self.former = None
+
+    def get(self, obj: Any) -> Any:
+        return obj.state_dict()
+
+    def set(self, obj: Any, state: Any) -> None:
+        obj.load_state_dict(state)

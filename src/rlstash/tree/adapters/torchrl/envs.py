@@ -8,12 +8,17 @@ from rlstash.tree.adapters.tensordict import CACHES
 from rlstash.tree.adapters.torch.modules import MACHINERY, Module
 
 
-class Spec(Adapter):
-    """Mostly settings, but an action's mask is state. A transformed environment works its own out when asked."""
+class Box(Adapter):
+    """A spec's bounds. A transformed environment works its specs out when asked, so a fresh one may have none."""
 
     rebuilds = True
     rebinds = True
     holds_weights = False
+
+
+class Spec(Box):
+    """Mostly settings, but an action's mask is state."""
+
     skip = CACHES | {"encode", "_encode_memo_dict", "_bounds_cache"}
 
     def new(self, cls: Any, info: Any) -> Any:
