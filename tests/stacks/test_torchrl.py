@@ -22,6 +22,7 @@ from rlstash.tree import registry
 from rlstash.tree.adapters.torch.modules import Module
 
 IMPORTS = ["stacks.torchrl_extension", "torch._dynamo", "torchrl.collectors", "torchrl.objectives", "gymnasium"]
+IMPORTS += ["stable_baselines3"]  # which GymEnv imports if it can
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")  # TorchRL's own
 

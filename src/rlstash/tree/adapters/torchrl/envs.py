@@ -62,6 +62,7 @@ class Serial(Env):
     """It makes its environments when it is first used, and lets go of them when it is closed."""
 
     skip = Env.skip | {"create_env_fn", "create_env_kwargs", "_meta_data", "meta_data"}
+    skip |= {"_sync_m2w_value", "_sync_w2m_value"}  # functions, which it chooses at their first use
 
     def info(self, obj: Any) -> Any:
         return obj.num_workers
