@@ -8,6 +8,7 @@ from dm_control import manipulation, suite
 
 import rlstash
 from rlstash.gym import Resumable
+from rlstash.tree.adapters.dm_control import Physics
 
 IMPORTS = ["dm_control.suite", "dm_control.manipulation", "shimmy", "rlstash.gym"]
 
@@ -53,6 +54,18 @@ def test_a_suite_task_plays_on_through_its_next_reset(task, tmp_path):
     for _ in range(2):
         np.testing.assert_equal(play(other, 30), play(env, 30))
         np.testing.assert_equal(other.reset().observation, env.reset().observation)
+
+
+def test_a_checkpoint_of_get_state_alone_opens_and_warns(tmp_path, monkeypatch):
+    env, other = (suite.load("cartpole", "swingup") for _ in range(2))
+    env.reset()
+    with monkeypatch.context() as patch:  # as rlstash 0.1 saved it
+        for name in "info", "extra", "left_out":
+            patch.setattr(Physics, name, lambda self, physics: None)
+        save(tmp_path, env)
+    with pytest.warns(rlstash.InexactWarning, match="only a part of dm_control's physics"):
+        rlstash.open(tmp_path).restore({"env": other})
+    np.testing.assert_array_equal(other.physics.get_state(), env.physics.get_state())
 
 
 def test_through_shimmy_in_workers(tmp_path):

@@ -4,7 +4,8 @@ from typing import Any
 
 from dm_control.mujoco import Physics as LivePhysics
 
-from rlstash.tree.adapter import Adapter, Extra
+from rlstash.errors import InexactWarning, warn
+from rlstash.tree.adapter import Adapter, Extra, Saved
 from rlstash.tree.adapters import is_a
 from rlstash.tree.general import OwnMethods, Refuse
 
@@ -22,6 +23,15 @@ class Physics(OwnMethods):
 
     def extra(self, obj: Any) -> Extra | None:
         return {"model": obj.model.ptr, "data": obj.data.ptr}
+
+    def info(self, obj: Any) -> Any:
+        return "whole"
+
+    def needs_preparing(self, obj: Any, saved: Saved) -> bool:
+        return saved.info is None
+
+    def prepare(self, obj: Any, saved: Saved) -> None:
+        warn("rlstash 0.1 saved only a part of dm_control's physics, so its episode goes on inexactly.", InexactWarning)
 
     def done(self, obj: Any) -> None:
         """A renderer keeps its own copy of the terrain and the textures. The next picture makes a new one."""

@@ -65,6 +65,8 @@ class Walked(Adapter):
         self.bundled = comes_from(cls, "gymnasium.envs.", "pettingzoo.classic.")
         # In a user's class, these names may be real state. `P` is a table of transitions.
         self.skip = SETTINGS | {"P", "isopen"} if self.bundled else SETTINGS
+        if comes_from(cls, "ale_py."):
+            self.skip |= {"_action_set"}  # a constant, whose type differs between releases
         self.is_native = registry.has_native_state(cls)
         self.methods = methods_of(cls)
         if self.methods:
