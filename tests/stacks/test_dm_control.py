@@ -116,3 +116,7 @@ def test_composer_in_an_env_of_ones_own(tmp_path):
     save(tmp_path, env)
     rlstash.open(tmp_path).restore({"env": other})
     np.testing.assert_equal([other.step(push), other.reset()], [env.step(push), env.reset()])
+
+    fresh = Resumable(AroundComposer(), method="fresh")
+    rlstash.open(tmp_path).restore({"env": fresh})
+    assert fresh.step(push)[1:4] == (0.0, False, True)

@@ -11,7 +11,7 @@ from rlstash.store.stored import StoredCheckpoint
 
 _LIBRARIES = (
     *("numpy", "torch", "jax", "jaxlib", "flax", "optax", "equinox", "stable_baselines3"),
-    *("gymnasium", "ale_py", "mujoco", "Box2D", "pettingzoo"),
+    *("gymnasium", "ale_py", "mujoco", "Box2D", "pettingzoo", "minigrid", "envpool"),
 )
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
