@@ -123,8 +123,9 @@ class Run:
         A resume rebinds them, and goes on with the items that remain. Each is a part of the checkpoint, by its name.
 
         Args:
-            items: a range, a sequence or an `itertools.count`, bare or in tqdm; or a function that says whether to go
-                on. A checkpoint's step is the item of a rising range or count, and otherwise its position.
+            items: a range, a sequence, an `itertools.count` or a TorchRL collector, bare or in tqdm; or a function that
+                says whether to go on. A checkpoint's step is the item of a rising range or count, and otherwise its
+                position.
             skip: the names of variables to leave out.
             warm_start: as for `resume`. A function gets the variables as a dict.
         """
