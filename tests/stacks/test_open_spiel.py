@@ -78,6 +78,21 @@ def test_a_state_comes_back_and_in_place_if_it_can(tmp_path, name, moves_made):
     assert list(back.returns()) == list(saved.returns())
 
 
+def test_making_a_state_leaves_a_python_games_own_generator_as_it_was_saved(tmp_path):
+    class Shuffled(kuhn_poker.KuhnPokerGame):
+        def __init__(self):
+            super().__init__()
+            self.rng = random.Random(0)
+
+        def new_initial_state(self):
+            self.rng.random()
+            return super().new_initial_state()
+
+    old_game, game = Shuffled(), Shuffled()
+    resumed(tmp_path, {"state": played(old_game, 2), "game": old_game}, {"state": None, "game": game})
+    assert game.rng.random() == old_game.rng.random()
+
+
 def test_a_state_keeps_its_starting_position(tmp_path):
     game = pyspiel.load_game("chess")
     saved = game.new_initial_state("8/8/8/4k3/8/8/4P3/4K3 w - - 0 1")
@@ -118,6 +133,11 @@ def test_a_native_solver_is_refused_by_name(launcher, tmp_path):
     outcome = launcher.run("open_spiel_solvers.py", tmp_path, "native CFR", "loop")
     assert "cannot save 'solver': a CFRSolver is written in C++" in outcome.stderr
     assert "register(pyspiel.CFRSolver, get=pickle.dumps, set=lambda _, data: pickle.loads(data))" in outcome.stderr
+
+
+def test_a_native_bot_is_refused_by_name(tmp_path):
+    with rlstash.Run(tmp_path) as run, pytest.raises(rlstash.UnsupportedState, match="'bot': a Bot is written in C"):
+        run.save(0, {"bot": pyspiel.make_uniform_random_bot(0, 1)})
 
 
 @pytest.mark.parametrize("name", ["negotiation", "tarok", "stones_and_gems", "bridge_uncontested_bidding"])

@@ -25,11 +25,10 @@ if name == "ppo":
 else:
     env = wrap_env(gym.make("CartPole-v1" if name == "dqn" else "Pendulum-v1", max_episode_steps=7))
 env.action_space.seed(0)
-spaces = {"observation_space": env.observation_space, "action_space": env.action_space, "device": "cpu"}
 
 
 class Policy(GaussianMixin, Model):
-    def __init__(self):
+    def __init__(self, **spaces):
         Model.__init__(self, **spaces)
         GaussianMixin.__init__(self)
         self.net = nn.Linear(self.num_observations, self.num_actions)
@@ -40,7 +39,7 @@ class Policy(GaussianMixin, Model):
 
 
 class Critic(DeterministicMixin, Model):
-    def __init__(self, outputs=1):
+    def __init__(self, outputs=1, **spaces):
         Model.__init__(self, **spaces)
         DeterministicMixin.__init__(self)
         self.net = nn.Linear(4 if name == "sac" else self.num_observations, outputs)
@@ -51,6 +50,7 @@ class Critic(DeterministicMixin, Model):
 
 
 def make_agent():
+    spaces = {"observation_space": env.observation_space, "action_space": env.action_space, "device": "cpu"}
     cfg = {
         "observation_preprocessor": RunningStandardScaler,
         "observation_preprocessor_kwargs": {"size": env.observation_space, "device": "cpu"},
@@ -63,13 +63,15 @@ def make_agent():
         cfg |= {"rollouts": 6, "learning_epochs": 2, "mini_batches": 2, "learning_rate_scheduler": KLAdaptiveLR}
         cfg |= {"learning_rate_scheduler_kwargs": {"kl_threshold": 0.01}}
         cfg |= {"value_preprocessor": RunningStandardScaler, "value_preprocessor_kwargs": {"size": 1, "device": "cpu"}}
-        return ppo.PPO(models={"policy": Policy(), "value": Critic()}, memory=memory, cfg=cfg, **spaces)
+        models = {"policy": Policy(**spaces), "value": Critic(**spaces)}
+        return ppo.PPO(models=models, memory=memory, cfg=cfg, **spaces)
     cfg |= {"batch_size": 4, "random_timesteps": 4, "learning_starts": 12}
     if name == "sac":
-        models = {role: Critic() for role in ("critic_1", "critic_2", "target_critic_1", "target_critic_2")}
-        return sac.SAC(models={"policy": Policy(), **models}, memory=memory, cfg=cfg, **spaces)
+        models = {role: Critic(**spaces) for role in ("critic_1", "critic_2", "target_critic_1", "target_critic_2")}
+        return sac.SAC(models={"policy": Policy(**spaces), **models}, memory=memory, cfg=cfg, **spaces)
     cfg |= {"exploration_scheduler": lambda timestep, timesteps: 1 - timestep / timesteps}
-    return dqn.DQN(models={"q_network": Critic(2), "target_q_network": Critic(2)}, memory=memory, cfg=cfg, **spaces)
+    models = {role: Critic(2, **spaces) for role in ("q_network", "target_q_network")}
+    return dqn.DQN(models=models, memory=memory, cfg=cfg, **spaces)
 
 
 def weights():
