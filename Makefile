@@ -26,7 +26,7 @@ test-libraries: $(STACKS)/libraries/installed
 	$(STACKS)/libraries/bin/python $(PYTEST) --dist loadfile tests/stacks --ignore tests/stacks/test_oldest.py
 
 test-releases: $(STACKS)/oldest/installed $(STACKS)/between/installed
-	$(STACKS)/oldest/bin/python $(PYTEST) tests/stacks/test_oldest.py tests/tree tests/exact tests/envs tests/test_weights.py
+	$(STACKS)/oldest/bin/python $(PYTEST) tests/stacks/test_oldest.py tests/tree tests/exact tests/envs tests/devices tests/test_weights.py
 	$(STACKS)/between/bin/python $(PYTEST) tests/envs
 
 test-azure: .venv/installed azurite

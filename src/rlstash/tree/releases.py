@@ -50,15 +50,15 @@ def lacks(package: str, what: str) -> str:
 
 
 def is_older(package: str) -> bool:
-    return package in OLDEST and () < _numbers(_version(package)) < _numbers(OLDEST[package])
+    return package in OLDEST and [] < _numbers(_version(package)) < _numbers(OLDEST[package])
 
 
 def _version(package: str) -> str:
     return str(getattr(sys.modules.get(package), "__version__", "as installed"))
 
 
-def _numbers(version: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", version)[:3]))
+def _numbers(version: str) -> list[int]:
+    return list(map(int, re.findall(r"\d+", version)[:3]))
 
 
 def _package_that_lacks(error: BaseException) -> str | None:
