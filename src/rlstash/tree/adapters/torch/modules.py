@@ -237,9 +237,9 @@ class _Held:
         return [value for table in self._tables for value in table.values()]
 
 
-def _is_placeholder(value: object) -> bool:
+def _is_placeholder(value: Any) -> bool:
     """A module that is only called with another's parameters may have tensors with no values in their places."""
-    return type(value) is torch.Tensor and value.is_meta
+    return type(value) is torch.Tensor and bool(value.is_meta)
 
 
 def _late_parts(module: Any) -> tuple[str, ...]:
