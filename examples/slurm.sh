@@ -1,41 +1,35 @@
 #!/bin/bash
 #SBATCH --job-name=ppo
 #SBATCH --time=01:00:00
+#SBATCH --ntasks=1
 #SBATCH --cpus-per-task=1
 #SBATCH --requeue
-#SBATCH --signal=B:USR1@120
+#SBATCH --signal=USR1@120
 #SBATCH --open-mode=append
 #
 # A training that outlasts the time limit, and survives preemption. From the repository's root:
 #
 #     sbatch examples/slurm.sh --total-timesteps 50000000
 #
-# Two minutes before the limit, Slurm sends this script SIGUSR1. The training saves and exits, and the script puts the
-# job back in the queue. On preemption or `scancel` the signal is SIGTERM: the training saves too, and whether the job
-# runs again is Slurm's decision. A requeued job keeps its id, and so finds its run.
+# Two minutes before the limit, Slurm sends the training SIGUSR1, and on preemption or `scancel` SIGTERM. It saves and
+# exits. Unless it was cancelled, the job goes back in the queue. It keeps its id, and so finds its run.
 set -u
-export OMP_NUM_THREADS="${SLURM_CPUS_PER_TASK:-1}" # another thread count gives other roundings
+cpus="${SLURM_CPUS_PER_TASK:-1}"
+export OMP_NUM_THREADS="$cpus" # another thread count gives other roundings
 
-# The traps only note a signal, since it may come before the training's process id is known.
-out_of_time=false signal=0
-trap '[ "$signal" = TERM ] || signal=USR1 out_of_time=true' USR1
-trap 'signal=TERM' TERM
+# Outlive the training: when this script ends, Slurm kills what is left of the job.
+trap : TERM USR1
 
-# In the background, since bash runs no trap while it waits for a command in the foreground.
-"${PYTHON:-python}" examples/ppo_sb3.py --out "runs/ppo-$SLURM_JOB_ID" "$@" &
-training=$!
-
-# Signal 0 only asks whether the training still runs. A real one is repeated each second, since a process that is just
-# starting can miss it. So if your training has a handler of its own and a slow clean-up, make it ignore the repeats.
-while kill -"$signal" "$training" 2>/dev/null; do
-    sleep 1 &
-    wait $! # a signal ends this early; one that came just before it is a second late
-done
-wait "$training"
+# `srun` makes the training a job step. Only steps get the SIGTERM with which a preemption's GraceTime begins.
+srun --cpus-per-task="$cpus" "${PYTHON:-python}" examples/ppo_sb3.py --out "runs/ppo-$SLURM_JOB_ID" "$@"
 status=$?
 
-# A training that failed of its own accord would only fail again.
-if $out_of_time && [ "$status" -eq $((128 + $(kill -l USR1))) ]; then
-    exec scontrol requeue "$SLURM_JOB_ID"
+ended_by() { [ "$status" -eq $((128 + $(kill -l "$1"))) ]; }
+job_shows() { [[ "$(scontrol show job "$SLURM_JOB_ID")" =~ $1 ]]; }
+
+# Slurm takes a job that ends within its GraceTime for failed, and does not requeue it. A job that no longer runs was
+# cancelled or requeued already, and a training that failed of its own accord would only fail again.
+if ended_by USR1 || { ended_by TERM && job_shows 'PreemptTime=[0-9]'; }; then
+    job_shows JobState=RUNNING && exec scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

@@ -14,13 +14,22 @@ TOTAL = 8192  # enough timesteps that a signal from here comes seconds before th
 BUDGET = ["--total-timesteps", str(TOTAL), "--every", "256", "--num-steps", "64"]
 
 
+# `srun` notes its task's process id. `scontrol` shows the job as the file "job" has it, and notes any other request.
+COMMANDS = {
+    "srun": 'shift; echo $$ > "task-$SLURM_JOB_ID"; exec "$@"',
+    "scontrol": 'if [ "$1" = show ]; then cat job; else echo "$@" >> requests; fi',
+}
+
+
 @pytest.fixture
 def sbatch(tmp_path):
-    """Start the script as Slurm would, with an `scontrol` that notes its arguments."""
-    (tmp_path / "scontrol").write_text(f'#!/bin/sh\necho "$@" >> "{tmp_path}/requests"\n')
-    (tmp_path / "scontrol").chmod(0o755)
+    """Start the script as Slurm would."""
+    for name, text in COMMANDS.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
+        (tmp_path / name).chmod(0o755)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     (tmp_path / "requests").touch()
+    (tmp_path / "job").write_text("JobState=RUNNING")
     jobs = []
 
     def start(id, python=sys.executable):
@@ -37,6 +46,10 @@ def sbatch(tmp_path):
         job.wait()
 
 
+def signal_the_step(folder, id, number):
+    os.kill(int((folder / f"task-{id}").read_text()), number)
+
+
 def wait_for_a_save(job, folder, after):
     while not (saved := [each.step for each in rlstash.checkpoints(folder) if each.step > after]):
         assert job.poll() is None
@@ -49,7 +62,7 @@ def test_a_job_that_runs_out_of_time_and_is_then_killed_ends_as_an_unbroken_one(
 
     job = sbatch("2")
     seen = wait_for_a_save(job, folder, 0)
-    job.send_signal(signal.SIGUSR1)
+    signal_the_step(tmp_path, "2", signal.SIGUSR1)
     assert job.wait() == 0
     assert (tmp_path / "requests").read_text() == "requeue 2\n"
     step = rlstash.open(folder).step
@@ -68,50 +81,36 @@ def test_a_job_that_runs_out_of_time_and_is_then_killed_ends_as_an_unbroken_one(
     assert (tmp_path / "requests").read_text() == "requeue 2\n"
 
 
-@pytest.fixture
-def slow_to_save(tmp_path):
-    """A stand-in for the training that answers a signal with a slow save and a failure."""
+@pytest.mark.parametrize(
+    ("name", "script_too", "shown", "dies_of", "code", "requests"),
+    [
+        pytest.param("TERM", False, "RUNNING PreemptTime=2030-01-01T12:00:00", "TERM", 0, "requeue 3\n", id="grace"),
+        pytest.param("TERM", True, "PENDING PreemptTime=None", "TERM", 143, "", id="preempted at once"),
+        pytest.param("TERM", True, "CANCELLED PreemptTime=2030-01-01T12:00:00", "TERM", 143, "", id="cancelled"),
+        pytest.param("TERM", False, "RUNNING PreemptTime=None", "TERM", 143, "", id="killed by hand"),
+        pytest.param("USR1", True, "RUNNING PreemptTime=None", "USR1", 0, "requeue 3\n", id="out of time"),
+        pytest.param("USR1", True, "CANCELLED PreemptTime=None", "USR1", 138, "", id="cancelled while it saves"),
+        pytest.param("USR1", False, "RUNNING PreemptTime=None", "KILL", 137, "", id="failed"),
+    ],
+)
+def test_the_script_waits_for_a_slow_save_and_requeues_only_what_slurm_would_not(
+    sbatch, tmp_path, name, script_too, shown, dies_of, code, requests
+):
     program = tmp_path / "program"
     program.write_text(
         "#!/bin/sh\n"
-        "trap 'sleep 0.2; touch saved; exit 7' TERM USR1\n"
-        "touch started; echo ready\n"
+        f"trap 'sleep 0.1; touch saved; trap - TERM USR1; kill -{dies_of} $$' TERM USR1\n"
+        "echo ready\n"
         "while true; do sleep 0.05; done\n"
     )
     program.chmod(0o755)
-    return str(program)
-
-
-def test_the_script_waits_out_a_sigterm_and_requeues_neither_that_nor_a_failure(sbatch, slow_to_save, tmp_path):
-    for number in signal.SIGTERM, signal.SIGUSR1:
-        job = sbatch("3", slow_to_save)
-        assert job.stdout.readline() == b"ready\n"
-        job.send_signal(number)
-        assert job.wait() == 7
-        (tmp_path / "saved").unlink()
-    assert (tmp_path / "requests").read_text() == ""
-
-
-@pytest.mark.parametrize("name", ["TERM", "USR1"])
-def test_a_signal_that_comes_just_as_the_training_starts_reaches_it(sbatch, slow_to_save, tmp_path, monkeypatch, name):
-    # Bash runs this trap before each command, so the signal lands before the first one that follows the start.
-    (tmp_path / "hook").write_text(
-        f"signal_once() {{ until [ -e started ]; do sleep 0.01; done; sent=true; kill -{name} $$; }}\n"
-        """trap '[ -z "${!:-}" ] || ${sent:-false} || signal_once' DEBUG\n"""
-    )
-    monkeypatch.setenv("BASH_ENV", str(tmp_path / "hook"))
-    assert sbatch("4", slow_to_save).wait(60) == 7
-    assert (tmp_path / "saved").exists()
-
-
-def test_a_signal_that_the_training_missed_is_repeated_and_a_late_warning_requeues_no_cancelled_job(sbatch, tmp_path):
-    program = tmp_path / "program"
-    program.write_text("#!/bin/sh\ntrap 'trap - TERM; echo missed' TERM\necho ready\nwhile true; do sleep 0.05; done\n")
-    program.chmod(0o755)
-    job = sbatch("5", str(program))
+    (tmp_path / "job").write_text("JobId=3\n   JobState=" + shown.replace(" ", "\n   "))
+    job = sbatch("3", str(program))
     assert job.stdout.readline() == b"ready\n"
-    job.send_signal(signal.SIGTERM)
-    assert job.stdout.readline() == b"missed\n"
-    job.send_signal(signal.SIGUSR1)
-    assert job.wait(60) == 128 + signal.SIGTERM
-    assert (tmp_path / "requests").read_text() == ""
+    number = getattr(signal, f"SIG{name}")
+    if script_too:
+        job.send_signal(number)
+    signal_the_step(tmp_path, "3", number)
+    assert job.wait() == code
+    assert (tmp_path / "saved").exists()
+    assert (tmp_path / "requests").read_text() == requests
