@@ -63,7 +63,7 @@ def _numbers(version: str) -> list[int]:
 
 def _package_that_lacks(error: BaseException) -> str | None:
     """Return the package of the innermost adapter, unless the error came from a third party's code below it."""
-    below = set()
+    below: set[str] = set()
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
         module = str(frame.f_globals.get("__name__"))
         if module.startswith(_ADAPTERS):
