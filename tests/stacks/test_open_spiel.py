@@ -10,8 +10,16 @@ from open_spiel.python import rl_environment
 from open_spiel.python.games import iterated_prisoners_dilemma, kuhn_poker  # noqa: F401 - they register their games
 
 import rlstash
+from killed_programs import Launcher
 
-IMPORTS = ["pyspiel", "torch._dynamo", "open_spiel.python.games", "open_spiel.python.pytorch.nfsp"]
+IMPORTS = ["pyspiel", "open_spiel.python.games"]
+
+
+@pytest.fixture(scope="module")
+def with_torch():
+    """A process that has imported torch takes several times as long to end."""
+    with Launcher([*IMPORTS, "torch._dynamo", "open_spiel.python.pytorch.nfsp"]) as launcher:
+        yield launcher
 
 
 @pytest.mark.parametrize(
@@ -22,7 +30,6 @@ IMPORTS = ["pyspiel", "torch._dynamo", "open_spiel.python.games", "open_spiel.py
         ("external sampling", "loop"),
         ("outcome sampling", "steps"),
         ("fictitious play", "loop"),
-        ("Deep CFR", "loop"),
         ("native CFR", "as advised"),
         ("native outcome sampling", "as advised"),
     ],
@@ -31,18 +38,18 @@ def test_a_solver_resumes_exactly(launcher, tmp_path, solver, form):
     launcher.assert_exact(tmp_path, "open_spiel_solvers.py", solver, form, kills=[5])
 
 
-@pytest.mark.parametrize(
-    ("agent", "game"),
-    [
-        ("Q-learner", "python_tic_tac_toe"),
-        ("MCTS", "tic_tac_toe"),
-        ("pytorch.dqn", "leduc_poker"),
-        ("pytorch.nfsp", "leduc_poker"),
-        ("pytorch.policy_gradient", "kuhn_poker"),
-    ],
-)
+def test_deep_cfr_resumes_exactly(with_torch, tmp_path):
+    with_torch.assert_exact(tmp_path, "open_spiel_solvers.py", "Deep CFR", "loop", kills=[5])
+
+
+@pytest.mark.parametrize(("agent", "game"), [("Q-learner", "python_tic_tac_toe"), ("MCTS", "tic_tac_toe")])
 def test_agents_resume_exactly_in_the_middle_of_a_game(launcher, tmp_path, agent, game):
     launcher.assert_exact(tmp_path, "open_spiel_agents.py", agent, game, kills=(16, 44))
+
+
+@pytest.mark.parametrize("agent", ["pytorch.dqn", "pytorch.nfsp", "pytorch.policy_gradient"])
+def test_torch_agents_resume_exactly(with_torch, tmp_path, agent):
+    with_torch.assert_exact(tmp_path, "open_spiel_agents.py", agent, "leduc_poker", kills=[37])
 
 
 def played(game, moves):

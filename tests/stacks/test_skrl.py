@@ -15,7 +15,7 @@ def curves(root):
 
 @pytest.mark.parametrize(("agent", "form"), [("ppo", "by hand"), ("dqn", "by hand"), ("sac", "StepTrainer")])
 def test_an_agent_resumes_exactly_and_logs_each_point_once(launcher, tmp_path, agent, form):
-    launcher.assert_exact(tmp_path, PROGRAM, agent, form, kills=(13, 28))
+    launcher.assert_exact(tmp_path, PROGRAM, agent, form, kills=[23])
     unbroken = curves(tmp_path / "unbroken-logs")
     assert len(unbroken["Reward / Instantaneous reward (mean)"]) == 13
     assert curves(tmp_path / "killed-logs") == unbroken

@@ -39,12 +39,12 @@ def cart_pole():
 
 @pytest.mark.parametrize(("algorithm", "envs"), [("dqn", "DummyVectorEnv"), ("drqn", "SubprocVectorEnv")])
 def test_a_hand_written_loop_resumes_exactly(launcher, tmp_path, algorithm, envs):
-    launcher.assert_exact(tmp_path, PROGRAM, algorithm, envs, "steps")
+    launcher.assert_exact(tmp_path, PROGRAM, algorithm, envs, "steps", kills=[5])
 
 
 @pytest.mark.parametrize(("algorithm", "envs"), [("ppo", "ShmemVectorEnv"), ("sac", "DummyVectorEnv")])
 def test_a_loop_of_a_trainers_epochs_resumes_exactly(launcher, tmp_path, algorithm, envs):
-    launcher.assert_exact(tmp_path, PROGRAM, algorithm, envs, "trainer")
+    launcher.assert_exact(tmp_path, PROGRAM, algorithm, envs, "trainer", kills=[5])
     unbroken = curves(tmp_path / "unbroken-logs")
     assert len(unbroken["test/returns_stat/mean"]) == 9
     assert curves(tmp_path / "killed-logs") == unbroken
