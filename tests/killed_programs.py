@@ -3,6 +3,7 @@
 A program takes its run's folder as its first argument. It prints "step N: ..." in each step, and "end: ..." at last.
 """
 
+import gc
 import hashlib
 import importlib
 import json
@@ -88,6 +89,7 @@ def serve(imports):
         importlib.import_module(name)
     jax_has_started = getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None)
     assert not jax_has_started, "one of the imports starts JAX's threads, so a fork could hang"
+    gc.freeze()  # or each program's exit would walk, and so copy, all that is imported
     for line in sys.stdin:
         child = os.fork()
         if child == 0:
