@@ -27,6 +27,7 @@ test-libraries: $(STACKS)/libraries/installed
 
 test-releases: $(STACKS)/oldest/installed $(STACKS)/between/installed
 	$(STACKS)/oldest/bin/python $(PYTEST) tests/stacks/test_oldest.py tests/tree tests/exact tests/envs tests/devices tests/test_weights.py
+	$(STACKS)/oldest/bin/python $(PYTEST) tests/sb3 -k "(killed_twice and (ppo or sac)) or comes_back or lacks or it_acts"
 	$(STACKS)/between/bin/python $(PYTEST) tests/envs
 
 test-azure: .venv/installed azurite
@@ -47,8 +48,12 @@ minio:
 	elif command -v micromamba >/dev/null; then micromamba create --quiet -y -p "$(CURDIR)/.tools/minio" -c conda-forge minio-server; \
 	else echo "Neither minio nor micromamba is installed, so the bucket tests will be skipped."; fi
 
-azurite:
-	test -x .tools/azurite/node_modules/.bin/azurite-blob || npm install --silent --no-audit --no-fund --no-package-lock --prefix .tools/azurite azurite@3.35.0
+# The az:// tests start this emulator on loopback.
+azurite: .tools/azurite/node_modules/.bin/azurite-blob
+
+.tools/azurite/node_modules/.bin/azurite-blob:
+	mkdir -p .tools/azurite
+	npm install --silent --prefix "$(CURDIR)/.tools/azurite" --no-package-lock --no-audit --no-fund --ignore-scripts azurite@3.35.0
 
 $(STACKS)/%/installed: pyproject.toml $(PINS)/%.txt
 	$(PYTHON) -m venv $(@D)

@@ -39,3 +39,14 @@ def test_fragments_parse_and_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
     assert [page.name for page in ROOT.glob("docs/*.md") if f"docs/{page.name}" not in readme] == []
+
+
+def test_each_row_of_the_stacks_names_tests_that_exist():
+    lines = (ROOT / "docs" / "stacks.md").read_text().splitlines()
+    rows = [line for line in lines if line.startswith("| ") and not line.endswith("| Tests |")]
+    assert rows
+    for row in rows:
+        tests = re.findall(r'\]\(\.\./(tests/\S+\.py)(?: "(\w+)")?\)', row)
+        assert tests, row
+        for file, name in tests:
+            assert (f"def {name}(" if name else "def test_") in (ROOT / file).read_text(), (file, name)
