@@ -37,14 +37,14 @@ class Executor(concurrent.futures.Executor):
         self._task = self._ray.remote(**options)(_call) if options else self._ray.remote(_call)
         self._lock = threading.Lock()
         self._pending: set[Future[Any]] = set()
-        self._is_shut_down = False
+        self._closed = False
 
     def submit(self, function: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
         """Schedule `function(*args, **kwargs)`. Lambdas and closures travel too."""
         call = _pickled((function, args, kwargs))
         future: Future[_T] = Future()
         with self._lock:
-            if self._is_shut_down:
+            if self._closed:
                 raise RuntimeError("cannot schedule new futures after shutdown")
             reference = self._task.remote(call)
             self._pending.add(future)
@@ -66,7 +66,7 @@ class Executor(concurrent.futures.Executor):
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no more calls. The cluster, and the connection to it, stay as they are."""
         with self._lock:
-            self._is_shut_down = True
+            self._closed = True
             futures = list(self._pending)
         if cancel_futures:
             for future in futures:

@@ -193,7 +193,8 @@ class SkrlWriter(Writer):
         note_if_marked(self.writer)
 
     def file_writers(self) -> list[Any]:
-        return [] if self.writer._event_file_writer._async_writer._closed else [self.writer]
+        queue = self.writer._event_file_writer._async_writer
+        return [] if vars(queue)["_closed"] else [self.writer]
 
 
 def _event_writer_of(file_writer: Any) -> Any:
