@@ -84,6 +84,17 @@ def test_through_shimmy_in_workers(tmp_path):
     others.close()
 
 
+def test_a_replay_of_a_later_episode_through_shimmy(tmp_path):
+    """With its textures, the physics is too large to be copied at each reset. The task's generator lies beside it."""
+    env, other = (Resumable(gym.make("dm_control/reacher-easy-v0"), method="replay") for _ in range(2))
+    env.reset(seed=0)
+    env.reset()
+    env.step(np.ones(2))
+    save(tmp_path, env)
+    rlstash.open(tmp_path).restore({"env": other})
+    np.testing.assert_equal([other.step(np.ones(2)), other.reset()], [env.step(np.ones(2)), env.reset()])
+
+
 def test_composer_is_refused_by_name(tmp_path):
     env = manipulation.load("reach_site_features")
     advice = r"Resumable\(shimmy.DmControlCompatibilityV0\(env\)\)"

@@ -33,7 +33,7 @@ from rlstash.tree.adapters.gymnasium import (
 from rlstash.tree.nodes import SCALARS
 
 _logger = logging.getLogger("rlstash")
-_LARGE = 1 << 20  # an attribute of more bytes is taken for a constant, and not copied at each reset
+_LARGE = 1 << 20  # an attribute of more bytes is not copied at each reset, but for its generators
 _GENERATORS = np.random.RandomState, np.random.Generator, random.Random
 _GENERATOR_DEPTH = 8  # how many attributes deep a simulator's own generator is looked for
 _ITSELF = ""  # among the names of its attributes, the environment
@@ -147,7 +147,7 @@ class EpisodeLog:
 
     def _describe_start(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         before = self._savable_attributes(_LARGE)
-        generators = self._hidden_generators()
+        generators = self._generators_in(self._adapter().attributes(self._env).keys() - {*before, *PARTS})
         if kwargs.get("seed") is not None:  # what the seed replaces may hold entropy
             generators = generators if self._resets else {}
             replaced = (*BASE, "ale") if self._is_atari else BASE
@@ -177,7 +177,7 @@ class EpisodeLog:
             "resets": self._resets,
             "last": serialize(self._observation),
             "cut": self._truncate,
-            "generators": self._pack(self._hidden_generators()),
+            "generators": self._pack(self._generators_in(self._hidden)),
         }
         if self.method == "fresh":
             return saved
@@ -286,10 +286,10 @@ class EpisodeLog:
                     self._hidden.add(name)
         return found
 
-    def _hidden_generators(self) -> dict[str, Any]:
-        """Return the random generators inside the attributes that cannot be saved, by their paths."""
+    def _generators_in(self, names: set[str]) -> dict[str, Any]:
+        """Return the random generators inside these attributes, which are hidden or large, by their paths."""
         own = vars(self._env)
-        level = {name: own[name] for name in sorted(self._hidden) if name in own}
+        level = {name: own[name] for name in sorted(names) if name in own}
         seen = {id(self._env)}
         found = {}
         for _ in range(_GENERATOR_DEPTH):
@@ -307,8 +307,9 @@ class EpisodeLog:
 
     def _unpack_generators(self, saved: dict[str, Any]) -> None:
         if "generators" in saved:  # rlstash 0.1 did not store them
-            self._savable_attributes()  # which finds the hidden ones
-            self._fill(saved["generators"], self._hidden_generators())
+            paths, _ = saved["generators"]
+            holders = {path.partition(".")[0] for path in paths}
+            self._fill(saved["generators"], self._generators_in(holders))
 
     def _pack(self, values: dict[str, Any]) -> list[Any]:
         with self._while_busy():
