@@ -79,6 +79,13 @@ def test_steps_of_some_envs_and_one_in_flight(tmp_path):
     np.testing.assert_equal(restore(tmp_path, Resumable(cart())).recv(), envs.recv())
 
 
+def test_what_the_script_keeps_on_the_pool_comes_back(tmp_path):
+    envs = played(Resumable(cart()))
+    envs.episodes = 5
+    save(tmp_path, envs)
+    assert restore(tmp_path, Resumable(cart())).episodes == 5
+
+
 def test_another_seed_is_refused_and_the_same_checkpoint_serves_fresh_episodes(tmp_path):
     envs = played(Resumable(cart()))
     last, *_ = envs.step(PUSH)

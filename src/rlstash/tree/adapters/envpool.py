@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rlstash.errors import InexactWarning, UnsupportedState, warn
-from rlstash.tree.adapter import Adapter, Extra, Saved
+from rlstash.tree.adapter import Adapter, Extra, Saved, attributes, set_attributes
 from rlstash.tree.adapters import is_a
 
 POOL_LOG = "_rlstash_pool_log"  # the attribute that `rlstash.gym.Resumable` gives a pool
@@ -52,7 +52,14 @@ class Pool(Adapter):
         return vars(obj)[POOL_LOG].save()
 
     def extra(self, obj: Any) -> Extra | None:
-        return {"action_space": obj.action_space} if is_a(type(obj), "envpool", "GymnasiumEnvPoolMixin") else None
+        """Return the attributes that the script has given it, and the space that actions are sampled from."""
+        parts = {name: value for name, value in attributes(obj, self.skip).items() if not name.startswith("_")}
+        if is_a(type(obj), "envpool", "GymnasiumEnvPoolMixin"):
+            parts["_gym_action_space"] = obj.action_space
+        return parts
+
+    def set_extra(self, obj: Any, extra: Extra) -> None:
+        set_attributes(obj, extra)
 
     def set(self, obj: Any, state: Any) -> None:
         if "method" in state:
