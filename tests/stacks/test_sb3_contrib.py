@@ -29,6 +29,17 @@ def test_its_policy_loads_from_a_run_a_zip_and_a_pool(name, tmp_path):
     assert_loads_from_everywhere(name, tmp_path)
 
 
+def test_a_recurrent_model_in_a_loop_of_ones_own_resumes_in_silence(tmp_path):
+    def train(folder, turns):
+        model, total = MODELS["contrib_recurrent_ppo"]()
+        for _ in rlstash.Run(folder).steps({"model": model}, turns, every=1):
+            model.learn(total // 8, reset_num_timesteps=False)
+        return model.policy.parameters_to_vector()
+
+    train(tmp_path / "stopped", 1)
+    np.testing.assert_array_equal(train(tmp_path / "stopped", 2), train(tmp_path / "unbroken", 2))
+
+
 def test_a_loaded_policy_obeys_action_masks(tmp_path):
     model, total = MODELS["contrib_maskable_ppo"]()
     raw = observations(model)

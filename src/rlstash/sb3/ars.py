@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from rlstash.sb3 import known
+from rlstash.tree.adapters import is_a
 
 
 def is_ars(model: Any) -> bool:
-    return known.derives_from(type(model), "sb3_contrib", "ARS")
+    return is_a(type(model), "sb3_contrib", "ARS")
 
 
 def share_weights(model: Any) -> None:

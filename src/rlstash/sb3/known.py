@@ -35,11 +35,6 @@ def full_name(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
 
 
-def derives_from(cls: type, package: str, name: str) -> bool:
-    """Like `issubclass`, for a package that may not be installed."""
-    return any(base.__name__ == name and base.__module__.startswith(f"{package}.") for base in cls.__mro__)
-
-
 def _known(name: str) -> Any:
     module, _, short = name.rpartition(".")
     package, _, _ = module.partition(".")

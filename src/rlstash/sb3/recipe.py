@@ -14,6 +14,7 @@ from stable_baselines3.common import policies
 
 from rlstash.errors import UnsupportedState
 from rlstash.sb3 import known
+from rlstash.tree.adapters import is_a
 
 TYPE = "__type__"
 _REQUIRED = ("policy_class", "observation_space", "action_space")
@@ -83,7 +84,7 @@ def build(recipe: Mapping[str, Any], policy_class: Any, given: dict[str, Any]) -
         if name not in given and name not in _FOR_TRAINING and not dropped_from_sb3:
             arguments[name] = _value(value, name)
     positional = [_space(recipe["observation_space"]), _space(recipe["action_space"])]
-    if not known.derives_from(cls, "sb3_contrib", "ARSPolicy"):  # which has no optimizer
+    if not is_a(cls, "sb3_contrib", "ARSPolicy"):  # which has no optimizer
         positional.append(_no_learning)
     policy = cls(*positional, **arguments)
     if is_of_sbx(policy):
@@ -92,7 +93,7 @@ def build(recipe: Mapping[str, Any], policy_class: Any, given: dict[str, Any]) -
 
 
 def is_of_sbx(policy: Any) -> bool:
-    return known.derives_from(type(policy), "sbx", "BaseJaxPolicy")
+    return is_a(type(policy), "sbx", "BaseJaxPolicy")
 
 
 def _make_train_states(policy: Any) -> None:
