@@ -7,6 +7,7 @@ import random
 import pyspiel
 import pytest
 from open_spiel.python import rl_environment
+from open_spiel.python.algorithms import cfr
 from open_spiel.python.games import iterated_prisoners_dilemma, kuhn_poker  # noqa: F401 - they register their games
 
 import rlstash
@@ -129,6 +130,15 @@ def test_types_and_constants_pass(tmp_path):
     saved = {"type": game.get_type(), "node": pyspiel.StateType.CHANCE}
     back = resumed(tmp_path, saved, {"type": game.get_type(), "node": None})
     assert back["node"] == pyspiel.StateType.CHANCE
+
+
+def test_a_policy_that_the_fresh_state_lacks_is_made_whole(tmp_path):
+    game = pyspiel.load_game("kuhn_poker")
+    solver = cfr.CFRSolver(game)
+    solver.evaluate_and_update_policy()
+    best = solver.average_policy()
+    back = resumed(tmp_path, {"solver": solver, "best": best}, {"solver": cfr.CFRSolver(game), "best": None})["best"]
+    assert back.action_probabilities(played(game, 2)) == best.action_probabilities(played(game, 2))
 
 
 def test_another_game_is_refused(tmp_path):

@@ -7,10 +7,10 @@ import pyspiel
 
 from rlstash.errors import InexactWarning, UnsupportedState, warn
 from rlstash.tree.adapter import Adapter, Saved, attributes, set_attributes
-from rlstash.tree.general import Code, Refuse
+from rlstash.tree.general import Code, Refuse, Value
 from rlstash.tree.packed import pack, unpack
 
-_DESCRIPTIONS = ("GameType", "GameInfo", "IIGObservationType", "UniformPolicy")
+_DESCRIPTIONS = ("GameInfo", "IIGObservationType", "UniformPolicy")
 _INTERFACES = ("Bot", "Evaluator")
 _PICKLED_ATTRIBUTES = "__dict__="  # how the text of a state that is written in Python ends
 _NO_ATTRIBUTES = _PICKLED_ATTRIBUTES + "fS4="  # an empty dict
@@ -128,6 +128,12 @@ class Constant(Adapter):
         return type(obj)(state)
 
 
+def _game_type(text: str, _: Any) -> Any:
+    game_type = pyspiel.GameType.__new__(pyspiel.GameType)
+    game_type.__setstate__(text)
+    return game_type
+
+
 class Implementation(Adapter):
     """A Python class whose native base is a mere interface. That still needs its constructor."""
 
@@ -152,6 +158,8 @@ def adapter_for(cls: type) -> Adapter | None:
         return Game()
     if issubclass(cls, pyspiel.State):
         return State()
+    if issubclass(cls, pyspiel.GameType):  # every TabularPolicy holds one, and a resume may have to make the policy
+        return Value("pyspiel.GameType", pyspiel.GameType.__getstate__, _game_type)
     native = next(filter(_is_native, cls.__mro__)).__name__
     if native in _DESCRIPTIONS:
         return Code()

@@ -4,6 +4,7 @@ import copy
 from typing import Any
 
 from rlstash.tree.adapter import Adapter, Framework, Saved
+from rlstash.tree.adapters import is_a
 from rlstash.tree.general import Code, methods_of
 
 
@@ -38,7 +39,7 @@ class JaxModel(Adapter):
     when_registered = "never"
 
     def why_inexact(self, obj: Any) -> str | None:
-        if not _derives_from(type(obj), "GaussianMixin", "CategoricalMixin", "MultiCategoricalMixin"):
+        if not is_a(type(obj), "skrl", "GaussianMixin", "CategoricalMixin", "MultiCategoricalMixin"):
             return None
         return (
             "skips a random key whenever jit compiles it, so a resumed run samples other actions. All its values come "
@@ -61,18 +62,14 @@ class Skrl(Framework):
 FRAMEWORK = Skrl()
 
 
-def _derives_from(cls: type, *names: str) -> bool:
-    return any(base.__name__ in names and base.__module__.startswith("skrl.") for base in cls.__mro__)
-
-
 def adapter_for(cls: type) -> Adapter | None:
-    if _derives_from(cls, "SummaryWriter"):
+    if is_a(cls, "skrl", "SummaryWriter"):
         return Code()
     if methods_of(cls):
         return None
     is_jax = any(base.__module__.startswith("skrl.") and ".jax." in base.__module__ for base in cls.__mro__)
-    if is_jax and _derives_from(cls, "Model"):
+    if is_jax and is_a(cls, "skrl", "Model"):
         return JaxModel()
-    if _derives_from(cls, "Agent", "MultiAgent"):
+    if is_a(cls, "skrl", "Agent", "MultiAgent"):
         return JaxAgent() if is_jax else Agent()
-    return Trainer() if _derives_from(cls, "StepTrainer") else None
+    return Trainer() if is_a(cls, "skrl", "StepTrainer") else None
