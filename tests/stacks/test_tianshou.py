@@ -5,7 +5,9 @@ import multiprocessing
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from tianshou import data, env
+from tianshou.utils.lagged_network import LaggedNetworkCollection
 
 import rlstash
 from killed_programs import Launcher
@@ -66,6 +68,22 @@ def test_a_buffer_resumes_into_an_empty_one(tmp_path):
     fresh.add(transition(6))
     assert fresh.obs[:, 0].tolist() == [4, 5, 6, 3]
     assert fresh.sample_indices(8).tolist() == saved.sample_indices(8).tolist()
+
+
+def test_a_plain_restore_fills_an_empty_buffer_too(tmp_path):
+    saved, fresh = data.ReplayBuffer(4), data.ReplayBuffer(4)
+    saved.add(transition(1))
+    with rlstash.Run(tmp_path) as run:
+        run.save(0, {"buffer": saved})
+    rlstash.open(tmp_path).restore({"buffer": fresh})
+    assert fresh[0].info.level == "easy"
+
+
+def test_a_save_with_no_resume_before_it_does_not_warn_of_the_librarys_own_records(tmp_path):
+    networks = LaggedNetworkCollection()
+    networks.add_lagged_network(torch.nn.Linear(1, 1))
+    with rlstash.Run(tmp_path) as run:
+        run.save(0, {"networks": networks})
 
 
 def test_sub_buffers_are_views_again_even_of_python_objects(tmp_path):

@@ -19,6 +19,7 @@ from rlstash.tree.nodes import (
     join,
     shortened,
 )
+from rlstash.tree.own_classes import OwnClasses
 from rlstash.tree.registry import holds_no_state, is_service
 from rlstash.tree.targets import adapter_of, children_of
 
@@ -150,7 +151,10 @@ class CheckedCapture(Capture):
         self.large_keys.append((node, table, path, self.in_left_out))
 
     def note_records(self, item: object, tag: str, path: str) -> None:
-        if not (self.in_left_out or self.fresh.known or self.fresh.own_classes.may_make(type(item))):
+        if self.in_left_out or self.fresh.known or self.fresh.own_classes.may_make(type(item)):
+            return
+        holders = [type(obj) for _, obj, _ in self.above]  # a fresh state will have these, and so their packages
+        if not (holders and OwnClasses(holders).may_make(type(item))):
             foresight.warn_of_records(item, tag, path)
 
     def add_attributes(self, node: list[Any], table: object, path: str) -> None:

@@ -29,6 +29,12 @@ class Timed(Adapter):
         set_attributes(obj, extra)
 
 
+class Batch(Adapter):
+    """Nothing but named data. A buffer that has not been added to lacks most of its own."""
+
+    rebuilds = True
+
+
 class BufferManager(Adapter):
     """Its sub-buffers are views of its own arrays. Those of Python objects are stored as copies."""
 
@@ -113,6 +119,7 @@ class Tianshou(Framework):
 FRAMEWORK = Tianshou()
 
 _ADAPTERS: dict[str, Adapter] = {
+    "tianshou.data.batch:Batch": Batch(),
     "tianshou.data.collector:BaseCollector": Timed(),
     "tianshou.trainer:Trainer": Timed(),
     "tianshou.data.buffer.manager:ReplayBufferManager": BufferManager(),
