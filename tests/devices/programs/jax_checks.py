@@ -43,6 +43,18 @@ def any_range_of_any_sharding_is_read_right(folder):
                     assert blob.data.read(start, stop).tobytes() == raw[start:stop]
 
 
+def what_pmap_returns_is_read_right(folder):
+    values = rng.integers(1 << 15, size=(MESH.size, 6, 7)).astype(np.int16)
+    for axis in 0, 1:
+        double = jax.pmap(lambda each: 2 * each, out_axes=axis)
+        state = {"double": double, "result": double(values)}
+        raw = np.moveaxis(2 * values, 0, axis).tobytes()
+        _, (blob,) = tree.capture(state)
+        with mock.patch.object(devices, "TILE_BYTES", 30):
+            for start, stop in (0, len(raw)), (10, 40):
+                assert blob.data.read(start, stop).tobytes() == raw[start:stop]
+
+
 def a_large_array_compiles_once_and_small_ones_never(folder):
     values = [rng.integers(255, size=(rows, 84, 84), dtype=np.uint8) for rows in [1500, *range(20)]]
     values += [np.float32(3), rng.random(5) < 0.5, rng.random(5).astype(jax.numpy.bfloat16)]
@@ -114,6 +126,7 @@ def donated_training_resumes_exactly(folder):
 
 for check in (
     any_range_of_any_sharding_is_read_right,
+    what_pmap_returns_is_read_right,
     a_large_array_compiles_once_and_small_ones_never,
     a_replaced_ring_is_saved_anew,
     the_old_array_is_freed_only_if_the_device_is_full,

@@ -127,6 +127,8 @@ def _is_mutable_dataclass(cls: type) -> bool:
 
 
 def _is_setting_or_function(cls: type, names: set[tuple[str, str]]) -> bool:
+    if cls.__name__ == "PmapFunction":  # older releases give it no module
+        return True
     own = {name for package, name in names if package in ("jax", "jaxlib")}
     if not own:
         return False

@@ -23,7 +23,7 @@ _cut = jax.jit(jax.lax.dynamic_slice, static_argnums=2)  # the start is no part 
 
 
 class _Tile(NamedTuple):
-    shard: Any  # an array on one device
+    shard: Any  # a `jax.Shard`
     corner: tuple[int, ...]  # in the shard
     shape: tuple[int, ...]
     uses: list[tuple[Block, np.ndarray]]  # each block of it that is wanted, and where that goes
@@ -55,17 +55,19 @@ def _without_mesh() -> Any:
 
 
 def _fetch(tile: _Tile) -> Any:
-    shard = tile.shard
-    if tile.shape == shard.shape:  # another array on the same buffer
-        piece = jax.make_array_from_single_device_arrays(shard.shape, shard.sharding, [shard])
+    data = tile.shard.data
+    axes = [axis for axis, index in enumerate(tile.shard.index) if isinstance(index, slice)]  # see `_extent`
+    shape = tuple(tile.shape[axis] for axis in axes)
+    if shape == data.shape:  # another array on the same buffer
+        piece = jax.make_array_from_single_device_arrays(shape, data.sharding, [data])
     else:
-        piece = _cut(shard, tuple(map(np.uint32, tile.corner)), tile.shape)
+        piece = _cut(data, tuple(np.uint32(tile.corner[axis]) for axis in axes), shape)
     piece.copy_to_host_async()
     return piece
 
 
 def _deliver(tile: _Tile, piece: Any) -> int:
-    values = np.asarray(piece)
+    values = np.asarray(piece).reshape(tile.shape)
     for block, destination in tile.uses:
         destination[...] = values[block]
     return values.nbytes
@@ -80,8 +82,9 @@ def _tiles(stretches: list[Stretch], out: np.ndarray) -> list[_Tile]:
     for array, block, share in blocks_of(stretches, out):
         is_mostly_wanted = 2 * wanted[id(array)] >= array.size
         for number, (shard, place) in enumerate(_shards(array)):
-            shape = shard.shape if is_mostly_wanted else _tile_shape(shard)
-            for corner in _corners(_within(_overlap(block, place), place), shape, shard.shape):
+            shard_shape = tuple(axis.stop - axis.start for axis in place)
+            shape = shard_shape if is_mostly_wanted else _tile_shape(shard_shape, array.dtype.itemsize)
+            for corner in _corners(_within(_overlap(block, place), place), shape, shard_shape):
                 tile = tiles.setdefault((id(array), number, corner), _Tile(shard, corner, shape, []))
                 starts = [axis.start + start for axis, start in zip(place, corner, strict=True)]
                 whole = tuple(slice(start, start + length) for start, length in zip(starts, shape, strict=True))
@@ -94,15 +97,21 @@ def _shards(array: Any) -> Iterator[tuple[Any, Block]]:
     """Yield one replica of each shard, and where it lies in the array."""
     for shard in array.addressable_shards:
         if shard.replica_id == 0:
-            bounds = [axis.indices(length) for axis, length in zip(shard.index, array.shape, strict=True)]
-            yield shard.data, tuple(slice(start, stop) for start, stop, _ in bounds)
+            yield shard, tuple(map(_extent, shard.index, array.shape))
 
 
-def _tile_shape(shard: Any) -> tuple[int, ...]:
+def _extent(index: slice | int, length: int) -> slice:
+    if isinstance(index, int):  # an axis of `pmap` on older releases, which the shard itself lacks
+        return slice(index, index + 1)
+    start, stop, _ = index.indices(length)
+    return slice(start, stop)
+
+
+def _tile_shape(shard: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     """Return the shape of as many whole rows as `TILE_BYTES` hold, or else of a part of one row."""
-    room = max(1, TILE_BYTES // shard.dtype.itemsize)
-    row_sizes = [math.prod(shard.shape[axis + 1 :]) for axis in range(shard.ndim)]
-    return tuple(min(length, max(1, room // size)) for length, size in zip(shard.shape, row_sizes, strict=True))
+    room = max(1, TILE_BYTES // itemsize)
+    row_sizes = [math.prod(shard[axis + 1 :]) for axis in range(len(shard))]
+    return tuple(min(length, max(1, room // size)) for length, size in zip(shard, row_sizes, strict=True))
 
 
 def _corners(block: Block, tile: tuple[int, ...], shard: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
