@@ -10,7 +10,7 @@ from rlstash.errors import InexactWarning, UnsupportedState, warn
 from rlstash.run import changes
 from rlstash.run.checkpoint_manager import CheckpointManager
 from rlstash.run.watch import is_clock_reading
-from rlstash.script import bytecode, kinds, scopes
+from rlstash.script import bytecode, kinds, scopes, wrappers
 from rlstash.script.carried import Analysis, Carried
 from rlstash.script.variables import UNBOUND
 from rlstash.text import quoted
@@ -19,6 +19,18 @@ from rlstash.tree.survey import Survey
 from rlstash.tree.targets import children_of
 
 _CONSTANTS = "LOAD_CONST", "LOAD_SMALL_INT"
+
+
+def warn_if_zipped_late(steps: FrameType) -> None:
+    """`steps` saves when it is asked for the next step. By then, `zip(batches, steps)` has made the next batch."""
+    asking = steps.f_back
+    may_zip = asking is not None and "zip" in asking.f_code.co_names  # the search is slow
+    if may_zip and wrappers.is_zipped_after_generator(steps):
+        warn(
+            "zip() takes its next item before run.steps can save, so a resume loses that item. Put the steps first: "
+            "zip(run.steps(...), items).",
+            InexactWarning,
+        )
 
 
 class ForgottenVariables:

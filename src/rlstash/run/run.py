@@ -10,7 +10,7 @@ from rlstash.arguments import whole_number
 from rlstash.run import roots
 from rlstash.run.autosave import Autosave, Schedule
 from rlstash.run.checkpoint_manager import CheckpointManager
-from rlstash.run.forgotten import ForgottenVariables
+from rlstash.run.forgotten import ForgottenVariables, warn_if_zipped_late
 from rlstash.run.managers import new_manager
 from rlstash.run.warm_start import State, WarmStart
 from rlstash.script import frames, scopes
@@ -200,6 +200,7 @@ class Run:
         self, state: Any, start: int, stop: int, autosave: Autosave, forgotten: ForgottenVariables
     ) -> Iterator[int]:
         forgotten.begin(sys._getframe().f_back)
+        warn_if_zipped_late(sys._getframe())
         last = stop - 1
         autosave.start(after=start - 1)
         try:

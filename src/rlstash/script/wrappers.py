@@ -31,6 +31,15 @@ def counters_around(generators: list[FrameType]) -> list[Any]:
     return counters
 
 
+def is_zipped_after_generator(running: FrameType) -> bool:
+    """Say whether a `zip` takes an item from another generator before it asks the one that has this frame."""
+    zips = [each for each in gc.get_objects() if type(each) is zip]
+    for held in gc.get_referents(*zips):
+        if type(held) is tuple and running in [each.gi_frame for each in held if type(each) is GeneratorType][1:]:
+            return True
+    return False
+
+
 def _generator_behind(iterator: object, generators: list[FrameType]) -> FrameType | None:
     inner = gc.get_referents(iterator)
     inner += [item for each in inner if type(each) is tuple for item in each]  # as `zip` holds its iterators
