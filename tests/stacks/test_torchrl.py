@@ -18,8 +18,10 @@ from torchrl import collectors, data, envs, modules, objectives, trainers
 import rlstash
 from killed_programs import fingerprint
 from rlstash import tree
+from rlstash.compare import differences
 from rlstash.tree import registry
 from rlstash.tree.adapters.torch.modules import Module
+from rlstash.tree.general import STATE_DICT
 
 IMPORTS = ["stacks.torchrl_extension", "torch._dynamo", "torchrl.collectors", "torchrl.objectives", "gymnasium"]
 IMPORTS += ["stable_baselines3"]  # which GymEnv imports if it can
@@ -106,6 +108,22 @@ def test_a_container_comes_back_whole(tmp_path, name, target):
     assert new.is_locked == old.is_locked
     assert summary(new.clone().unbind(0)) == summary(old.unbind(0))
     assert new.names == old.names
+
+
+def test_a_tensordict_may_be_the_whole_state_or_the_part(tmp_path):
+    old = CONTAINERS["nested"](3)
+    with rlstash.Run(tmp_path / "whole") as run:
+        run.save(0, old)
+    whole, part = CONTAINERS["nested"](2), CONTAINERS["nested"](2)
+    rlstash.open(tmp_path / "whole").restore(whole)
+    save(tmp_path / "part", value=old).restore(part, "value")
+    assert summary(whole) == summary(part) == summary(old)
+
+
+def test_a_state_dict_with_joined_keys_is_refused(tmp_path):
+    checkpoint = save(tmp_path, value=CONTAINERS["nested"](3).state_dict())
+    with pytest.raises(rlstash.StateMismatch, match="Save the TensorDict itself"):
+        checkpoint.restore(CONTAINERS["nested"](3), "value")
 
 
 def test_a_locked_container_forgets_what_it_had_cached(tmp_path):
@@ -202,6 +220,19 @@ def learn(state):
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_loss_goes_on(tmp_path, name):
     assert_goes_on(tmp_path, lambda: learner(name), learn)
+
+
+def test_a_used_loss_goes_back_to_before_its_first_call(tmp_path):
+    state = learner("SAC")
+    checkpoint = save(tmp_path, **state)
+    losses = []
+    for _ in range(2):
+        seed()
+        losses.append(learn(types.SimpleNamespace(**state)))
+        estimator = state["agent"]["loss"].value_estimator
+        checkpoint.restore(state)
+        assert state["agent"]["loss"].value_estimator is estimator
+    assert torch.equal(*losses)
 
 
 def test_a_loss_that_is_built_otherwise_is_refused(tmp_path):
@@ -347,6 +378,17 @@ def test_batches_that_were_sampled_ahead_come_back(tmp_path):
     assert_goes_on(tmp_path, build, lambda state: state.buffer.sample())
 
 
+def test_prefetch_from_the_global_generator_is_named_and_can_be_left_out(tmp_path):
+    old, new = (data.ReplayBuffer(storage=data.LazyTensorStorage(16), batch_size=4, prefetch=n) for n in (2, None))
+    old.extend(rows())
+    old.sample()
+    with pytest.warns(rlstash.InexactWarning, match="leave out prefetch"):
+        checkpoint = save(tmp_path / "old", buffer=old)
+    checkpoint.restore({"buffer": new})
+    assert len(new.sample()) == 4
+    save(tmp_path / "new", buffer=new)
+
+
 def test_another_capacity_is_refused(tmp_path):
     old, new = (data.ReplayBuffer(storage=data.LazyTensorStorage(size)) for size in (16, 32))
     old.extend(rows())
@@ -442,6 +484,12 @@ def test_an_env_goes_on_in_mid_episode(tmp_path, name):
     assert_goes_on(tmp_path, lambda: {"env": ENVS[name](), "last": None}, turn)
 
 
+def test_an_env_takes_a_bare_state_dict(tmp_path):
+    old, new = (pendulum(envs.ObservationNorm(torch.rand(3), torch.rand(3), ["observation"])) for _ in range(2))
+    save(tmp_path, env=old.state_dict()).restore({"env": new})
+    assert summary(list(new.state_dict().values())) == summary(list(old.state_dict().values()))
+
+
 def test_a_plain_restore_makes_what_a_fresh_env_lacks(tmp_path):
     old, new = ENVS["serial"](), ENVS["serial"]()
     old.rollout(3)
@@ -481,6 +529,15 @@ def test_a_collector_goes_on_in_mid_episode(tmp_path, name):
         return state.collector.next()
 
     assert_goes_on(tmp_path, build, turn)
+
+
+def test_the_order_of_a_policys_keys_is_not_stored(tmp_path):
+    """It is that of a set, so `rlstash check` would find that two runs differ."""
+    env = pendulum()
+    collector = collectors.Collector(env, gaussian_actor(env.action_spec), frames_per_batch=3)
+    first = save(tmp_path / "first", collector=collector).load()
+    collector._policy_output_keys.reverse()
+    assert not list(differences(first, save(tmp_path / "second", collector=collector).load()))
 
 
 def test_a_collector_that_fills_a_buffer_itself_is_the_loops_items():
@@ -626,3 +683,16 @@ def test_checkpoints_from_before_these_adapters_still_restore(tmp_path, monkeypa
     assert summary([new["buffer"][:], new["entries"]]) == summary([old["buffer"][:], old["entries"]])
     assert summary(list(new["loss"].parameters())) == summary(list(old["loss"].parameters()))
     assert torch.equal(new["env"].rng.get_state(), old["env"].rng.get_state())
+
+
+def test_a_collector_that_was_stored_by_its_state_dict_is_named(tmp_path, monkeypatch):
+    old, new = (collectors.Collector(env, plain_actor(None), frames_per_batch=3) for env in (pendulum(), pendulum()))
+    next(iter(old))
+    with monkeypatch.context() as patch:
+        patch.setattr(registry, "_adapters", {collectors.Collector: STATE_DICT})
+        registry.handlers.clear()
+        checkpoint = save(tmp_path, collector=old)
+    registry.handlers.clear()
+    with pytest.warns(rlstash.InexactWarning, match="begins new episodes: an older rlstash"):
+        checkpoint.restore({"collector": new})
+    assert new.state_dict()["frames"] == 3

@@ -156,8 +156,15 @@ class Adapter:
         return self.prepare is not None
 
     def expected(self, obj: Any, state: dict[Any, Any], keys: list[Any]) -> dict[Any, Any]:
-        """For a strict adapter: return the target's `state`, plus None for those stored `keys` that it may gain."""
+        """For a strict adapter: return the target's `state` as it must match the stored `keys`.
+
+        Add None for a key that it may gain, and leave out one that may stay as it is.
+        """
         return state
+
+    def expected_extra(self, obj: Any, extra: Extra, keys: list[Any]) -> Extra:
+        """Return the target's `extra`, less the entries that may stay as they are if the stored `keys` lack them."""
+        return extra
 
     def skipped_extra(self, obj: Any) -> frozenset[str]:
         """Return the names that `extra` leaves out now, although an older checkpoint may have them."""

@@ -316,6 +316,8 @@ class RestorePlanner(Planner):
         state = self.structure.content(node)
         saved = self.saved(None, state, None)
         adapter = adapter_for(type(target))
+        if adapter.former and adapter.former.accepts_dict:
+            adapter = adapter.former
         if reasons := self.misfit(adapter, None, saved, target, path):
             return self.leave_unfilled(node, target, path, reasons)
         return self.fill_object(node, Filling(adapter, target, saved, is_new=False), state, None, path, mode)
@@ -416,6 +418,8 @@ class RestorePlanner(Planner):
             stored_extra = _in_own_names(self.structure.read_map(extra), filling)
             if not filling.is_new and (skipped := adapter.skipped_extra(filling.obj)):
                 stored_extra = _without_skipped(stored_extra, skipped.__contains__)
+            if own_extra:
+                own_extra = adapter.expected_extra(filling.obj, own_extra, stored_extra.keys)
             filling.extra, _ = self.entries(stored_extra, own_extra or {}, join(path, "~"), side_mode)
         self.depth -= 1
         self.plan.steps.append(step)

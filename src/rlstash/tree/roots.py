@@ -35,7 +35,7 @@ def plan_root(planner: RestorePlanner, encoded: Encoded, target: Any, path: str)
     """Like `planner.visit`."""
     node = planner.structure.read(encoded)
     adapter = live_adapter(target)
-    if data_tag(type(target)) in MAPS or isinstance(adapter, DictSubclass):
+    if data_tag(type(target)) in MAPS or (isinstance(adapter, DictSubclass) and isinstance(target, dict)):
         return _plan_by_name(planner, node, target, entries_of(target) or {}, path)
     if adapter is None:
         return planner.visit(node, target, path, DEFAULT_MODE)

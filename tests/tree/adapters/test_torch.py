@@ -220,6 +220,17 @@ def test_so_do_models_with_a_compiled_submodule(was_compiled, is_compiled):
     assert (actor.updates, actor[2].training, new["actor"].training) == (7, False, False)
 
 
+@pytest.mark.parametrize("was_compiled", [True, False])
+def test_a_compiled_submodule_may_be_shared(was_compiled):
+    def agent(compiled):
+        trunk = torch.compile(nn.Linear(2, 2), backend="eager") if compiled else nn.Linear(2, 2)
+        return nn.ModuleDict({"actor": nn.Sequential(trunk), "critic": nn.Sequential(trunk)})
+
+    old, new = agent(was_compiled), agent(not was_compiled)
+    Stored(old).restore(new)
+    assert torch.equal(new["critic"][0].weight, old["critic"][0].weight)
+
+
 @pytest.mark.parametrize("how", ["restore", "load_weights", "slot"])
 def test_a_buffer_that_was_made_under_inference_mode(tmp_path, how):
     def normalizer():
@@ -241,6 +252,25 @@ def test_a_buffer_that_was_made_under_inference_mode(tmp_path, how):
     assert torch.equal(new.std, old.std)
     assert torch.equal(new.weight, old.weight)
     new(torch.ones(2)).sum().backward()
+
+
+def test_a_whole_model_that_was_made_under_inference_mode():
+    old = nn.Linear(2, 2)
+    with torch.inference_mode():
+        new = nn.Linear(2, 2)
+    Stored(old).restore(new)
+    assert torch.equal(new.weight, old.weight)
+
+
+@pytest.mark.filterwarnings("ignore:Lazy modules")
+def test_a_lazy_layer_beside_an_inference_buffer_can_be_trained():
+    old, new = nn.Sequential(nn.Linear(3, 2)), nn.Sequential(nn.LazyLinear(2))
+    with torch.inference_mode():
+        old.register_buffer("std", torch.rand(2))
+        new.register_buffer("std", torch.rand(2))
+    load_weights(new, old.state_dict())
+    assert torch.equal(new[0].weight, old[0].weight)
+    new(torch.ones(3, requires_grad=True)).sum().backward()
 
 
 def test_a_bare_tensor_that_was_made_under_inference_mode():
@@ -392,3 +422,12 @@ def test_the_quick_capture_of_global_generators_is_the_general_one(monkeypatch, 
     quick, general = tree.capture_global_rng(), tree.capture(tree.global_rng())
     random.random(), np.random.normal(), torch.rand(1)  # training goes on before the structure is asked for
     assert (quick.structure(), quick.blobs) == general
+
+
+def test_a_slot_names_a_release_that_lacks_its_copy(tmp_path, monkeypatch):
+    with Pool(tmp_path) as pool:
+        slot = pool.slot(nn.Linear(2, 2))
+        members = [pool.add(nn.Linear(2, 2)) for _ in range(2)]
+        monkeypatch.delattr(torch, "_foreach_copy_")
+        with pytest.raises(UnsupportedState, match="lacks something"):
+            list(map(slot.load, members * 2))

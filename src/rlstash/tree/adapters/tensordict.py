@@ -1,11 +1,12 @@
 """tensordict's containers and tensorclasses, whose `state_dict` needs a target that has the same shape already."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import tensordict
 import torch
 
-from rlstash.tree.adapter import Adapter, Extra, Framework
+from rlstash.tree.adapter import Adapter, Extra, Framework, Saved
 from rlstash.tree.adapters.torch.modules import Module
 from rlstash.tree.general import STATE_DICT, Code, DictSubclass
 
@@ -28,6 +29,11 @@ class Entries(DictSubclass):
         obj = object.__new__(cls)
         tensordict.TensorDict.__init__(obj)
         return obj
+
+    def check(self, obj: Any, saved: Saved) -> Iterator[str]:
+        joined = [key for key in saved.keys if "." in str(key) and key not in obj._tensordict]
+        if joined and not saved.name:
+            yield f"stored a state_dict, which joins nested keys as in {joined[0]!r}. Save the TensorDict itself"
 
     def get(self, obj: Any) -> dict[Any, Any]:
         return dict(obj._tensordict)

@@ -105,7 +105,8 @@ class Module(Adapter):
         """`torch.compile` adds a level to the names in a submodule, and only one side may have compiled it."""
         if not all(type(name) is str for name in stored):
             return stored
-        prefixes = {prefix.replace(_COMPILED, ""): prefix for prefix, _ in self.modules(obj)}  # the innermost wins
+        own = [f"{name}." if name else "" for name, _ in _unwrap(obj).named_modules(remove_duplicate=False)]
+        prefixes = {prefix.replace(_COMPILED, ""): prefix for prefix in own}  # the innermost wins
         names = []
         for name in stored:
             last = name.rpartition(".")[2]
@@ -118,7 +119,16 @@ class Module(Adapter):
             return state
         late = [prefix + name for prefix, _, name in self.late_parts_in(obj)]
         unset = {name for name, _, _ in self.unset_buffers(obj)}
-        return {key: None for key in keys if key in unset or _lies_in(key, late)} | state
+        gained = {key: None for key in keys if key in unset or _lies_in(key, late)}
+        stored = set(keys)
+        return gained | {key: value for key, value in state.items() if key in stored or not _lies_in(key, late)}
+
+    def expected_extra(self, obj: Any, extra: Extra, keys: list[Any]) -> Extra:
+        """A late part stays as it is if the checkpoint is from before it was made."""
+        late = [prefix + name for prefix, _, name in self.late_parts_in(obj)]
+        if not late:
+            return extra
+        return {key: value for key, value in extra.items() if key in keys or not _lies_in(key, late)}
 
     def skipped_extra(self, obj: Any) -> frozenset[str]:
         skipped = []
@@ -174,6 +184,8 @@ class Module(Adapter):
             name = key.rpartition(".")[2]
             module = modules.get(key.removesuffix(name))
             if module is None or name in MACHINERY or name in registry.adapter_for(type(module)).skip:
+                continue
+            if name in _late_parts(module) and name in module._modules:  # it was None, and has been made since
                 continue
             if name == "training":
                 module.training = value
@@ -260,6 +272,9 @@ def _lies_in(key: object, names: list[str]) -> bool:
 def _load(module: Any, state: dict[str, Any], own: dict[str, Any]) -> None:
     """A buffer that was made under `inference_mode` can be written to only there."""
     if any(isinstance(value, torch.Tensor) and _is_ordinary(value) and value.is_inference() for value in own.values()):
+        for name, value in own.items():
+            if torch.nn.parameter.is_lazy(value) and not torch.nn.parameter.is_lazy(state[name]):
+                value.materialize(state[name].shape)  # if that happened there, it could not be trained
         with torch.inference_mode():
             module.load_state_dict(state)
     else:

@@ -10,6 +10,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from rlstash.errors import UnsupportedState
+from rlstash.tree import releases
 from rlstash.tree.adapter import Saved
 from rlstash.tree.adapters.torch import devices
 from rlstash.tree.array_adapter import NUMPY, ArrayAdapter
@@ -204,6 +205,7 @@ class Tensors(ArrayAdapter):
     def host_copy(self, array: Any) -> Any:
         return array.to("cpu", copy=True)
 
+    @releases.explained()
     def write_all(self, arrays: list[Any], copies: list[Any]) -> None:
         torch._foreach_copy_(arrays, copies)
 
@@ -221,7 +223,8 @@ class Tensors(ArrayAdapter):
             torch.autograd.graph.increment_version(array)  # it was written behind autograd's back
         # A bare state_dict or another tool's array says nothing of training, so a parameter keeps its own setting.
         if flags.get("parameter") or (flags.get("kind") == self.kind and not _is_parameter(array)):
-            array.requires_grad_(wanted)
+            if array.requires_grad != wanted:  # an inference tensor refuses even the setting that it has
+                array.requires_grad_(wanted)
             array.grad = None if grad is None else _as_grad(grad, array)
         return array
 

@@ -6,21 +6,33 @@ from torchrl.envs import ParallelEnv, SerialEnv
 
 from rlstash.errors import InexactWarning, warn
 from rlstash.tree.adapter import Adapter, set_attributes
-from rlstash.tree.general import STATE_DICT
+from rlstash.tree.general import STATE_DICT, OwnMethods
 
 _NEW_EPISODES = (
     "The Collector begins new episodes: it was saved with a ParallelEnv, or after it had closed its SerialEnv."
 )
 
 
+class ByStateDict(OwnMethods):
+    """For checkpoints that have only a collector's `state_dict`."""
+
+    def __init__(self) -> None:
+        super().__init__("state_dict", "load_state_dict")
+
+    def set(self, obj: Any, state: Any) -> Any:
+        warn("The Collector begins new episodes: an older rlstash saved it without its environment.", InexactWarning)
+        return super().set(obj, state)
+
+
 class Collector(Adapter):
     """Its `state_dict` has neither the environment nor the observation that it acts on next."""
 
-    former = STATE_DICT
+    former = ByStateDict()
     when_registered = "never"
     keeps_its_place = True
     skip = frozenset({"_iterator", "_iteration_started", "_traj_assembly", "closed", "policy_weights"})
     skip |= {"_thread", "_stop"}
+    skip |= {"_policy_output_keys"}  # the constructor's, in an order that differs between processes
     skip |= {"_weight_update_lock", "_weight_sync_schemes", "_weight_updater", "_orig_policy_ref"}
     skip |= {"total_frames", "frames_per_batch", "requested_frames_per_batch"}  # the script may raise its budget
 

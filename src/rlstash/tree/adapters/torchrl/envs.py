@@ -32,6 +32,7 @@ class Env(Adapter):
 
     kind = "torchrl.Env"
     accepts = "same class"
+    accepts_dict = True  # a bare `state_dict`, which `former` restores
     when_registered = "never"
     rebinds = True
     is_model = True  # so that `load_weights` gives it the statistics of its transforms

@@ -36,6 +36,7 @@ class Buffer(Part):
     """Batches that were sampled ahead are state."""
 
     skip = Part.skip | {"_prefetch_queue", "_pending_update_futures", "_sample_dependency", "_update_executor"}
+    skip |= {"_prefetch", "_prefetch_cap"}  # they go with its threads, so they are the script's
 
     def get(self, obj: Any) -> Any:
         if obj._initialized:
@@ -45,6 +46,14 @@ class Buffer(Part):
     def extra(self, obj: Any) -> Extra:
         return {"prefetched": [future.result() for future in obj._prefetch_queue]}
 
+    def why_inexact(self, obj: Any) -> str | None:
+        if not obj._prefetch or obj._rng is not None:
+            return None
+        return (
+            "is a replay buffer whose threads draw from the global generator while training does, so no two runs are "
+            "alike. For an exact resume, leave out prefetch"
+        )
+
     def needs_preparing(self, obj: Any, saved: Saved) -> bool:
         return not obj._initialized and "_sampler" in saved.keys
 
@@ -53,7 +62,7 @@ class Buffer(Part):
 
     def set_extra(self, obj: Any, extra: Extra) -> None:
         obj._prefetch_queue.clear()
-        for batch in extra["prefetched"]:
+        for batch in extra["prefetched"] if obj._prefetch else ():
             future: Future[Any] = Future()
             future.set_result(batch)
             obj._prefetch_queue.append(future)
