@@ -119,6 +119,12 @@ def test_a_target_that_does_not_fit(tmp_path):
         restore(tmp_path, cart())
 
 
+def test_xla_is_named_even_if_its_pool_is_not_in_the_state(launcher, tmp_path):
+    outcome = launcher.run("envpool_xla.py", tmp_path, warns=r"xla\(\) cannot be recorded")
+    assert outcome.code == 0, outcome.stderr
+    assert outcome.stderr.count("InexactWarning") == 1
+
+
 def test_what_cannot_be_recorded_is_refused(tmp_path):
     with pytest.raises(rlstash.UnsupportedState, match="has been used already"):
         Resumable(played(cart()))

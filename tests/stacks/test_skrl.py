@@ -21,6 +21,12 @@ def test_an_agent_resumes_exactly_and_logs_each_point_once(launcher, tmp_path, a
     assert curves(tmp_path / "killed-logs") == unbroken
 
 
+def test_a_step_trainer_is_restored_into_one_that_has_not_stepped(launcher, tmp_path):
+    outcome = launcher.run(PROGRAM, tmp_path / "run", "dqn", "restore")
+    assert outcome.code == 0, outcome.stderr
+    assert outcome.lines["step 1"] == outcome.lines["step 0"]
+
+
 def test_a_loop_of_whole_trainings_resumes_exactly(launcher, tmp_path):
     launcher.assert_exact(tmp_path, PROGRAM, "dqn", "SequentialTrainer", kills=[3])
 

@@ -219,6 +219,10 @@ class Framework:
         """Return the adapter for another package's class. It is asked about any that has no methods for its state."""
         return None
 
+    def why_inexact(self) -> str | None:
+        """Return what this process uses that no state can hold, for a warning. A run asks once, at its first save."""
+        return None
+
     def get_global_rng(self) -> dict[str, Any]:
         """Return copies of its global generators' states, as scalars and lists, under keys of its own."""
         return {}

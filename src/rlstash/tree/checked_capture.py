@@ -52,6 +52,7 @@ class CheckedCapture(Capture):
 
     def add_the_rest(self, state: object) -> None:
         foresight.warn_of_root(self.fresh, state)
+        foresight.warn_of_frameworks(self.fresh)
         if self.objects or self.has_code or self.in_graph or self.large_keys:
             main_objects = len(self.objects)
             self.add_left_out()

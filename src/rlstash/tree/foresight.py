@@ -9,7 +9,7 @@ from typing import Any, cast
 from rlstash.errors import InexactWarning, warn
 from rlstash.text import quoted
 from rlstash.tree import adapters, functions
-from rlstash.tree.adapter import Adapter
+from rlstash.tree.adapter import Adapter, Framework
 from rlstash.tree.array_adapter import ArrayAdapter
 from rlstash.tree.fresh import FreshState, root_names
 from rlstash.tree.nodes import class_name, show
@@ -67,6 +67,16 @@ def warn_of_the_rest(
             )
             break
     _warn(fresh, messages)
+
+
+def warn_of_frameworks(fresh: FreshState) -> None:
+    """They are asked once, since an answer may be slow. So a worker, which has no fresh state, does not ask."""
+    if not fresh.known or Framework in fresh.warned:
+        return
+    fresh.warned.add(Framework)
+    for framework in adapters.frameworks():
+        if why := framework.why_inexact():
+            warn(why, InexactWarning)
 
 
 def warn_of_root(fresh: FreshState, state: object) -> None:

@@ -113,6 +113,16 @@ elif form == "StepTrainer":
     for timestep in run.steps(trainer, TIMESTEPS, every=5):
         observations, *_ = trainer.train()
         print(f"step {timestep}:", fingerprint(observations, *weights()))
+elif form == "restore":
+    trainer = StepTrainer(env=env, agents=agent, cfg=trainer_cfg)
+    for _ in range(20):
+        trainer.train()
+    with run:
+        run.save(0, trainer)
+    print("step 0:", fingerprint(*weights()))
+    agent = make_agent()
+    rlstash.open(folder).restore(StepTrainer(env=env, agents=agent, cfg=trainer_cfg))
+    print("step 1:", fingerprint(*weights()))
 elif form == "hook":
     post_interaction = agent.post_interaction
 

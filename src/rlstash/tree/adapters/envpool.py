@@ -1,10 +1,13 @@
 """envpool's pools, in both flavours. All of their state is in C++, so a log of their calls stands in for it."""
 
+import gc
+import sys
 from collections.abc import Iterator
+from types import CodeType, FunctionType
 from typing import Any
 
 from rlstash.errors import InexactWarning, UnsupportedState, warn
-from rlstash.tree.adapter import Adapter, Extra, Saved, attributes, set_attributes
+from rlstash.tree.adapter import Adapter, Extra, Framework, Saved, attributes, set_attributes
 from rlstash.tree.adapters import is_a
 
 POOL_LOG = "_rlstash_pool_log"  # the attribute that `rlstash.gym.Resumable` gives a pool
@@ -66,6 +69,24 @@ class Pool(Adapter):
             vars(obj)[POOL_LOG].load(state)
         else:  # rlstash 0.1 stored its Python attributes
             warn(f"The checkpoint holds no episodes of the {type(obj).__name__}, which stays as it is.", InexactWarning)
+
+
+class EnvPool(Framework):
+    def why_inexact(self) -> str | None:
+        """A script that uses `xla()` may never name its pool again, so the functions that it gave are looked for."""
+        module = sys.modules.get("envpool.python.lax")  # there is none without JAX
+        if module is None:
+            return None
+        functions = [value for value in module.XlaMixin.xla.__code__.co_consts if isinstance(value, CodeType)]
+        if not any(isinstance(holder, FunctionType) for holder in gc.get_referrers(*functions)):
+            return None
+        return (
+            "The steps of envpool's xla() cannot be recorded, so a resume starts new episodes, which the stored "
+            f"observations do not belong to. For an exact resume, use its step(). {WRAP}."
+        )
+
+
+FRAMEWORK = EnvPool()
 
 
 def adapter_for(cls: type) -> Adapter | None:

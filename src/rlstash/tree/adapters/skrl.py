@@ -50,6 +50,11 @@ class JaxModel(Adapter):
 class Trainer(Adapter):
     skip = frozenset({"_progress"})
 
+    def get(self, obj: Any) -> Any:
+        """Its first step puts a lone agent into a list, so a fresh one is shown that way too."""
+        agents = obj.agents if isinstance(obj.agents, list | tuple) else [obj.agents]
+        return super().get(obj) | {"agents": agents}
+
 
 class Skrl(Framework):
     def __init__(self) -> None:
