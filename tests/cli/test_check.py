@@ -328,11 +328,14 @@ def test_clock_readings_are_named_and_fail_nothing(check):
     assert "neither every= nor every_seconds=" in out
 
 
-@pytest.mark.parametrize("name", ["survival_time", "eta", "dt", "update_time", "timers", "charts/SPS", "evalSeconds"])
+TIMINGS = ["update_time", "timers", "charts/SPS", "evalSeconds", "Env stepping time (ms)", "tot_time", "collect_speed"]
+
+
+@pytest.mark.parametrize("name", ["survival_time", "eta", "dt", "mean_speed", *TIMINGS])
 def test_only_what_is_named_as_a_timing_is_excused(name):
     comparison = Comparison([], load=lambda value: {name: value})
     found = comparison.first_in_common({0: -1.0}, {0: -2.0}, finds_timings=True)
-    assert (found is not None) == (name in ("survival_time", "eta", "dt"))
+    assert (found is not None) == (name not in TIMINGS)
 
 
 @pytest.mark.parametrize("name", ["{int(time.time())}", "{time.strftime('%Y-%m-%d')}", "{os.urandom(4).hex()}"])

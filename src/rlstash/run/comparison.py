@@ -30,7 +30,9 @@ _WORK_WORDS = {
     *("step", "iter", "iteration", "epoch", "batch", "loop", "run", "update", "train", "training", "learn", "eval"),
     *("rollout", "collect", "collection", "sample", "inference", "forward", "backward", "compile", "save", "log"),
     *("cpu", "gpu", "total", "mean", "avg", "last", "start", "end", "per", "frame", "eta", "ms", "s"),
+    *("tot", "test", "algorithm", "env", "stepping"),
 }
+_RATES = ({"collect", "speed"}, {"update", "speed"})  # other speeds are a robot's
 _CLOCKS = (time.time, time.monotonic, time.perf_counter)
 _PATHS_SHOWN = 4
 
@@ -157,8 +159,10 @@ def _of_any_item(path: str) -> str:
 def _is_named_as_timing(path: str) -> bool:
     name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", path.rpartition("/")[2]).lower()
     words = set(re.findall(r"t0|[a-z]+", name))
-    singular = {word.removesuffix("s") or word for word in words}
-    return bool(words & _TIMING_WORDS) or (bool(singular & _TIME_WORDS) and singular <= _TIME_WORDS | _WORK_WORDS)
+    singular = {word if word in _WORK_WORDS else word.removesuffix("s") for word in words}
+    if words & _TIMING_WORDS or words in _RATES:
+        return True
+    return bool(singular & _TIME_WORDS) and singular <= _TIME_WORDS | _WORK_WORDS
 
 
 def _is_numeric(value: Any) -> bool:
