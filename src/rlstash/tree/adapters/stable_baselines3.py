@@ -12,8 +12,7 @@ from stable_baselines3.her import HerReplayBuffer
 
 from rlstash.errors import Error, InexactWarning, UnsupportedState, warn
 from rlstash.tree.adapter import Adapter, Extra, Framework, Saved, attributes, set_attributes
-from rlstash.tree.adapters import is_a
-from rlstash.tree.general import Code
+from rlstash.tree.general import Code, methods_of
 from rlstash.tree.packed import pack_worker, worker_unpacker
 
 _CALL = "_rlstash_call"
@@ -233,8 +232,8 @@ def adapter_for(cls: type) -> Adapter | None:
         return Callback(*Callback.GIVEN, "parent")
     if issubclass(cls, buffers.ReplayBuffer):
         return Buffer("env")
-    if is_a(cls, "sb3_contrib", "RecurrentRolloutBuffer", "RecurrentDictRolloutBuffer"):
-        return Attributes("pad", "pad_and_flatten")  # functions that it makes for each minibatch
+    if issubclass(cls, buffers.RolloutBuffer) and not methods_of(cls):  # an update flattens its arrays
+        return Attributes("pad", "pad_and_flatten")  # RecurrentPPO makes these functions for each minibatch
     if issubclass(cls, distributions.Distribution):  # all but gSDE's noise is left over from the last forward pass
         return Attributes("distribution", "weights_dist", "gaussian_actions", "_latent_sde")
     return _env_adapter(cls)
