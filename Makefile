@@ -3,11 +3,13 @@ BIN = .venv/bin
 PIP_INSTALL = -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 STACKS = .venv-stacks
 PINS = tests/stacks/environments
-# Compiling all of a large environment takes longer than the tests that use a little of it.
+# Compiling all of a large environment takes longer than the tests that use a little of it. They compile that once.
+unexport PYTHONDONTWRITEBYTECODE
 PIP_INSTALL_PINS = -m pip install --quiet --disable-pip-version-check --no-compile -e . -r
 PYTEST = -m pytest -n 2
+SLOW_TO_START = tests/examples tests/test_ray.py
 
-.PHONY: demo test test-stacks test-libraries test-releases test-azure bench soak minio azurite
+.PHONY: demo test test-stacks test-examples test-libraries test-releases test-azure bench soak minio azurite
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py
@@ -18,9 +20,12 @@ test: .venv/installed minio
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest -n 2 --dist loadgroup
+	$(BIN)/pytest -n 2 --dist loadgroup $(addprefix --ignore=,$(SLOW_TO_START))
 
-test-stacks: test-libraries test-releases test-azure
+test-stacks: test-examples test-libraries test-releases test-azure
+
+test-examples: .venv/installed minio
+	$(BIN)/python $(PYTEST) --dist loadgroup $(SLOW_TO_START)
 
 test-libraries: $(STACKS)/libraries/installed
 	$(STACKS)/libraries/bin/python $(PYTEST) --dist loadfile tests/stacks --ignore tests/stacks/test_oldest.py

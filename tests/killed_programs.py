@@ -44,26 +44,35 @@ class Outcome(NamedTuple):
 
 
 class Launcher:
-    """A process that has done the imports and nothing else. Each start of a program is a fork of it."""
+    """Two processes that have done the imports and nothing else. Each start of a program is a fork of one, in turn.
+
+    They hash text differently, as any two starts do.
+    """
 
     def __init__(self, imports):
         code = f"import killed_programs; killed_programs.serve({list(imports)!r})"
-        self._server = processes.start(code, stderr=None, start_new_session=True)
+        self._servers = [
+            processes.start(code, through=["env", f"PYTHONHASHSEED={seed}"], stderr=None, start_new_session=True)
+            for seed in (1, 2)
+        ]
 
     def __enter__(self):
         return self
 
     def __exit__(self, *error):
-        os.killpg(self._server.pid, signal.SIGKILL)
-        self._server.communicate()
+        for server in self._servers:
+            os.killpg(server.pid, signal.SIGKILL)
+            server.communicate()
 
     def run(self, program, *args, kill_at=None, warns=None):
         """Run a file of `PROGRAMS`, or any path. A StashWarning is an error, unless it matches `warns`."""
+        self._servers.reverse()
+        server = self._servers[0]
         with tempfile.TemporaryDirectory() as folder:
             argv = [str(PROGRAMS / program), *map(str, args)]
             request = {"argv": argv, "folder": folder, "kill_at": kill_at, "warns": warns}
-            print(json.dumps(request), file=self._server.stdin, flush=True)
-            reply = next(line for line in self._server.stdout if line.startswith("exit code "))
+            print(json.dumps(request), file=server.stdin, flush=True)
+            reply = next(line for line in server.stdout if line.startswith("exit code "))
             printed, stderr = Path(folder, "stdout").read_text(), Path(folder, "stderr").read_text()
         assert not re.search(r"^rlstash\.errors\.\w+Warning: ", stderr, re.MULTILINE), stderr
         lines = dict(re.findall(r"^(step \d+|end): (.*)$", printed, re.MULTILINE))
