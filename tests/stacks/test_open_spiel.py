@@ -53,6 +53,10 @@ def test_torch_agents_resume_exactly(with_torch, tmp_path, agent):
     with_torch.assert_exact(tmp_path, "open_spiel_agents.py", agent, "leduc_poker", kills=[37])
 
 
+def test_a_jax_agent_resumes_exactly(launcher, tmp_path):
+    launcher.assert_exact(tmp_path, "open_spiel_agents.py", "jax.dqn", "leduc_poker", kills=[37])
+
+
 def played(game, moves):
     rng = random.Random(0)
     state = game.new_initial_state()

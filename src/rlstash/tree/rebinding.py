@@ -17,7 +17,10 @@ def compare_kinds(plan: Plan, node: object, target: Any, path: str, foreign: boo
         _note_missing(plan, node, path)
     elif _cannot_stand_for(node, target):
         stored = f"a reference to {node.location!r}" if isinstance(node, ReferenceNode) else describe(node)
-        plan.problem(path, f"stored {stored}, but the target has a {type(target).__name__}")
+        if isinstance(node, CodeNode) and node.type_name == type(target).__name__:
+            plan.problem(path, f"an older rlstash took this {node.type_name} for code, and stored nothing of it")
+        else:
+            plan.problem(path, f"stored {stored}, but the target has a {type(target).__name__}")
     elif not foreign and not _is_counterpart(node, target):
         plan.notes.append(f"{show(path)} was {describe(node)}, but the target's {type(target).__name__} stays")
 

@@ -1,5 +1,7 @@
 """A release that lacks what an adapter needs is named. Real old releases are run by `make test-stacks`."""
 
+import functools
+
 import jax
 import pytest
 import torch
@@ -48,3 +50,9 @@ def test_generators_are_not_skipped_in_silence_if_the_adapter_cannot_load(tmp_pa
     """
     warns = r"torch 0\.4\.1 lacks .*int16.* generators are not saved"
     processes.finish(processes.start(code, cwd=tmp_path, warns=warns), warns=warns)
+
+
+def test_an_object_that_an_older_rlstash_took_for_code_is_named(tmp_path):
+    saved(tmp_path, {"model": type("Model", (functools.partial,), {})(print)})
+    with pytest.raises(rlstash.StateMismatch, match="'model': an older rlstash took this Model for code"):
+        rlstash.open(tmp_path).restore({"model": type("Model", (), {})()})

@@ -217,7 +217,9 @@ def test_so_do_models_with_a_compiled_submodule(was_compiled, is_compiled):
     old_actor.updates = 7  # the fresh one lacks it
     Stored(old).restore(new)
     assert torch.equal(actor[0].weight, old_actor[0].weight)
-    assert (actor.updates, actor[2].training, new["actor"].training) == (7, False, False)
+    assert (actor.updates, actor[2].training) == (7, False)
+    _, switched = agent(is_compiled)
+    assert new["actor"].training == switched.eval()["actor"].training  # in torch 2.4, a wrapper's own stays True
 
 
 @pytest.mark.parametrize("was_compiled", [True, False])

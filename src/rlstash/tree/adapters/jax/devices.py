@@ -50,8 +50,9 @@ def download(stretches: list[Stretch], out: np.ndarray) -> None:
 
 def _without_mesh() -> Any:
     """Under `jax.set_mesh`, no program may run on a single device."""
-    has_mesh = hasattr(jax, "set_mesh") and not jax.sharding.get_abstract_mesh().empty
-    return jax.set_mesh(None) if has_mesh else contextlib.nullcontext()
+    if not hasattr(jax, "set_mesh") or jax.sharding.get_abstract_mesh().empty:
+        return contextlib.nullcontext()
+    return jax.set_mesh(jax.sharding.Mesh(np.empty((), object), ()))  # an empty one, since JAX 0.7 does not take None
 
 
 def _fetch(tile: _Tile) -> Any:
