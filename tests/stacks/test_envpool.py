@@ -1,3 +1,4 @@
+import gc
 import signal
 
 import envpool
@@ -11,6 +12,13 @@ from rlstash.gym import Resumable, pool_log
 IMPORTS = ["envpool", "rlstash.gym"]
 pytestmark = pytest.mark.filterwarnings("ignore:.*precision lowered")
 PUSH = np.ones(3, int)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _no_pool_is_left():
+    """A wrapped pool is in a cycle, and has threads. A later test's forked worker would crash if it collected one."""
+    yield
+    gc.collect()
 
 
 def cart(flavour="gymnasium", **settings):
@@ -64,6 +72,7 @@ def test_a_replay_under_wrappers_and_across_pages(name, tmp_path, monkeypatch):
 
     monkeypatch.setattr(pool_log, "_PAGE_BYTES", 200)
     envs = make()
+    envs.action_space.seed(0)
     envs.reset()
     play(envs)
     save(tmp_path, envs)
