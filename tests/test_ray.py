@@ -150,6 +150,7 @@ def test_each_task_with_a_gpu_has_a_process_of_its_own(cluster):
 )
 def test_a_sigterm_waits_for_the_save_though_ray_is_joined_in_mid_loop(cluster, tmp_path, joins, joined_at):
     code = f"""
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM])  # so that Ray's stack trace may take any time
         import ray, rlstash.ray
 
         for step in rlstash.Run(sys.argv[1]).steps({{}}, 10):

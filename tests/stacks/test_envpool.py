@@ -1,5 +1,6 @@
 import gc
 import signal
+import weakref
 
 import envpool
 import gymnasium as gym
@@ -16,7 +17,7 @@ PUSH = np.ones(3, int)
 
 @pytest.fixture(scope="module", autouse=True)
 def _no_pool_is_left():
-    """A wrapped pool is in a cycle, and has threads. A later test's forked worker would crash if it collected one."""
+    """A caught error keeps its pool in a cycle, and that has threads. A later test's forked worker would crash if it collected one."""
     yield
     gc.collect()
 
@@ -144,3 +145,12 @@ def test_what_cannot_be_recorded_is_refused(tmp_path):
     envs.xla()
     with pytest.raises(rlstash.UnsupportedState, match=r"xla\(\) cannot be recorded"):
         save(tmp_path, envs)
+
+
+@pytest.mark.parametrize("flavour", ["gymnasium", "dm"])
+def test_a_wrapped_pool_ends_with_its_last_reference(flavour):
+    envs = rlstash.gym.Resumable(cart(flavour))
+    envs.reset()
+    pool = weakref.ref(envs)
+    del envs
+    assert pool() is None

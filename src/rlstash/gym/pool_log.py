@@ -1,6 +1,7 @@
 """The record of all that an envpool was sent, from which a new pool is played to where it was."""
 
 import logging
+import weakref
 from typing import Any
 
 import msgspec
@@ -28,7 +29,8 @@ class PoolLog:
             raise UnsupportedState(why)
         if "_state_names" in vars(pool):  # which its first answer sets
             raise UnsupportedState(f"this envpool has been used already. {WRAP}")
-        self._pool = pool
+        # In a cycle, a dropped pool would wait for the collector. A forked child that collects one crashes.
+        self._get_pool = weakref.ref(pool)
         self._method = "fresh" if method == "fresh" else "replay"
         self._keys: list[str] = list(pool._state_keys)
         self._uses_xla = False
@@ -46,17 +48,23 @@ class PoolLog:
         self._must_reset = False
         self._stepped: Any = slice(None)  # the environments that the first of those names
 
-        self._originals = {name: getattr(pool, name) for name in LOGGED_METHODS}
         for name in LOGGED_METHODS:
             setattr(pool, name, getattr(self, name))
         setattr(pool, POOL_LOG, self)
+
+    @property
+    def _pool(self) -> Any:
+        return self._get_pool()
+
+    def _original(self, name: str, *args: Any) -> Any:
+        return getattr(type(self._pool), name)(self._pool, *args)
 
     # In place of the pool's methods.
 
     def _reset(self, env_ids: Any) -> None:
         self._must_truncate = False
         self._must_reset = False
-        self._originals["_reset"](env_ids)
+        self._original("_reset", env_ids)
         self._awaited += 1
         self._record("reset", [encode_action(np.asarray(env_ids))])
 
@@ -67,7 +75,7 @@ class PoolLog:
         elif self._must_reset:
             self._reset(env_ids)
         else:
-            self._originals["_send"](arrays)
+            self._original("_send", arrays)
             self._awaited += 1
             codes = [encode_action(np.asarray(array)) for array in arrays]
             self._record("send", [None if code == self._sent.get(index) else code for index, code in enumerate(codes)])
@@ -78,7 +86,7 @@ class PoolLog:
             self._must_truncate = False
             self._must_reset = True
             return self._truncated_answer()
-        arrays: list[Any] = self._originals["_recv"]()
+        arrays: list[Any] = self._original("_recv")
         self._awaited -= 1
         self._remember(dict(zip(self._keys, arrays, strict=True)))
         self._record("recv", [])
@@ -86,7 +94,7 @@ class PoolLog:
 
     def _xla(self) -> Any:
         self._uses_xla = True
-        return self._originals["_xla"]()
+        return self._original("_xla")
 
     def _record(self, name: str, codes: list[Any]) -> None:
         if self._method == "fresh":

@@ -32,11 +32,16 @@ def counters_around(generators: list[FrameType]) -> list[Any]:
 
 
 def is_zipped_after_generator(running: FrameType) -> bool:
-    """Say whether a `zip` takes an item from another generator before it asks the one that has this frame."""
+    """Say whether a `zip` takes an item from another kind of generator before it asks the one that has this frame."""
     zips = [each for each in gc.get_objects() if type(each) is zip]
-    for held in gc.get_referents(*zips):
-        if type(held) is tuple and running in [each.gi_frame for each in held if type(each) is GeneratorType][1:]:
-            return True
+    for iterators in gc.get_referents(*zips):
+        if type(iterators) is not tuple:
+            continue
+        generators = [each for each in iterators if type(each) is GeneratorType]
+        running_frames = [each.gi_frame for each in generators]
+        if running in running_frames:
+            earlier = generators[: running_frames.index(running)]
+            return any(each.gi_code is not running.f_code for each in earlier)  # another run's steps resume too
     return False
 
 
