@@ -17,7 +17,7 @@ PUSH = np.ones(3, int)
 
 @pytest.fixture(scope="module", autouse=True)
 def _no_pool_is_left():
-    """A caught error keeps its pool in a cycle, and that has threads. A later test's forked worker would crash if it collected one."""
+    """A caught error keeps its pool in a cycle. A later test's forked worker would crash if it collected one."""
     yield
     gc.collect()
 
