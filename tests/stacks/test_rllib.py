@@ -32,9 +32,10 @@ def test_an_algorithm_in_one_process_is_exact(launcher, tmp_path, setup):
 
 def test_remote_env_runners_are_named_and_the_rest_comes_back(launcher, tmp_path):
     warning = r"'algo' has parts in other processes.*env runners' envs.*use config\.env_runners\(num_env_runners=0\)"
+    # In training, a remote runner's filter may lag behind the local one's, which is the one that is saved.
     killed = launcher.run(PROGRAM, tmp_path, "remote", kill_at=3, warns=warning)
     assert re.search(f"InexactWarning: {warning}", killed.stderr)
-    resumed = launcher.run(PROGRAM, tmp_path, "remote", warns=warning)
+    resumed = launcher.run(PROGRAM, tmp_path, "remote", "remote runner", warns=warning)
     assert resumed.code == 0, resumed.stderr
     assert list(resumed.lines) == ["step 3", "step 4", "end"]
     assert resumed.lines["step 3"] == killed.lines["step 3"]  # which is printed before that step's training

@@ -1,4 +1,4 @@
-"""RLlib's quick start, in a loop that saves. The second argument names the setup."""
+"""RLlib's quick start, in a loop that saves. The second argument names the setup, and a third the runner to show."""
 
 import sys
 
@@ -44,9 +44,10 @@ def arrays(value):
 
 
 def summary():
-    """The learner's weights and optimizers, the weights and filters of the runner that samples, and the counters."""
+    """The learner's weights and optimizers, the weights and filters of a runner, and the counters."""
     learner = algo.learner_group.get_state(components=["learner/rl_module", "learner/optimizer"])
-    runner = algo.env_runner_group.foreach_env_runner(lambda runner: runner.get_state())[-1]
+    runners = algo.env_runner_group.foreach_env_runner(lambda runner: runner.get_state())
+    runner = runners[-1] if "remote runner" in sys.argv else runners[0]
     counters = algo.iteration, runner["num_env_steps_sampled_lifetime"]
     return fingerprint(*arrays(learner)), fingerprint(*arrays(runner)), counters
 

@@ -40,7 +40,15 @@ class Algorithm(Checkpointable):
         # `set_state` tells the env runners how many steps were sampled before it restores that number.
         if "metrics_logger" in state:
             obj.metrics.set_state(state["metrics_logger"])
-        return super().set(obj, state)
+        groups = _groups_with_remote_runners(obj)
+        # RLlib drops a state that it sends to a runner while another is on its way, as the weights after the filters.
+        for group in groups:
+            _wait_for_runners(group)
+        super().set(obj, state)
+        for group in groups:
+            _wait_for_runners(group)
+            group.sync_weights(from_worker_or_learner_group=obj.learner_group, inference_only=True)
+            _wait_for_runners(group)
 
     def left_out(self, obj: Any) -> dict[str, Any]:
         parts = attributes(obj, self.skip)
@@ -58,6 +66,17 @@ class Algorithm(Checkpointable):
             f"has parts in other processes, which start afresh at a resume: {lost}. Its weights, optimizers, "
             f"connectors and counters come back, so training goes on. For an exact resume, use config.{calls}"
         )
+
+
+def _groups_with_remote_runners(algorithm: Any) -> list[Any]:
+    if not algorithm.config.enable_env_runner_and_connector_v2:  # the old API stack
+        return []
+    groups = algorithm.env_runner_group, algorithm.eval_env_runner_group
+    return [group for group in groups if group is not None and group.num_remote_workers() > 0]
+
+
+def _wait_for_runners(group: Any) -> None:
+    group.fetch_ready_async_reqs(tags="set_state", timeout_seconds=None)
 
 
 class Learner(Checkpointable):
