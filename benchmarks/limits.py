@@ -104,6 +104,23 @@ def huge(folder):
         shutil.rmtree(place)
 
 
+def arrays(folder):
+    rng = np.random.default_rng(0)
+    state = {"frames": {f"frame{index}": rng.random(875) for index in range(100_000)}, "buffer": rng.random(50_000_000)}
+
+    def save_twice_and_resume():
+        with rlstash.Run(folder, keep=rlstash.Keep(last=1)) as run:
+            run.resume(state)
+            run.save(0, state)
+            common.train(state["frames"])
+            state["buffer"] += 1
+            run.save(1, state)
+            run.resume(state)
+
+    figure = "100,000 arrays of 7 kB and one of 400 MB: memory added by two saves and a resume"
+    yield Row(figure, "MB", [_megabytes_added(save_twice_and_resume)], target=600)
+
+
 def many(folder):
     """10,000 saves of weights and a ring that laps many times. A young run saves beside the old one at the end."""
     rng = np.random.default_rng(0)

@@ -20,7 +20,8 @@ from limits import in_new_process
 
 BENCHMARKS = {
     **dict.fromkeys(["small", "dense", "replay", "capacity", "live", "leaves", "swap"], "saves"),
-    **dict.fromkeys(["follow", "huge", "many", "turn", "importing"], "limits"),
+    **dict.fromkeys(["small_durable", "leaves_durable"], "durable"),
+    **dict.fromkeys(["follow", "huge", "arrays", "many", "turn", "importing"], "limits"),
     **dict.fromkeys(["atari", "sac"], "training"),
     **dict.fromkeys(["gpu_weights", "gpu_replay"], "gpu"),
 }

@@ -132,7 +132,6 @@ def small(folder):
 
     yield row("small: stall", "ms", alone("usual")[0], 0.7, copy_limit(state.values()))
     yield row("small: stall with `global_rng=False`", "ms", alone("bare", global_rng=False)[0], None)
-    yield row("small: time to durable", "ms", alone("kept", replace=False)[1], None, write_limit(folder, 1_700_000))
 
 
 def dense(folder):
@@ -204,9 +203,8 @@ def leaves(folder):
     """Orbax and torch DCP are left out: they are the slowest with 36 arrays already."""
     state = common.weights([(16,)] * 10_000)
     theirs = {name: save for name, save in peers(lambda: state).items() if name not in ("Orbax", "torch DCP")}
-    stall, durable, _ = race(folder, {"rlstash": state}, theirs, lambda: common.train(state), 15, replace=False)
+    stall, *_ = race(folder, {"rlstash": state}, theirs, lambda: common.train(state), 15, replace=False)
     yield row("10,000 small leaves: stall", "ms", stall, None)
-    yield row("10,000 small leaves: time to durable", "ms", durable, None)
 
 
 def swap(folder):
