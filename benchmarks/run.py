@@ -19,7 +19,8 @@ from common import number
 from limits import in_new_process
 
 BENCHMARKS = {
-    **dict.fromkeys(["small", "dense", "replay", "capacity", "live", "leaves", "swap"], "saves"),
+    **dict.fromkeys(["small", "dense", "replay", "capacity", "live", "deep", "leaves", "swap"], "saves"),
+    "resumed": "loops",
     **dict.fromkeys(["small_durable", "leaves_durable"], "durable"),
     **dict.fromkeys(["follow", "huge", "arrays", "many", "turn", "importing"], "limits"),
     **dict.fromkeys(["atari", "sac"], "training"),

@@ -177,16 +177,25 @@ def capacity(folder):
     yield Row(figure, "ms", stall["rlstash 1M"], "itself at 200,000", stall["rlstash 200k"], 1.1)
 
 
-def live(folder):
-    """The peers are timed with taking the state dicts, flattened where they need it. They do not get the env."""
-    model = nn.Sequential(nn.Linear(17, 256), nn.Tanh(), *(nn.Linear(256, 256) for _ in range(2)), nn.Linear(256, 6))
-    optim, env = torch.optim.Adam(model.parameters()), gymnasium.make("CartPole-v1")
-    env.reset(seed=0)
+def mlp():
+    return nn.Sequential(nn.Linear(17, 256), nn.Tanh(), *(nn.Linear(256, 256) for _ in range(2)), nn.Linear(256, 6))
 
-    def train():
-        model(torch.randn(8, 17)).square().sum().backward()
-        optim.step()
-        optim.zero_grad()
+
+def live_objects(model):
+    """Return the model with its optimizer and an env."""
+    env = gymnasium.make("CartPole-v1")
+    env.reset(seed=0)
+    return {"model": model, "optim": torch.optim.Adam(model.parameters()), "env": env}
+
+
+def learn(model, optim):
+    model(torch.randn(8, 17)).square().sum().backward()
+    optim.step()
+    optim.zero_grad()
+
+
+def live_peers(model, optim):
+    """They are timed with taking the state dicts, flattened where they need it. They do not get the env."""
 
     def flat():
         moments = optim.state_dict()["state"]
@@ -195,8 +204,25 @@ def live(folder):
 
     theirs = peers(flat)
     theirs["torch.save"] = lambda place: torch.save([model.state_dict(), optim.state_dict()], place / "state")
-    stall, *_ = race(folder, {"rlstash": {"model": model, "optim": optim, "env": env}}, theirs, train, 30)
-    yield row("torch module, Adam and env: stall", "ms", stall, None)
+    return theirs
+
+
+def live_stalls(folder, model, rounds):
+    state = live_objects(model)
+    learner = model, state["optim"]
+    stall, *_ = race(folder, {"rlstash": state}, live_peers(*learner), partial(learn, *learner), rounds)
+    return stall
+
+
+def live(folder):
+    yield row("torch module, Adam and env: stall", "ms", live_stalls(folder, mlp(), 30), 1.2)
+
+
+def deep(folder):
+    """Ten times the tensors of `live`, and ten times the bytes."""
+    blocks = [nn.Sequential(nn.Linear(270, 270), nn.LayerNorm(270), nn.Tanh()) for _ in range(19)]
+    model = nn.Sequential(nn.Linear(17, 270), *blocks, nn.Linear(270, 6))
+    yield row("the same, with ten times the layers: stall", "ms", live_stalls(folder, model, 15), 1.2)
 
 
 def leaves(folder):
