@@ -23,6 +23,7 @@ BENCHMARKS = {
     "resumed": "loops",
     **dict.fromkeys(["small_durable", "leaves_durable"], "durable"),
     **dict.fromkeys(["follow", "huge", "arrays", "many", "turn", "importing"], "limits"),
+    "restart": "restarts",
     **dict.fromkeys(["atari", "sac"], "training"),
     **dict.fromkeys(["gpu_weights", "gpu_replay"], "gpu"),
 }
