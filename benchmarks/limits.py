@@ -53,7 +53,7 @@ def follow(folder):
     yield Row("follow: idle CPU", "%", idle, target=1)
 
 
-def _megabytes_added(action):
+def megabytes_added(action):
     """The rise of the peak resident size, on Linux."""
     Path("/proc/self/clear_refs").write_text("5")
     before = _peak()
@@ -76,7 +76,7 @@ def _memory(folder, compresses):
             common.play(state, frames)
             run.save(1, state)
 
-    return _megabytes_added(save_twice), _megabytes_added(lambda: rlstash.open(folder).restore(state))
+    return megabytes_added(save_twice), megabytes_added(lambda: rlstash.open(folder).restore(state))
 
 
 def _first_step(folder):
@@ -118,7 +118,7 @@ def arrays(folder):
             run.resume(state)
 
     figure = "100,000 arrays of 7 kB and one of 400 MB: memory added by two saves and a resume"
-    yield Row(figure, "MB", [_megabytes_added(save_twice_and_resume)], target=600)
+    yield Row(figure, "MB", [megabytes_added(save_twice_and_resume)], target=600)
 
 
 def many(folder):

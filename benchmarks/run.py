@@ -24,6 +24,7 @@ BENCHMARKS = {
     **dict.fromkeys(["small_durable", "leaves_durable"], "durable"),
     **dict.fromkeys(["follow", "huge", "arrays", "many", "turn", "importing"], "limits"),
     "restart": "restarts",
+    "axis": "rings",
     **dict.fromkeys(["atari", "sac"], "training"),
     **dict.fromkeys(["gpu_weights", "gpu_replay"], "gpu"),
 }

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from rlstash.tree import strided
 from rlstash.tree.adapter import Adapter
 from rlstash.tree.dtypes import DType
 from rlstash.tree.nodes import Flags
@@ -233,6 +234,14 @@ class NumpyArrays(ArrayAdapter):
         if not isinstance(base, np.ndarray) or not base.flags.c_contiguous:
             return None
         return np.ndarray(shape, dtype, base.reshape(-1).view(np.uint8), place.address, place.strides)
+
+    def read_stretches(self, stretches: list[Stretch], out: np.ndarray) -> None:
+        for array, block, share in blocks_of(stretches, out):
+            strided.copy(share, np.asarray(array)[*block, ...])
+
+    def write_stretches(self, stretches: list[Stretch], data: np.ndarray) -> None:
+        for array, block, share in blocks_of(stretches, data):
+            strided.copy(np.asarray(array)[*block, ...], share)
 
 
 NUMPY = NumpyArrays()

@@ -1,14 +1,13 @@
 """What a save notes of its arrays once it has met them all: which share memory, and which are ring buffers."""
 
 import itertools
-from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple
+import math
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from rlstash.tree import rings
-from rlstash.tree.array_adapter import ArrayAdapter, overlaps
+from rlstash.tree.array_adapter import NUMPY, ArrayAdapter, overlaps
 from rlstash.tree.memory import Window
 from rlstash.tree.nodes import Blob, Flags, has_tag
 from rlstash.tree.registry import adapter_for
@@ -24,6 +23,12 @@ class _Met(NamedTuple):
     array: Any
     blob: int
     flags: Flags  # of its node
+
+
+class _Ring(NamedTuple):
+    met: _Met
+    axis: int
+    added: int
 
 
 class ArrayNotes:
@@ -72,31 +77,42 @@ class ArrayNotes:
                 self._blobs[blob] = Blob(self._blobs[blob].path, _NOTHING)
 
     def note_rings(self, declared: list[tuple[Any, int]]) -> None:
-        """`declared` are those that adapters know of."""
+        """`declared` are those that adapters know of. The script's own hints take precedence."""
+        found: dict[int, _Ring] = {}  # by blob
         for value, added in declared:
             for array in rings.leaves(value):
-                self._mark_ring(array, partial(int, added))
+                if met := self._find_array(array):
+                    found[met.blob] = _Ring(met, 0, added)
         for array, hint, obj in rings.marked(self._met_object):
-            self._mark_ring(array, partial(hint.added, obj))
+            if met := self._find_array(array):
+                found[met.blob] = _Ring(met, hint.axis_of(array), hint.added(obj))
+        reordered = {blob: flags for blob, ring in found.items() if (flags := self._mark_ring(ring))}
+        if reordered:
+            for met in itertools.starmap(_met_array, self._array_nodes()):  # several may name one blob
+                met.flags.update(reordered.get(met.blob, ()))
 
     def _met_object(self, key: int) -> object:
         _, value = self._met.get(key, (None, None))
         return value
 
-    def _mark_ring(self, array: Any, added: Callable[[], int]) -> None:
-        met = self._find_array(array)
-        if met is None or not len(array):
-            return
-        path, data, _ = self._blobs[met.blob]
-        if axes := met.flags.get("axes"):  # rows must be contiguous in the blob
-            if isinstance(data, Window):
-                data = Window(met.array, data.adapter)
-            else:
-                data = Window(data.transpose(np.argsort(axes)))
-            for other in itertools.starmap(_met_array, self._array_nodes()):
-                if other.blob == met.blob:
-                    del other.flags["axes"]
-        self._blobs[met.blob] = Blob(path, data, (len(array), added()))
+    def _mark_ring(self, ring: _Ring) -> Flags:
+        """Put the hint on its blob, which must hold one row after another. Return the flags that say so, if any."""
+        array, blob, own_flags = ring.met
+        adapter = cast(ArrayAdapter, adapter_for(type(array)))
+        shape = adapter.shape(array)
+        if not math.prod(shape):
+            return {}
+        path, data, _ = self._blobs[blob]
+        flags = {}
+        layout = own_flags.get("axes") or list(range(len(shape)))
+        outer_axes = layout[: layout.index(ring.axis)]
+        if any(shape[axis] > 1 for axis in outer_axes):
+            axes = [ring.axis, *(axis for axis in layout if axis != ring.axis)]
+            flags = {"axes": axes, "layout": layout}
+            host = adapter.host(array)
+            data = Window(array, adapter, axes) if host is None else Window(host, NUMPY, axes)
+        self._blobs[blob] = Blob(path, data, (shape[ring.axis], ring.added))
+        return flags
 
     def _find_array(self, array: Any) -> _Met | None:
         if id(array) in self._met:

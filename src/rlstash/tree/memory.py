@@ -17,17 +17,18 @@ _ALIGNMENT = 64
 
 
 class Window:
-    """The bytes of a strided or device array in C order, a piece at a time."""
+    """The bytes of a strided or device array, a piece at a time, in the C order of `array.transpose(axes)`."""
 
-    def __init__(self, array: Any, adapter: ArrayAdapter = NUMPY) -> None:
+    def __init__(self, array: Any, adapter: ArrayAdapter = NUMPY, axes: Sequence[int] | None = None) -> None:
         self.array = array
         self.adapter = adapter
+        self.axes = axes
         self.dtype = adapter.dtype(array)
         self.shape = tuple(array.shape)
         self.nbytes = math.prod(self.shape) * self.dtype.itemsize
 
     def identity(self) -> object:
-        return self.adapter.identity(self.array)
+        return self.adapter.identity(self.array), self.axes
 
     def steps(self) -> list[tuple["Window", int, int]]:
         """Return ranges of whole elements that cover it, and that each fit in `WINDOW`."""
@@ -94,7 +95,7 @@ def _lay_out(batch: list[_Range]) -> tuple[list[np.ndarray], list[tuple[list[Str
     for index, (window, start, stop) in enumerate(batch):
         if start < stop:
             itemsize = window.dtype.itemsize
-            stretch = Stretch(window.array, start // itemsize, (stop - 1) // itemsize + 1)
+            stretch = Stretch(window.array, start // itemsize, (stop - 1) // itemsize + 1, window.axes)
             groups.setdefault((adapter.device(window.array), window.dtype), []).append((index, stretch))
             size += stretch.size * itemsize
     raw = adapter.scratch(size + _ALIGNMENT * (len(groups) - 1)) if groups else np.empty(0, np.uint8)
@@ -115,8 +116,9 @@ def _lay_out(batch: list[_Range]) -> tuple[list[np.ndarray], list[tuple[list[Str
 def _joined(stretches: list[Stretch]) -> list[Stretch]:
     joined = stretches[:1]
     for stretch in stretches[1:]:
-        if stretch.array is joined[-1].array and stretch.start == joined[-1].stop:
-            joined[-1] = joined[-1]._replace(stop=stretch.stop)
+        last = joined[-1]
+        if stretch.array is last.array and stretch.axes == last.axes and stretch.start == last.stop:
+            joined[-1] = last._replace(stop=stretch.stop)
         else:
             joined.append(stretch)
     return joined

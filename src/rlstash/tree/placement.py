@@ -18,7 +18,7 @@ from rlstash.tree.adapter import WeightViews
 from rlstash.tree.array_adapter import NUMPY, ArrayAdapter, overlaps
 from rlstash.tree.dtypes import raw_dtype
 from rlstash.tree.memory import Window, flat_bytes
-from rlstash.tree.nodes import ArrayNode, Fill, show
+from rlstash.tree.nodes import ArrayNode, Fill, Flags, show
 from rlstash.tree.registry import adapter_for
 from rlstash.tree.spans import Span, span_of
 
@@ -42,20 +42,22 @@ class Place:
     """A stored array and its destination."""
 
     __slots__ = (
-        *("blob", "dtype", "shape", "nbytes", "flags", "adapter"),
+        *("blob", "dtype", "shape", "nbytes", "flags", "stored_axes", "adapter"),
         *("path", "offers", "model", "kept", "array", "overlapping", "covered", "is_lent"),
     )
 
     def __init__(self, node: ArrayNode, adapter: ArrayAdapter, path: str) -> None:
         if node.blob < 0 or (node.shape and min(node.shape) < 0):
             raise ValueError(f"bad shape or blob at {show(path)}")
-        if "axes" in node.flags and not _is_permutation(node.flags["axes"], len(node.shape)):
-            raise ValueError(f"bad axes at {show(path)}")
+        for name in "axes", "layout":
+            if name in node.flags and not _is_permutation(node.flags[name], len(node.shape)):
+                raise ValueError(f"bad {name} at {show(path)}")
         self.blob = node.blob
         self.dtype = raw_dtype(node.dtype)
         self.shape = node.shape
         self.nbytes = math.prod(node.shape) * self.dtype.itemsize
-        self.flags = node.flags
+        self.stored_axes: list[int] | None = node.flags.get("axes")  # the order of the axes in the blob
+        self.flags = _in_own_layout(node.flags) if "layout" in node.flags else node.flags
         self.adapter = adapter  # of the destination
         self.path = path
         self.offers: list[Offer] = []
@@ -91,12 +93,14 @@ class Place:
         else:
             self.array = self.adapter.empty(self.dtype, self.shape, self.flags, self.target())
 
-    def host(self) -> np.ndarray | None:
-        """Return the destination as a NumPy array whose C order is the blob's, or None if it is on a device."""
+    def host(self, as_stored: bool = False) -> np.ndarray | None:
+        """Return the destination as a NumPy array, or None if it is on a device.
+
+        Its axes are in the order that they had in memory when it was saved, or else in that of the blob.
+        """
         host = np.asarray(self.array) if isinstance(self.array, np.ndarray) else self.adapter.host(self.array)
-        if host is not None and "axes" in self.flags:
-            return host.transpose(self.flags["axes"])
-        return host
+        axes = self.stored_axes if as_stored else self.flags.get("axes")
+        return host if host is None or axes is None else host.transpose(axes)
 
     def finish(self, grad: Any = None) -> Any:
         target = self.target()
@@ -107,6 +111,14 @@ class Place:
             if not (is_replaced and self.adapter.make_room(error, target)):
                 raise
         return self.adapter.finish(self.array, self.flags, target, grad)
+
+
+def _in_own_layout(stored: Flags) -> Flags:
+    """Return the flags of a ring that was stored row by row, with "axes" as the array had them in memory."""
+    flags = stored | {"axes": stored["layout"]}
+    if flags["axes"] == sorted(flags["axes"]):
+        del flags["axes"]
+    return flags
 
 
 def _is_permutation(axes: Any, length: int) -> bool:
@@ -280,7 +292,7 @@ def read(places: list[Place], fill: Fill) -> None:
     for place in places:
         if not place.nbytes or place.covered:
             continue
-        host = place.host()
+        host = place.host(as_stored=True)
         if host is not None and host.flags.c_contiguous and not (place.overlapping and place.kept):
             batch.append((place.blob, 0, host))
         else:
@@ -291,11 +303,9 @@ def read(places: list[Place], fill: Fill) -> None:
 
 
 def _window(place: Place, host: np.ndarray | None) -> Window:
-    if host is not None:
-        return Window(host)
-    if axes := place.flags.get("axes"):
-        return Window(place.adapter.transposed(place.array, axes), place.adapter)
-    return Window(place.array, place.adapter)
+    if host is None:
+        return Window(place.array, place.adapter, place.stored_axes)
+    return Window(host)
 
 
 def lent_digests(places: list[Place]) -> list[int]:

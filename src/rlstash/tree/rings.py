@@ -1,5 +1,6 @@
 """Ring hints. They are kept beside their objects, which stay as they were: collectable, picklable and copyable."""
 
+import dataclasses
 import functools
 import inspect
 import operator
@@ -8,10 +9,14 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from rlstash import containers
+from rlstash.arguments import whole_number
 from rlstash.errors import UnsupportedState
+from rlstash.text import quoted
 from rlstash.tree.adapter import HINT
 
 T = TypeVar("T")
+
+_MOST_AXES = 64  # that an array can have
 
 _hints: dict[int, list["Hint"]] = {}  # by the id of the object
 
@@ -24,9 +29,10 @@ class _Counters(list[Any]):
 
 
 class Hint:
-    def __init__(self, obj: Any, names: tuple[Any, ...], count: Callable[[Any], Any]) -> None:
+    def __init__(self, obj: Any, names: tuple[Any, ...], count: Callable[[Any], Any], axis: int) -> None:
         self.names = names
         self.count = count
+        self.axis = axis
         self.cls = type(obj)
         key = id(obj)
 
@@ -57,24 +63,34 @@ class Hint:
             raise UnsupportedState(f"`added` for a {self.cls.__name__} is {added}, but it counts rows ever written")
         return added
 
+    def axis_of(self, array: Any) -> int:
+        """Return the axis of the array's rows, counted from its first."""
+        shape = tuple(array.shape)
+        if not -len(shape) <= self.axis < len(shape):
+            names = quoted(map(str, self.names))
+            raise UnsupportedState(f"the ring {names} has axis={self.axis}, but holds an array of shape {shape}")
+        return self.axis % len(shape)
 
-def ring(obj: T, *names: str, added: str | Callable[..., int]) -> T:
-    """Mark arrays of `obj` as ring buffers along axis 0, so that a save looks only at their new rows. Returns `obj`.
 
-    `names` are attributes (or keys of a dict), each an array, a tensor, or a dict or list of them. `added` counts the
-    rows ever written: an attribute's name, or a function that takes `obj` or nothing. Write number n must go to row
-    `n % len(array)`, and rows must not change afterwards: do not list priorities.
+def ring(obj: T, *names: str, added: str | Callable[..., int], axis: int = 0) -> T:
+    """Mark arrays of `obj` as ring buffers along `axis`, so that a save looks only at new rows. Returns `obj`.
+
+    `names` are attributes (or keys of a dict), each an array, a tensor, or a dict, list or dataclass of them. `added`
+    counts the rows ever written: an attribute's name, or a function that takes `obj` or nothing. Write number n must go
+    to row `n % array.shape[axis]`, and rows must not change afterwards: do not list priorities.
 
         replay = rlstash.ring(Buffer(100_000), "obs", "actions", added="count")
+        rollouts = rlstash.ring(Rollouts(envs=4096), "obs", "rewards", added="steps", axis=1)
     """
     if not names:
         raise TypeError('ring needs the name of at least one array, as in ring(buffer, "obs", added="count")')
     if not isinstance(added, str) and not callable(added):
         raise TypeError(f"added must be an attribute's name or a function, not {added!r}")
+    axis = whole_number("axis", axis, -_MOST_AXES, _MOST_AXES)
     _check_entries(obj, (*names, added) if isinstance(added, str) else names)
     for name in names:
         _check_arrays(obj, name)
-    _add(obj, Hint(obj, names, _counter(obj, added)))
+    _add(obj, Hint(obj, names, _counter(obj, added), axis))
     return obj
 
 
@@ -91,14 +107,16 @@ def _check_entries(obj: object, names: tuple[object, ...]) -> None:
 def _check_arrays(obj: object, name: str) -> None:
     found = list(_values(_entry(obj, name)))
     if not all(map(_has_rows, found)):
-        raise TypeError(f"{name!r} must be an array with at least one axis, or a dict or list of such arrays")
+        raise TypeError(f"{name!r} must be an array with at least one axis, or a dict, list or dataclass of them")
     if not found and not type(obj).__weakrefoffset__:
         raise ValueError(f"{name!r} holds no array yet: call ring once it does")
 
 
 def _add(obj: object, hint: Hint) -> None:
-    """Try the hint's counter, and let the hint replace those that it covers."""
+    """Try the hint's axis and counter, and let the hint replace those that it covers."""
     try:
+        for array in hint.arrays(obj):
+            hint.axis_of(array)
         hint.added(obj)
     except UnsupportedState as error:
         raise ValueError(str(error)) from error
@@ -138,10 +156,13 @@ def _has_rows(value: object) -> bool:
 
 
 def _values(value: object) -> Iterator[Any]:
-    """Yield what lies in nested dicts, lists and tuples, but for None."""
+    """Yield what lies in nested dicts, lists, tuples and dataclasses, but for None."""
     if isinstance(value, Mapping | list | tuple):
         for _, child in containers.children(value) or ():
             yield from _values(child)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        for field in dataclasses.fields(value):
+            yield from _values(getattr(value, field.name, None))
     elif value is not None:
         yield value
 

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+T = TypeVar("T")
 
 
 class Span(NamedTuple):
@@ -43,15 +45,26 @@ def dense_axes(span: Span, shape: tuple[int, ...], itemsize: int) -> list[int] |
     return axes
 
 
+def permuted(values: Sequence[T], axes: Sequence[int] | None) -> tuple[T, ...]:
+    """Take one value for each axis of an array, and return them in the order of `array.transpose(axes)`."""
+    return tuple(values) if axes is None else tuple(values[axis] for axis in axes)
+
+
+def inverse(axes: Sequence[int] | None) -> list[int] | None:
+    """Return the axes that undo a transpose."""
+    return None if axes is None else [axes.index(axis) for axis in range(len(axes))]
+
+
 Block = tuple[slice, ...]  # a rectangular piece of an array, with a start and a stop on each axis
 
 
 class Stretch(NamedTuple):
-    """The elements of an array from `start` to `stop`, counted in C order."""
+    """The elements of an array from `start` to `stop`, counted in the C order of `array.transpose(axes)`."""
 
     array: Any
     start: int
     stop: int
+    axes: Sequence[int] | None = None
 
     @property
     def size(self) -> int:
@@ -61,11 +74,13 @@ class Stretch(NamedTuple):
 def blocks_of(stretches: list[Stretch], flat: Any) -> Iterator[tuple[Any, Block, Any]]:
     """`flat` holds the stretches end to end. Yield each array and block in them, with its share of `flat`."""
     used = 0
-    for array, start, stop in stretches:
-        for block in blocks(tuple(array.shape), start, stop):
+    for array, start, stop, axes in stretches:
+        back = inverse(axes)
+        for block in blocks(permuted(array.shape, axes), start, stop):
             shape = [axis.stop - axis.start for axis in block]
             size = math.prod(shape)
-            yield array, block, flat[used : used + size].reshape(shape)
+            share = flat[used : used + size].reshape(shape)
+            yield array, permuted(block, back), share if back is None else share.transpose(back)
             used += size
 
 

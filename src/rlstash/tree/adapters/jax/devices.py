@@ -8,14 +8,14 @@ import contextlib
 import itertools
 import math
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from rlstash.tree import memory
-from rlstash.tree.spans import Block, Stretch, blocks_of
+from rlstash.tree.spans import Block, Stretch, blocks_of, inverse, permuted
 
 TILE_BYTES = 1 << 20
 
@@ -79,12 +79,13 @@ def _tiles(stretches: list[Stretch], out: np.ndarray) -> list[_Tile]:
     wanted: Counter[int] = Counter()
     for stretch in stretches:
         wanted[id(stretch.array)] += stretch.size
+    axes = {id(stretch.array): stretch.axes for stretch in stretches}
     tiles: dict[object, _Tile] = {}
     for array, block, share in blocks_of(stretches, out):
         is_mostly_wanted = 2 * wanted[id(array)] >= array.size
         for number, (shard, place) in enumerate(_shards(array)):
             shard_shape = tuple(axis.stop - axis.start for axis in place)
-            shape = shard_shape if is_mostly_wanted else _tile_shape(shard_shape, array.dtype.itemsize)
+            shape = shard_shape if is_mostly_wanted else _tile_shape(shard_shape, array.dtype.itemsize, axes[id(array)])
             for corner in _corners(_within(_overlap(block, place), place), shape, shard_shape):
                 tile = tiles.setdefault((id(array), number, corner), _Tile(shard, corner, shape, []))
                 starts = [axis.start + start for axis, start in zip(place, corner, strict=True)]
@@ -108,11 +109,16 @@ def _extent(index: slice | int, length: int) -> slice:
     return slice(start, stop)
 
 
-def _tile_shape(shard: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
-    """Return the shape of as many whole rows as `TILE_BYTES` hold, or else of a part of one row."""
+def _tile_shape(shard: tuple[int, ...], itemsize: int, axes: Sequence[int] | None) -> tuple[int, ...]:
+    """Return the shape of as many whole rows as `TILE_BYTES` hold, or else of a part of one row.
+
+    Rows lie along the first of `axes`.
+    """
+    shard = permuted(shard, axes)
     room = max(1, TILE_BYTES // itemsize)
     row_sizes = [math.prod(shard[axis + 1 :]) for axis in range(len(shard))]
-    return tuple(min(length, max(1, room // size)) for length, size in zip(shard, row_sizes, strict=True))
+    tile = [min(length, max(1, room // size)) for length, size in zip(shard, row_sizes, strict=True)]
+    return permuted(tile, inverse(axes))
 
 
 def _corners(block: Block, tile: tuple[int, ...], shard: tuple[int, ...]) -> Iterator[tuple[int, ...]]:

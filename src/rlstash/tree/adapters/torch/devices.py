@@ -103,8 +103,8 @@ def write(tensor: Any, values: Any) -> None:
 
 def _views(stretches: list[Stretch]) -> list[Any]:
     views = []
-    for tensor, start, stop in stretches:
-        tensor = tensor.detach()
+    for tensor, start, stop, axes in stretches:
+        tensor = tensor.detach() if axes is None else tensor.detach().permute(*axes)
         if stop - start == tensor.numel():
             views.append(tensor)
         elif tensor.is_contiguous():
