@@ -25,6 +25,7 @@ BENCHMARKS = {
     **dict.fromkeys(["follow", "huge", "arrays", "many", "turn", "importing"], "limits"),
     "restart": "restarts",
     "axis": "rings",
+    "kept": "kept",
     **dict.fromkeys(["atari", "sac"], "training"),
     **dict.fromkeys(["gpu_weights", "gpu_replay"], "gpu"),
 }
