@@ -3,8 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,42 +11,24 @@ from xxhash import xxh3_128_digest
 
 from rlstash.errors import InexactWarning, warn
 from rlstash.store.format import MAX_CHUNK, Record, count_chunks
-from rlstash.store.last_save import LastSave, Ring
+from rlstash.store.inputs import Blob, Copied, Live
+from rlstash.store.last_save import MIN_CHUNK, LastSave, Ring
 from rlstash.store.reading import raw
-from rlstash.store.staging import Bytes, Piece, Staging, Windowed, read_windows
+from rlstash.store.staging import Bytes, Staging, Windowed, read_windows
 from rlstash.threads import CORES, parallel
 
-MIN_CHUNK = 8 << 10
 _CHUNKS_IN_ALL = 1024  # or about that: finer chunks would save more bytes, but each costs time
 _CHUNKS_PER_BLOB = 256
 _RECHECK_BYTES = 1 << 20  # of rows that a ring hint says are unchanged, per save, beside those being audited
 _TAIL_BYTES = 32 << 10
 _SMALL_BATCH = 1024  # blobs of one chunk are copied this many at a time
-_SMALL_STATE = 4 << 20
 _SCAN_BYTES = 4 << 20  # one thread's share at a time
 _PARALLEL_CHUNK = 128 << 10  # hashing a smaller one holds the interpreter
 
 
-class Blob(Protocol):
-    @property
-    def path(self) -> str: ...
-    @property
-    def data(self) -> NDArray[Any] | Windowed: ...
-    @property
-    def ring(self) -> tuple[int, int] | None: ...  # rows, and rows ever added
-
-
-class _Copy(NamedTuple):
-    path: str
-    data: Bytes
-    ring: None = None
-
-
 class Layout(NamedTuple):
-    """How one blob is cut into chunks."""
+    """How a blob of more than the smallest chunk is cut."""
 
-    path: str
-    size: int
     chunk_size: int
     kept: Record | None = None  # gives the chunks that are not staged
 
@@ -69,6 +50,10 @@ class _Steady:
         """Return where a run of chunks lies."""
         return self.source, first * self.old.chunk_size, min(end * self.old.chunk_size, self.source.nbytes)
 
+    def may_have_moved(self) -> bool:
+        """With nothing in common, it may be another item of a list that has shifted, whose bytes live on elsewhere."""
+        return self.hinted is None and len(self.wanted) == len(self.all_chunks())
+
     def belies_hint(self) -> bool:
         return self.hinted is not None and not self.wanted <= self.hinted
 
@@ -81,24 +66,17 @@ class Changes:
 
     def __init__(self, last: LastSave, wrong_hints: set[str]) -> None:
         self.paths: list[str] = []
+        self.sizes: list[int] = []
+        self.large: dict[int, Layout] = {}  # by index; each of the other blobs is one chunk, and always staged
         self.rings: dict[str, Ring] = {}
         self.abandoned = set(last.abandoned)
         self._last = last
         self._wrong_hints = wrong_hints
-        self._sizes: list[int] = []
-        self._large: dict[int, Layout] = {}
 
-    def layout(self, blob: int) -> Layout:
-        return self._large.get(blob) or Layout(self.paths[blob], self._sizes[blob], MIN_CHUNK)
-
-    def layouts(self) -> list[Layout]:
-        return [self.layout(blob) for blob in range(len(self.paths))]
-
-    def stage(self, blobs: Sequence[Blob], staging: Staging, trust_hints: bool) -> None:
-        arrays = [blob.data for blob in blobs]
-        self.paths = [blob.path for blob in blobs]
-        self._sizes = [data.nbytes for data in arrays]
-        self._stage_small(arrays, staging)
+    def stage(self, blobs: Live | Copied, staging: Staging, trust_hints: bool) -> None:
+        self.paths = blobs.paths
+        self.sizes = blobs.sizes
+        self._stage_small(blobs, staging)
         steady = self._stage_large(blobs, staging)
         if steady:
             self._find_changes(list(steady.values()), trust_hints)
@@ -109,35 +87,30 @@ class Changes:
                 staging.add(blob.index, source, blob.old.chunk_size, start, stop)
         staging.copy()
 
-    def _stage_small(self, arrays: list[NDArray[Any] | Windowed], staging: Staging) -> None:
-        small = [index for index, size in enumerate(self._sizes) if 0 < size <= MIN_CHUNK]
+    def _stage_small(self, blobs: Live | Copied, staging: Staging) -> None:
+        small = [index for index, size in enumerate(self.sizes) if 0 < size <= MIN_CHUNK]
         for start in range(0, len(small), _SMALL_BATCH):
             batch = small[start : start + _SMALL_BATCH]
-            copies = _copies([arrays[index] for index in batch])
-            pieces: list[Piece] = [(index, 0, copy) for index, copy in zip(batch, copies, strict=True)]
-            staging.add_small(pieces, sum(map(self._sizes.__getitem__, batch)))
+            staging.add_small(batch, [self.sizes[index] for index in batch], blobs.joined(batch))
 
-    def _stage_large(self, blobs: Sequence[Blob], staging: Staging) -> dict[str, _Steady]:
+    def _stage_large(self, blobs: Live | Copied, staging: Staging) -> dict[str, _Steady]:
         """Stage those that are copied whole, and return the others by path."""
-        large = [index for index, size in enumerate(self._sizes) if size > MIN_CHUNK]
-        largest_chunk = sum(self._sizes) // _CHUNKS_IN_ALL
-        fair_share = _CHUNKS_IN_ALL // (1 + len(large))
-        chunks_each = min(_CHUNKS_PER_BLOB, max(2, fair_share))
+        large = [index for index, size in enumerate(self.sizes) if size > MIN_CHUNK]
+        chunk_sizes = _ChunkSizes(self._last, sum(self.sizes), len(large))
         steady: dict[str, _Steady] = {}
         for index in large:
-            blob = blobs[index]
-            size = self._sizes[index]
+            blob = blobs.blob(index)
+            size = self.sizes[index]
             source = _source(blob.data)
             old = self._last.blobs.get(blob.path)
-            chunk_count = _CHUNKS_PER_BLOB if blob.ring else chunks_each
-            chunk_size = _chunk_size(min(largest_chunk, size // chunk_count), old, size)
+            chunk_size = chunk_sizes.choose(blob, size, old)
             hinted = self._hinted(blob, source, old)
             stays = hinted is not None or blob.path in self._last.steady
             if stays and old and old.chunk_size == chunk_size and blob.path not in steady:
-                self._large[index] = Layout(blob.path, size, chunk_size, old)
+                self.large[index] = Layout(chunk_size, old)
                 steady[blob.path] = _Steady(index, source, old, hinted)
             else:
-                self._large[index] = Layout(blob.path, size, chunk_size)
+                self.large[index] = Layout(chunk_size)
                 staging.add(index, source, chunk_size, 0, size)
         return steady
 
@@ -191,7 +164,7 @@ class Changes:
 
     def _add_upkeep(self, steady: dict[str, _Steady]) -> None:
         """Also stage the chunks that are due to be reread, and those that are still in use in abandoned packs."""
-        self._abandon_dying_packs(steady.values())
+        self._abandon_dying_packs(blob for blob in steady.values() if not blob.may_have_moved())
         moving = [place for pack in self.abandoned for place in self._last.residents.get(pack, ())]
         for path, index in (*moving, *self._last.audit.values()):
             blob = steady.get(path)
@@ -208,25 +181,37 @@ class Changes:
         self.abandoned.update(pack for pack, size in dying_bytes.items() if self._last.is_mostly_dead(pack, size))
 
 
-def copy_if_small(blobs: Sequence[Blob]) -> Iterable[Blob] | None:
-    """Copy a small state in one call, which is quicker than choosing what to copy. The copy is cut up when read."""
-    arrays: list[Any] = [blob.data for blob in blobs if not blob.ring and isinstance(blob.data, np.ndarray)]
-    sizes = [array.nbytes for array in arrays]
-    if len(arrays) < len(blobs) or sum(sizes) > _SMALL_STATE:
-        return None
-    copy = b"".join(arrays)
-    paths = [blob.path for blob in blobs]
-    places = zip(paths, sizes, accumulate(sizes), strict=True)
-    return (_Copy(path, np.frombuffer(copy, np.uint8, size, stop - size)) for path, size, stop in places)
+class _ChunkSizes:
+    """Chooses them for one save. The same bytes must be cut as they were, or they would share no chunk."""
+
+    def __init__(self, last: LastSave, total_bytes: int, large_blobs: int) -> None:
+        self._last = last
+        self._by_size = dict(last.chunk_sizes)
+        self._largest = total_bytes // _CHUNKS_IN_ALL
+        fair_share = _CHUNKS_IN_ALL // (1 + large_blobs)
+        self._chunks_each = min(_CHUNKS_PER_BLOB, max(2, fair_share))
+
+    def choose(self, blob: Blob, size: int, old: Record | None) -> int:
+        if blob.ring:
+            return self._by_path(size, _CHUNKS_PER_BLOB, old)
+        if size > MAX_CHUNK and blob.path in self._last.steady:  # a buffer may grow to another's size
+            return self._by_path(size, self._chunks_each, old)
+        # The items of a list that shifts change their paths, but not their sizes.
+        if size not in self._by_size:
+            self._by_size[size] = self._by_path(size, self._chunks_each, old)
+        return self._by_size[size]
+
+    def _by_path(self, size: int, chunk_count: int, old: Record | None) -> int:
+        ideal = min(self._largest, size // chunk_count)
+        # A new size shares no chunk with the old one, so it has to be much better.
+        if old and (old.size == size or old.chunk_size * 8 > min(ideal, MAX_CHUNK)):
+            return old.chunk_size
+        power_of_two = 1 << max(0, ideal - 1).bit_length()
+        return min(MAX_CHUNK, max(MIN_CHUNK, power_of_two))
 
 
 def _source(data: NDArray[Any] | Windowed) -> Bytes | Windowed:
     return raw(data) if isinstance(data, np.ndarray) else data
-
-
-def _copies(arrays: list[NDArray[Any] | Windowed]) -> list[bytes]:
-    from_windows = read_windows([(data, 0, data.nbytes) for data in arrays if not isinstance(data, np.ndarray)])
-    return [(data if isinstance(data, np.ndarray) else next(from_windows)).tobytes() for data in arrays]
 
 
 def _read(ranges: list[tuple[Bytes | Windowed, int, int]]) -> Iterator[memoryview]:
@@ -264,14 +249,6 @@ def _chunks_of_new_rows(then: Ring, now: Ring, old: Record) -> set[int]:
     for first, end in before_wrapping, after_wrapping:
         chunks.update(range(first * row_bytes // old.chunk_size, count_chunks(end * row_bytes, old.chunk_size)))
     return chunks
-
-
-def _chunk_size(ideal: int, old: Record | None, size: int) -> int:
-    # A new size shares no chunk with the old one, so it has to be much better.
-    if old and (old.size == size or old.chunk_size * 8 > min(ideal, MAX_CHUNK)):
-        return old.chunk_size
-    power_of_two = 1 << max(0, ideal - 1).bit_length()
-    return min(MAX_CHUNK, max(MIN_CHUNK, power_of_two))
 
 
 def _compare(scans: list[_Scan]) -> None:

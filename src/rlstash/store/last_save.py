@@ -1,12 +1,14 @@
 """What the last commit left. A save may reuse its chunks, and no others."""
 
 import itertools
-from collections.abc import Iterable
+from bisect import bisect_right
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rlstash.store.format import Chunk, Contents, Pack, Record
 
+MIN_CHUNK = 8 << 10
 _LIVE_SHARE = 0.55  # a pack with less than this in use is abandoned, which keeps the disk within 2x
 _PRESUMED_STEADY = 16 << 20  # a new blob this large is more likely a buffer than weights
 _AUDIT_BYTES = 4 << 20  # of what a save reuses, it rereads this much
@@ -30,6 +32,7 @@ class LastSave:
     blobs: dict[str, Record] = field(default_factory=dict)
     rings: dict[str, Ring] = field(default_factory=dict)
     steady: set[str] = field(default_factory=set)  # blobs that mostly stay as they are
+    chunk_sizes: dict[int, int] = field(default_factory=dict)  # by the size of the blob; rings have their own
     chunks: dict[bytes, Chunk] = field(default_factory=dict)  # by digest
     packs: dict[int, Pack] = field(default_factory=dict)
     live_bytes: dict[int, int] = field(default_factory=dict)  # by pack
@@ -37,72 +40,75 @@ class LastSave:
     abandoned: set[int] = field(default_factory=set)  # packs that are damaged or mostly dead
     audit: dict[Chunk, ChunkPlace] = field(default_factory=dict)  # the chunks that the next save rereads
     audit_by_path: dict[str, list[int]] = field(default_factory=dict)  # the same, as indexes within each blob
-    audit_cursor: int = 0  # where the audit after that starts
+    audit_cursor: int = 0  # where the audit after that starts, among all the blobs' chunks
 
     def is_mostly_dead(self, pack: int, dying_bytes: int = 0) -> bool:
         return self.live_bytes[pack] - dying_bytes < _LIVE_SHARE * self.packs[pack].size
 
     def followed_by(
-        self, contents: Contents, paths: list[str], rings: dict[str, Ring], damaged_packs: Iterable[int]
+        self,
+        contents: Contents,
+        paths: list[str],
+        rings: dict[str, Ring],
+        damaged_packs: Iterable[int],
+        short_lived_packs: Container[int] = (),
     ) -> "LastSave":
         """Return what the next commit leaves. `paths` are its blobs', as the state spells them."""
         new = LastSave(self.number + 1, rings=rings, audit_cursor=self.audit_cursor)
-        long_lived: list[str] = []
-        short_lived: list[str] = []
+        chunks = [chunk for blob in contents.blobs for chunk in blob.chunks]
+        new.chunks = {chunk.digest: chunk for chunk in chunks}
         for path, blob in zip(paths, contents.blobs, strict=True):
-            for chunk in blob.chunks:
-                new.chunks[chunk.digest] = chunk
             if path in new.blobs:  # keys with slashes can spell one path twice
                 new.rings.pop(path, None)
                 continue
-            old = self.blobs.get(path)
-            if old is None:
-                new._add_blob(path, blob, steady=blob.size >= _PRESUMED_STEADY)
-                long_lived.append(path)
-            else:
-                unchanged = sum(a.digest == b.digest for a, b in zip(blob.chunks, old.chunks, strict=False))
-                new._add_blob(path, blob, steady=unchanged >= len(blob.chunks) / 2)
-                (long_lived if unchanged else short_lived).append(path)
-        new._add_packs(contents, set(damaged_packs))
-        new._choose_audit(long_lived, short_lived)
+            new.blobs[path] = blob
+            if blob.size > MIN_CHUNK:  # a smaller one is staged whatever it did before
+                new._add_large_blob(path, blob, self.blobs.get(path))
+        # Two packs of one save may both hold a chunk.
+        new._add_packs(contents.packs, chunks if len(new.chunks) == len(chunks) else set(chunks), set(damaged_packs))
+        new._choose_audit(short_lived_packs)
         return new
 
-    def _add_blob(self, path: str, blob: Record, steady: bool) -> None:
-        self.blobs[path] = blob
-        if steady:
+    def _add_large_blob(self, path: str, blob: Record, old: Record | None) -> None:
+        if old is None:
+            is_steady = blob.size >= _PRESUMED_STEADY
+        else:
+            unchanged = sum(a.digest == b.digest for a, b in zip(blob.chunks, old.chunks, strict=False))
+            is_steady = unchanged >= len(blob.chunks) / 2
+        if is_steady:
             self.steady.add(path)
-        if steady or path in self.rings:
+        if path not in self.rings:
+            self.chunk_sizes.setdefault(blob.size, blob.chunk_size)
+        if is_steady or path in self.rings:
             for index, chunk in enumerate(blob.chunks):
                 self.residents.setdefault(chunk.pack, []).append((path, index))
 
-    def _add_packs(self, contents: Contents, damaged: set[int]) -> None:
-        self.packs = {pack.number: pack for pack in contents.packs}
+    def _add_packs(self, packs: list[Pack], distinct_chunks: Iterable[Chunk], damaged: set[int]) -> None:
+        self.packs = {pack.number: pack for pack in packs}
         self.live_bytes = dict.fromkeys(self.packs, 0)
-        for chunk in {chunk for blob in contents.blobs for chunk in blob.chunks if chunk.length}:
-            self.live_bytes[chunk.pack] += chunk.length
+        for chunk in distinct_chunks:
+            if chunk.length:
+                self.live_bytes[chunk.pack] += chunk.length
         self.abandoned = {pack for pack in self.packs if pack in damaged or self.is_mostly_dead(pack)}
 
-    def _choose_audit(self, long_lived: list[str], short_lived: list[str]) -> None:
-        """Take the next slice of the long-lived blobs' chunks, and fill up with those of the others."""
-        in_turn = list(self._stored_chunks(long_lived))
-        start = self.audit_cursor if self.audit_cursor < len(in_turn) else 0
+    def _choose_audit(self, short_lived_packs: Container[int]) -> None:
+        """Take the next slice of the long-lived chunks, and fill up with the others. A chunk of zeros is not stored."""
+        paths = list(self.blobs)
+        chunks = [chunk for blob in self.blobs.values() for chunk in blob.chunks]
+        firsts = [0, *itertools.accumulate([len(blob.chunks) for blob in self.blobs.values()])]
+        start = self.audit_cursor if self.audit_cursor < len(chunks) else 0
+        in_turn = [*range(start, len(chunks)), *range(start)]
+        long_lived = (at for at in in_turn if chunks[at].pack not in short_lived_packs and chunks[at].length)
+        short_lived = (at for at, chunk in enumerate(chunks) if chunk.pack in short_lived_packs)
         size = 0
-        taken = 0
-        for path, index in itertools.chain(in_turn[start:], in_turn[:start], self._stored_chunks(short_lived)):
+        for at in itertools.chain(long_lived, short_lived):
             if size >= _AUDIT_BYTES or len(self.audit) >= _AUDIT_CHUNKS:
                 break
-            blob = self.blobs[path]
-            self.audit[blob.chunks[index]] = path, index
-            size += blob.size_of(index)
-            taken += 1
+            blob = bisect_right(firsts, at) - 1
+            index = at - firsts[blob]
+            self.audit[chunks[at]] = paths[blob], index
+            size += self.blobs[paths[blob]].size_of(index)
+            if chunks[at].pack not in short_lived_packs:
+                self.audit_cursor = at + 1
         for path, index in self.audit.values():
             self.audit_by_path.setdefault(path, []).append(index)
-        if in_turn:
-            self.audit_cursor = (start + min(taken, len(in_turn))) % len(in_turn)
-
-    def _stored_chunks(self, paths: list[str]) -> Iterable[ChunkPlace]:
-        """A chunk of zeros is not stored."""
-        for path in paths:
-            for index, chunk in enumerate(self.blobs[path].chunks):
-                if chunk.length:
-                    yield path, index

@@ -5,8 +5,9 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,11 +18,28 @@ SLAB_BYTES = 32 << 20  # also the bound on a pack
 MAX_SLABS = 12
 _COPY_BYTES = 2 << 20  # one thread's share at a time
 _CACHE_LINE = 64
-_PIECE_OVERHEAD = 256  # what the interpreter spends on one small piece
+_PIECE_OVERHEAD = 256  # what the interpreter spends on one small blob while it is written
 _LEAF_OVERHEAD = 1024  # and on its place in the tree and the manifest, until the commit
 
 Bytes = NDArray[np.uint8]
-Piece = tuple[int, int, bytes | memoryview]  # a blob's index, a chunk's, and a copy of the chunks from there on
+Piece = tuple[int, int, memoryview]  # a blob's index, a chunk's, and a copy of the chunks from there on
+
+
+class SmallBlobs(NamedTuple):
+    """Copies of blobs that are one chunk each, one after the other."""
+
+    indexes: list[int]
+    sizes: list[int]
+    data: memoryview
+
+
+@dataclass
+class Batch:
+    """One slab, and what lies in it."""
+
+    slab: Bytes | None = None
+    small: list[SmallBlobs] = field(default_factory=list)
+    pieces: list[Piece] = field(default_factory=list)
 
 
 class Windowed(Protocol):
@@ -50,38 +68,30 @@ def read_windows(ranges: Iterable[Range]) -> Iterator[NDArray[Any]]:
 class Staging:
     """One save's copies. They are written after the caller has its state back, unless they do not all fit."""
 
-    def __init__(self, spare: list[Bytes], write: Callable[[list[Piece]], None], streams: int) -> None:
+    def __init__(self, spare: list[Bytes], write: Callable[[Batch], None], streams: int) -> None:
         self._spare = spare
         self._write = write
         self._streams = streams
         self._turns = threading.Semaphore(streams)
-        self._full: list[tuple[list[Piece], Bytes | None]] = []
+        self._full: list[Batch] = []
         self._writing: deque[Future[None]] = deque()
-        self._pieces: list[Piece] = []
-        self._slab: Bytes | None = None
+        self._open = Batch()
         self._used = 0
         self._copies: list[list[tuple[Bytes, Bytes]]] = [[]]
         self._share = 0  # bytes in the last of `_copies`, each of which is one thread's work
         self._from_windows: list[tuple[Bytes, Range]] = []
         self._leaves = 0
 
-    def add_small(self, pieces: list[Piece], size: int) -> None:
-        """Take copies that the caller made, of `size` bytes in all."""
-        self._leaves += len(pieces)
-        size += len(pieces) * _PIECE_OVERHEAD
-        if self._used + size > SLAB_BYTES:
+    def add_small(self, indexes: list[int], sizes: list[int], joined: bytes) -> None:
+        """Stage the bytes of some blobs that are one chunk each."""
+        self._leaves += len(indexes)
+        cost = len(joined) + len(indexes) * _PIECE_OVERHEAD
+        if self._used + cost > SLAB_BYTES:
             self._seal()
-        if self._full or self._writing:  # loose copies would come on top of the slabs, so only a slab's worth stay so
-            slab = self._open_slab().data
-            start = self._used
-            for blob, chunk, data in pieces:
-                target = slab[start : start + len(data)]
-                start += len(data)
-                target[:] = data
-                self._pieces.append((blob, chunk, target))
-        else:
-            self._pieces += pieces
-        self._used += size
+        target = self._open_slab()[self._used : self._used + len(joined)].data
+        target[:] = joined
+        self._open.small.append(SmallBlobs(indexes, sizes, target))
+        self._used += cost
 
     def add(self, blob: int, source: Bytes | Windowed, chunk_size: int, start: int, stop: int) -> None:
         """Stage `source[start:stop]`, which is whole chunks. The copy is complete only after `copy`."""
@@ -100,7 +110,7 @@ class Staging:
                     self._share = 0
             else:
                 self._from_windows.append((target, (source, start, start + size)))
-            self._pieces.append((blob, start // chunk_size, target.data))
+            self._open.pieces.append((blob, start // chunk_size, target.data))
             start += size
 
     def copy(self) -> None:
@@ -116,7 +126,7 @@ class Staging:
     def write(self) -> None:
         """Write what is left, and wait for all of it."""
         try:
-            parallel(self._write_batch, [*self._full, (self._pieces, self._slab)], self._streams)
+            parallel(self._write_batch, [*self._full, self._open], self._streams)
         finally:
             self.close()
         for future in self._writing:
@@ -128,19 +138,17 @@ class Staging:
             future.exception()
         self._full = []
         self._from_windows = []
-        self._pieces = []
-        self._slab = None
+        self._open = Batch()
 
     def _open_slab(self) -> Bytes:
-        if self._slab is None:
-            self._slab = self._spare.pop() if self._spare else np.empty(SLAB_BYTES, np.uint8)
-        return self._slab
+        if self._open.slab is None:
+            self._open.slab = self._spare.pop() if self._spare else np.empty(SLAB_BYTES, np.uint8)
+        return self._open.slab
 
     def _seal(self) -> None:
         """Close the open slab. Once all are taken, start writing, and wait until one is free again."""
-        self._full.append((self._pieces, self._slab))
-        self._pieces = []
-        self._slab = None
+        self._full.append(self._open)
+        self._open = Batch()
         self._used = 0
         slabs = max(2, MAX_SLABS - self._leaves * _LEAF_OVERHEAD // SLAB_BYTES)
         if len(self._full) + len(self._writing) >= slabs:
@@ -151,13 +159,13 @@ class Staging:
                 self._writing[0].result()
                 self._writing.popleft()
 
-    def _write_batch(self, batch: tuple[list[Piece], Bytes | None]) -> None:
-        pieces, slab = batch
+    def _write_batch(self, batch: Batch) -> None:
         with self._turns:
-            self._write(pieces)
-        pieces.clear()
-        if slab is not None:
-            self._spare.append(slab)
+            self._write(batch)
+        batch.small.clear()
+        batch.pieces.clear()
+        if batch.slab is not None:
+            self._spare.append(batch.slab)
 
 
 def _copy(pairs: list[tuple[Bytes, Bytes]]) -> None:
