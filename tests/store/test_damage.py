@@ -53,7 +53,8 @@ def test_a_kill_at_each_file_operation_leaves_all_of_one_step(tmp_path):
             assert_is(state, start - 1)
             found.append(start - 1)
             run.save(3, state_at(3))
-        assert sum("packs/" in name for name in files(tmp_path / str(attempt))) == 1
+        packs = {name for name in files(tmp_path / str(attempt)) if name.startswith("packs/")}
+        assert packs == set(rlstash.open(run)._reader.stored.head.packs)
     assert found == sorted(found)
     assert set(found) == {1, 2}
 

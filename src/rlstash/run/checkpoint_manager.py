@@ -248,7 +248,7 @@ class CheckpointManager:
                 warn_of_config_changes(reader, self._config)
             elif "config" in checkpoint.body.trees:
                 self._config = capture_config(reader.config())
-            writer.start(manifest)
+            writer.start(manifest, resumed=checkpoint)
             self.own_step = checkpoint.step
             self.own_metrics = {}
             self._parent = checkpoint.body.parent

@@ -150,17 +150,21 @@ class _Collection:
         return max((id for id in self.first.manifests if (epoch, 0) <= id < (epoch + 1, 0)), default=(epoch, 0))
 
     def _unneeded_packs(self, second: History, deleted: set[Id]) -> list[str]:
-        # A pack of an earlier save that one in flight uses, the last commit uses too.
+        # A pack of an earlier save that one in flight uses, the last commit uses too. So it is for a successor's.
         needed, unreadable = self._packs_in_use(second, deleted)
         if self._last_commit in deleted:  # it was damaged, and its writer may go on using its packs
             unreadable.append(self._last_commit)
-        spared_up_to = dict(sorted(unreadable))  # an unreadable manifest may need any pack of its epoch so far
+        reused = self.first.base.reuses
+        has_saved = self._last_commit > (self.first.epoch, 0)
+        if reused is not None and not has_saved and (reused in deleted or reused not in self.first.manifests):
+            unreadable.append(reused)  # it stands in for the last commit, and the listing missed that one too
+        spared_up_to = max(unreadable, default=_PROBE)  # an unreadable manifest may need any pack so far
         unneeded = []
         for name in self.storage.list("packs"):
             match = PACK.fullmatch(name)
             if match and f"packs/{name}" not in needed:
-                epoch, sequence = int(match["epoch"]), int(match["sequence"])
-                if (epoch, sequence) <= self._last_commit and sequence > spared_up_to.get(epoch, 0):
+                save = int(match["epoch"]), int(match["sequence"])
+                if spared_up_to < save <= self._last_commit:
                     unneeded.append(f"packs/{name}")
         return unneeded
 

@@ -57,11 +57,16 @@ class Contents(msgspec.Struct):
         return {pack.number: pack.name for pack in self.packs}
 
 
-class Base(msgspec.Struct):
+class Base(msgspec.Struct, omit_defaults=True):
     """Where an epoch starts from."""
 
     epoch_ends: list[Id] = msgspec.field(name="lineage")  # the last checkpoint that counts in each earlier epoch
     keep: Keep | None
+    reuses: Id | None = None  # the checkpoint of an earlier epoch whose packs this one may go on using
+
+    def version(self) -> int:
+        """Version 1 would take the reused packs for dead whenever it cannot read the manifests that name them."""
+        return 1 if self.reuses is None else 2
 
 
 class Head(msgspec.Struct):
@@ -95,9 +100,9 @@ def count_chunks(size: int, chunk_size: int) -> int:
     return (size + chunk_size - 1) // chunk_size
 
 
-def encode(value: Any) -> bytes:
+def encode(value: Any, version: int = 1) -> bytes:
     """Return `value` as a control file."""
-    return _frame(msgspec.msgpack.encode(value))
+    return _frame(msgspec.msgpack.encode(value), version)
 
 
 def decode(data: bytes, kind: type[T], where: str) -> T:
@@ -106,7 +111,8 @@ def decode(data: bytes, kind: type[T], where: str) -> T:
 
 def encode_manifest(head: Head, body: Body) -> list[bytes]:
     version = max((_version_of(tree.structure) for tree in body.trees.values()), default=1)
-    return [encode(head), _frame(zstandard.compress(msgspec.msgpack.encode(body), 1), version)]
+    head_version = max(version, head.base.version())  # collection reads no Body, and must not act on a newer one
+    return [encode(head, head_version), _frame(zstandard.compress(msgspec.msgpack.encode(body), 1), version)]
 
 
 def _version_of(structure: Any) -> int:

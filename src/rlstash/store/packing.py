@@ -30,6 +30,11 @@ class Packer:
         self.spare_slabs: list[Bytes] = []
         self.wrong_hints: set[str] = set()
 
+    def go_on_from(self, last: LastSave) -> None:
+        """Build on another writer's save. New packs are numbered after its own."""
+        self.last = last
+        self.pack_numbers = itertools.count(max(last.packs, default=0) + 1)
+
     def stage(self, prefix: str, blobs: Sequence[Blob], trust_hints: bool = False) -> "Save":
         """Copy what is needed of `blobs`. The caller may change them once this returns."""
         save = Save(self, prefix, trust_hints)

@@ -19,6 +19,9 @@ class StoredCheckpoint:
 
     Args:
         history: the listing that showed it. Without one, the run is listed when that is needed.
+
+    Attributes:
+        ranges_read: each (blob, start, stop) that has been read, and found undamaged.
     """
 
     def __init__(self, storage: Storage, manifest: ControlFile, history: History | None = None) -> None:
@@ -26,6 +29,7 @@ class StoredCheckpoint:
         self.manifest = manifest
         self.step = manifest.number
         self.where = f"{storage.url}@{self.step}"
+        self.ranges_read: set[tuple[int, int, int]] = set()
         self._history = history
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -64,6 +68,7 @@ class StoredCheckpoint:
         read = self._read_blobs
         with self._reading():
             read(requests)
+        self.ranges_read.update((blob, start, start + array.nbytes) for blob, start, array in requests)
 
     def metrics(self) -> dict[str, float]:
         """Return those saved with it, and its late scores."""

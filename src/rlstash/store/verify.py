@@ -30,7 +30,7 @@ def verify(
         findings += _check_small_files(history)
         if not any(each.file.endswith(".base") for each in findings):  # without it, the lineage is unknown
             findings += _check_for_lost_manifests(history)
-    undamaged: set[tuple[int, Chunk]] = set()  # by epoch, since the checkpoints of one share chunks
+    undamaged: set[tuple[str | None, Chunk]] = set()  # by pack, since checkpoints share chunks
     for manifest in manifests:
         try:
             history.head(manifest)
@@ -63,7 +63,7 @@ def _check_for_lost_manifests(history: History) -> Iterator[Finding]:
 
 
 def _check_chunks(
-    storage: Storage, manifest: ControlFile, undamaged: set[tuple[int, Chunk]], progress: Callable[[int], None]
+    storage: Storage, manifest: ControlFile, undamaged: set[tuple[str | None, Chunk]], progress: Callable[[int], None]
 ) -> list[Finding]:
     contents = read_body(storage, manifest.name).contents
     packs = contents.pack_names()
@@ -71,9 +71,10 @@ def _check_chunks(
     damage: list[Damage] = []
     for start in range(0, len(wanted), _BATCH):
         batch = wanted[start : start + _BATCH]
-        found = fetch(storage, packs, [each for each in batch if (manifest.epoch, each.chunk) not in undamaged])
+        unchecked = [each for each in batch if (packs.get(each.chunk.pack), each.chunk) not in undamaged]
+        found = fetch(storage, packs, unchecked)
         bad = {each.wanted.chunk for each in found}
-        undamaged.update((manifest.epoch, each.chunk) for each in batch if each.chunk not in bad)
+        undamaged.update((packs.get(each.chunk.pack), each.chunk) for each in unchecked if each.chunk not in bad)
         damage += found
         progress(sum(each.size for each in batch))
     return _by_pack(manifest, damage)

@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 
 from rlstash.errors import CorruptCheckpoint, DamageWarning, Error, StorageError, WriterConflict, warn
 from rlstash.storage import Folder, Storage
-from rlstash.store import in_flight, lost_manifests, metric_history
+from rlstash.store import in_flight, lost_manifests, metric_history, reuse
 from rlstash.store.changes import Blob
 from rlstash.store.collection import collect
 from rlstash.store.format import Base, Body, Contents, Head, Tree, encode, encode_manifest, read_body
@@ -21,6 +21,7 @@ from rlstash.store.history import PACK, ControlFile, History, control_file, stem
 from rlstash.store.keep import Keep
 from rlstash.store.packing import Packer, Save
 from rlstash.store.pins import deleted, protect, token
+from rlstash.store.stored import StoredCheckpoint
 from rlstash.threads import at_exit, spawn
 
 log = logging.getLogger("rlstash")
@@ -79,7 +80,7 @@ class _Epoch:
     """What starts anew with each claim."""
 
     number: int
-    packer: Packer  # shares nothing with other epochs, so no old writer can delete what it relies on
+    packer: Packer  # shares nothing with other epochs, but for the checkpoint that its base `reuses`
     next_claim_path: str | None  # in a folder: the file that a takeover would create
     base: Base | None = None
     saves: int = 0
@@ -145,12 +146,16 @@ class Writer:
         self._epoch.hints_apply = False  # the caller is about to restore
         return self.history
 
-    def start(self, latest_kept: ControlFile | None = None) -> None:
-        """Be ready to save. What `reload` showed after `latest_kept` is set aside."""
+    def start(self, latest_kept: ControlFile | None = None, *, resumed: StoredCheckpoint | None = None) -> None:
+        """Be ready to save. What `reload` showed after `latest_kept` is set aside.
+
+        Args:
+            resumed: `latest_kept`, if it has just been restored. The next save reuses its chunks where that is safe.
+        """
         if self._needs_new_epoch(latest_kept):
             self._renew()
         if self._state is State.CLAIMED:
-            self._write_base(latest_kept)
+            self._write_base(latest_kept, resumed)
         elif self._state is State.FINISHED:
             self.storage.delete(self._own_file("done").name, durable=True)
             self._enter(State.WRITING)
@@ -305,20 +310,30 @@ class Writer:
                 self._enter(State.CLAIMED)
         self._check_epoch()
 
-    def _write_base(self, latest_kept: ControlFile | None) -> None:
+    def _write_base(self, latest_kept: ControlFile | None, resumed: StoredCheckpoint | None) -> None:
         self._check_manifests()  # a base would make the loss look like a new run
         lineage = [each for each in self.history.lineage if latest_kept is None or each.id <= latest_kept.id]
         last_save_by_epoch = dict(each.id for each in lineage)
         base = Base(list(last_save_by_epoch.items()), self._keep)
+        if resumed is not None and resumed.head.packs and reuse.is_safe(self.history, resumed.manifest, self.epoch):
+            base.reuses = resumed.manifest.id
         file = self._own_file("base")
         self._check_epoch()
         self._enter(State.UNCERTAIN)  # if the write fails, the base may have landed or not
-        self.storage.create(file.name, [encode(base)])
+        self.storage.create(file.name, [encode(base, base.version())])
         self._epoch.base = base
         self.newest = lineage[-1] if lineage else None
         self._enter(State.WRITING)
         self._check_epoch()
         self._clean_up(file, retain=False)
+        if resumed is not None and base.reuses is not None:
+            self._reuse(resumed)
+
+    def _reuse(self, resumed: StoredCheckpoint) -> None:
+        """Decide on a listing made after the base, since an old writer's last file may have landed in between."""
+        is_listed_anew = self._own_file("base") in self.history.files["base"]
+        if is_listed_anew and reuse.is_safe(self.history, resumed.manifest, self.epoch):
+            self._epoch.packer.go_on_from(reuse.as_last_save(resumed))
 
     def _check_epoch(self) -> None:
         """Raise `WriterConflict` if another writer has taken over."""

@@ -1,0 +1,70 @@
+"""Going on from a resumed checkpoint's packs, as if this writer had saved it. See invariant 5 in docs/format.md."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from rlstash.errors import CorruptCheckpoint
+from rlstash.store.format import Base, Chunk, Contents, Head, Record, count_chunks
+from rlstash.store.history import ControlFile, History, stem
+from rlstash.store.last_save import LastSave
+from rlstash.store.stored import StoredCheckpoint
+
+_ANOTHER_CHUNK = Chunk(b"", 0, 0, 0)
+
+
+def is_safe(history: History, resumed: ControlFile, epoch: int) -> bool:
+    """Say whether every collection from before `epoch` spares the packs of `resumed`, however late it deletes.
+
+    Each spares those of the newest checkpoint that it knew. So none may have known a newer one, or an epoch that
+    had turned away from this one.
+    """
+    if resumed.id != max(history.manifests, default=None):
+        return False
+    bases_between = [base for base in history.files["base"] if resumed.epoch < base.epoch < epoch]
+    try:
+        return all(history.read(base, Base).reuses == resumed.id for base in bases_between)
+    except (CorruptCheckpoint, FileNotFoundError):
+        return False
+
+
+def as_last_save(resumed: StoredCheckpoint) -> LastSave:
+    """Return what the commit of `resumed` left its own writer, as far as the manifest tells."""
+    contents = resumed.body.contents
+    # Each start takes up the checks that go round in turns at another place, or short lives would never get round.
+    turn = max((pack.number for pack in contents.packs), default=0)
+    before = LastSave(number=turn, blobs=_blobs_before(resumed.head, contents))
+    last = before.followed_by(contents, [blob.path for blob in contents.blobs], rings={}, damaged_packs=())
+    _audit_unread(last, _unread(contents, resumed.ranges_read))
+    return last
+
+
+def _blobs_before(head: Head, contents: Contents) -> dict[str, Record]:
+    """Guess what the save before had, to tell buffers from weights: it had the chunks that this one did not write."""
+    if head.previous is None or (head.previous[0] != head.id[0] and head.base.reuses is None):
+        return {}  # it wrote everything, changed or not
+    own_packs = {pack.number for pack in contents.packs if pack.name.startswith(f"packs/{stem(head.id)}-")}
+    blobs = {}
+    for blob in contents.blobs:
+        chunks = [_ANOTHER_CHUNK if chunk.pack in own_packs else chunk for chunk in blob.chunks]
+        blobs[blob.path] = Record(blob.path, blob.size, blob.chunk_size, chunks)
+    return blobs
+
+
+def _unread(contents: Contents, ranges_read: set[tuple[int, int, int]]) -> Iterator[tuple[Record, int]]:
+    """Yield the blob and index of each stored chunk that no read has touched. One that was is checked whole."""
+    read: dict[int, set[int]] = defaultdict(set)
+    for number, start, stop in ranges_read:
+        chunk_size = contents.blobs[number].chunk_size
+        if start < stop:
+            read[number].update(range(start // chunk_size, count_chunks(stop, chunk_size)))
+    for number, blob in enumerate(contents.blobs):
+        for index, chunk in enumerate(blob.chunks):
+            if chunk.length and index not in read[number]:
+                yield blob, index
+
+
+def _audit_unread(last: LastSave, unread: Iterable[tuple[Record, int]]) -> None:
+    """What the restore passed over is unchecked. So the next save stages all of it, and rereads what it would reuse."""
+    for blob, index in unread:
+        last.steady.discard(blob.path)
+        last.audit.setdefault(blob.chunks[index], (blob.path, index))
