@@ -1,9 +1,11 @@
 """Checked reads of chunks, straight into their targets where they can be."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 import zstandard
 from numpy.typing import NDArray
@@ -21,7 +23,7 @@ _READ_BYTES = 2 << 20  # small enough to be hashed while it is still in the cach
 _IMPOSSIBLE_OFFSET = 1 << 40  # only a damaged manifest names one
 
 
-class Wanted(NamedTuple):
+class Wanted(msgspec.Struct, gc=False):
     chunk: Chunk
     size: int
     path: str
@@ -44,7 +46,7 @@ def raw(array: NDArray[Any]) -> NDArray[np.uint8]:
     return array.reshape(-1).view(np.uint8)
 
 
-@lru_cache(256)
+@lru_cache(8192)  # the sizes of small blobs
 def zeros_digest(size: int) -> bytes:
     return xxh3_128_digest(bytes(size))
 
@@ -52,14 +54,16 @@ def zeros_digest(size: int) -> bytes:
 def reader(storage: Storage, contents: Contents, where: str) -> Fill:
     """Return a function that fills each (blob, offset, array) in a list, or raises `CorruptCheckpoint`."""
     packs = contents.pack_names()
+    blobs = contents.blobs
 
     def fill(requests: list[Request]) -> None:
         wanted: list[Wanted] = []
         for index, start, array in requests:
-            if not 0 <= index < len(contents.blobs) or not 0 <= start <= contents.blobs[index].size - array.nbytes:
+            size = array.nbytes
+            if not 0 <= index < len(blobs) or not 0 <= start <= blobs[index].size - size:
                 raise CorruptCheckpoint(f"{where} is damaged: an array does not match the size of its stored bytes.")
-            if array.nbytes:
-                wanted += chunks_of(contents.blobs[index], where, start, raw(array).data)
+            if size:
+                wanted += chunks_of(blobs[index], where, start, raw(array).data)
         damage = fetch(storage, packs, wanted)
         if damage:
             raise _damaged(where, damage)
@@ -76,16 +80,20 @@ def _damaged(where: str, damage: list[Damage]) -> CorruptCheckpoint:
     )
 
 
-def chunks_of(blob: Record, where: str, start: int = 0, target: memoryview | None = None) -> Iterator[Wanted]:
-    """Yield the chunks that fill `target` from `start` on; without a target, all of them."""
+def chunks_of(blob: Record, where: str, start: int = 0, target: memoryview | None = None) -> list[Wanted]:
+    """Return the chunks that fill `target` from `start` on; without a target, all of them."""
     step = blob.chunk_size
+    if len(blob.chunks) == 1 and 0 < blob.size <= step:  # a state may have very many of these
+        return [Wanted(blob.chunks[0], blob.size, blob.path, target, start)]
     stop = blob.size if target is None else start + len(target)
     if len(blob.chunks) != count_chunks(blob.size, step):
         raise CorruptCheckpoint(f"{where}: the array {blob.path!r} is damaged: its chunks do not cover it.")
+    wanted = []
     for index in range(start // step, count_chunks(stop, step)):
         offset = index * step - start  # in the target; negative if the chunk starts before it
         part = None if target is None else target[max(offset, 0) : offset + step]
-        yield Wanted(blob.chunks[index], blob.size_of(index), blob.path, part, max(-offset, 0))
+        wanted.append(Wanted(blob.chunks[index], blob.size_of(index), blob.path, part, max(-offset, 0)))
+    return wanted
 
 
 def fetch(storage: Storage, packs: dict[int, str], wanted: list[Wanted]) -> list[Damage]:
@@ -108,7 +116,7 @@ def _neighbours(wanted: list[Wanted], merge_gap: int, request_bytes: int) -> lis
     groups: list[list[Wanted]] = []
     previous = None
     start = end = unpacked = 0
-    for each in sorted(wanted, key=lambda each: (each.chunk.pack, each.chunk.offset)):
+    for each in sorted(wanted, key=attrgetter("chunk.pack", "chunk.offset")):
         chunk = each.chunk
         same_pack = previous is not None and chunk.pack == previous.pack
         near = same_pack and (0 <= chunk.offset - end <= merge_gap or chunk == previous)
@@ -152,14 +160,16 @@ def _buffers(wanted: list[Wanted]) -> tuple[list[memoryview], list[memoryview], 
     buffers: list[memoryview] = []
     stored: list[memoryview] = []
     end = wanted[0].chunk.offset
-    for chunk, size, _, target, _ in wanted:
+    for each in wanted:
+        chunk = each.chunk
+        target = each.target
         if chunk.offset < end:  # the same chunk again
             stored.append(stored[-1])
             continue
         if chunk.offset > end:
             buffers.append(memoryview(bytearray(chunk.offset - end)))
-        if target is None or not chunk.length == size == len(target):  # it is compressed, or only partly wanted
-            target = memoryview(bytearray(min(chunk.length, size)))
+        if target is None or not chunk.length == each.size == len(target):  # compressed, or only partly wanted
+            target = memoryview(bytearray(min(chunk.length, each.size)))
         buffers.append(target)
         stored.append(target)
         end = chunk.offset + len(target)
@@ -173,7 +183,9 @@ class _Checker:
 
     def deliver(self, wanted: Wanted, data: memoryview) -> bool:
         """Put a chunk's stored bytes into its target, and say whether they are undamaged."""
-        chunk, size, _, target, skip = wanted
+        chunk = wanted.chunk
+        size = wanted.size
+        target = wanted.target
         if not chunk.length:
             _fill_with_zeros(target)
             return chunk.digest == zeros_digest(size)
@@ -183,7 +195,7 @@ class _Checker:
         if xxh3_128_digest(data) != chunk.digest or len(data) != size:
             return False
         if target is not None and data is not target:
-            target[:] = data[skip : skip + len(target)]
+            target[:] = data[wanted.skip : wanted.skip + len(target)]
         return True
 
 
