@@ -9,7 +9,7 @@ from rlstash.threads import CORES, parallel
 
 _PLAIN_BYTES = 16 << 10  # a copy up to this size is not worth planning
 _TILE_ITEMS = 32 << 10
-_TILE_BYTES = 2 << 20
+_TILE_BYTES = 512 << 10
 _TILE_WIDTH = 64  # the places in the source that are read in turn, whose cache lines must stay in the cache
 _THREAD_BYTES = 1 << 20  # the least that is worth a thread
 
