@@ -95,16 +95,16 @@ class Changes:
 
     def _stage_large(self, blobs: Live | Copied, staging: Staging) -> dict[str, _Steady]:
         """Stage those that are copied whole, and return the others by path."""
-        large = [index for index, size in enumerate(self.sizes) if size > MIN_CHUNK]
+        large = {index: blobs.blob(index) for index, size in enumerate(self.sizes) if size > MIN_CHUNK}
+        hints = self._hints({index: blob for index, blob in large.items() if blob.ring})
         chunk_sizes = _ChunkSizes(self._last, sum(self.sizes), len(large))
         steady: dict[str, _Steady] = {}
-        for index in large:
-            blob = blobs.blob(index)
+        for index, blob in large.items():
             size = self.sizes[index]
             source = _source(blob.data)
             old = self._last.blobs.get(blob.path)
             chunk_size = chunk_sizes.choose(blob, size, old)
-            hinted = self._hinted(blob, source, old)
+            hinted = hints.get(index)
             stays = hinted is not None or blob.path in self._last.steady
             if stays and old and old.chunk_size == chunk_size and blob.path not in steady:
                 self.large[index] = Layout(chunk_size, old)
@@ -114,11 +114,26 @@ class Changes:
                 staging.add(index, source, chunk_size, 0, size)
         return steady
 
-    def _hinted(self, blob: Blob, source: Bytes | Windowed, old: Record | None) -> set[int] | None:
+    def _hints(self, rings: dict[int, Blob]) -> dict[int, set[int] | None]:
+        """Arrays that each update makes anew are known only by their newest rows, which may be zeros in any buffer.
+
+        So those with one count are trusted together, or not at all.
+        """
+        hints = {index: self._hinted(blob) for index, blob in rings.items()}
+        broken = {blob.ring for index, blob in rings.items() if hints[index] is None}
+        for index, blob in rings.items():
+            then = self._last.rings.get(blob.path)
+            if blob.ring in broken and then and _may_follow(blob.data, then):
+                hints[index] = None
+        return hints
+
+    def _hinted(self, blob: Blob) -> set[int] | None:
         """Return the chunks that hold a ring's new rows, or None if its hint cannot be used this time."""
         if not blob.ring or blob.path in self._wrong_hints:
             return None
         rows, added = blob.ring
+        source = _source(blob.data)
+        old = self._last.blobs.get(blob.path)
         memory = source.ctypes.data if isinstance(source, np.ndarray) else source.identity()
         now = Ring(rows, added, memory, _tail(source, rows, added))
         self.rings[blob.path] = now
@@ -157,8 +172,8 @@ class Changes:
         self._wrong_hints.add(path)
         warn(
             f"Rows of {path!r} changed that its ring hint calls old, so the hint is dropped. This save is exact, but "
-            "those since the last full scan may hold stale rows. Make `added` count every row written, and do not "
-            "list arrays whose rows change later.",
+            "those since the last full scan may hold stale rows. Make `added` count every row written along "
+            "`axis`, and do not list arrays whose rows change later.",
             InexactWarning,
         )
 
@@ -231,9 +246,14 @@ def _tail(source: Bytes | Windowed, rows: int, added: int) -> bytes:
 
 def _goes_on(then: Ring, now: Ring, source: Bytes | Windowed) -> bool:
     """Say whether this is the ring of the last save, with only rows added."""
-    if (then.rows, then.memory) != (now.rows, now.memory) or now.added < then.added:
+    if then.rows != now.rows or now.added < then.added:
         return False
-    return then.tail == _tail(source, then.rows, then.added)
+    is_same = then.memory == now.memory or (now.added > then.added and _may_follow(source, then))
+    return is_same and then.tail == _tail(source, then.rows, then.added)
+
+
+def _may_follow(data: NDArray[Any] | Windowed, then: Ring) -> bool:
+    return not isinstance(data, np.ndarray) and data.may_follow(then.memory)
 
 
 def _chunks_of_new_rows(then: Ring, now: Ring, old: Record) -> set[int]:

@@ -14,7 +14,7 @@ import numpy as np
 from rlstash.errors import UnsupportedState
 from rlstash.text import encodable
 from rlstash.tree import foresight, memory, releases
-from rlstash.tree.adapter import HINT, Adapter, Extra
+from rlstash.tree.adapter import HINT, Adapter, Extra, Ring
 from rlstash.tree.array_adapter import NUMPY, ArrayAdapter
 from rlstash.tree.array_notes import ArrayNotes
 from rlstash.tree.dtypes import DType, DTypeCode, encode_dtype
@@ -107,7 +107,7 @@ class Capture:
         # By each object's id: its node, and the object itself, so that the id is not used again.
         self.met: dict[int, tuple[list[Any], Any]] = {}
         self.shared: dict[int, tuple[int, list[Any]]] = {}  # by the id of each object met twice: its number and node
-        self.rings: list[tuple[Any, int]] = []
+        self.rings: list[Ring] = []
         self.may_have_views = False
         self.memory_maps: list[Any] = []
         self.depth = 0
@@ -442,9 +442,7 @@ def _in_stored_order(adapter: ArrayAdapter, array: Any, host: np.ndarray | None,
     if axes and axes != sorted(axes):
         flags["axes"] = axes
     if host is None:
-        if "axes" in flags:
-            array = adapter.transposed(array, flags["axes"])
-        return Window(array, adapter)
+        return Window(array, adapter, flags.get("axes"))
     if axes:
         return host.transpose(axes)
     return host.copy() if host.nbytes <= memory.SMALL else Window(host)

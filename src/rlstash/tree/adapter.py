@@ -24,6 +24,14 @@ class Saved(NamedTuple):
     keys: list[Any]  # of the state, if it is a dict
 
 
+class Ring(NamedTuple):
+    """Arrays of an object's state that are ring buffers."""
+
+    arrays: Any  # an array, or containers of arrays
+    added: int | None  # rows ever added. Without it, the arrays are stored row by row, and a save compares all rows
+    axis: int = 0
+
+
 class WeightViews(NamedTuple):
     """A model's own memory, so that other weights can be copied straight into it."""
 
@@ -131,8 +139,8 @@ class Adapter:
         """
         return None
 
-    def rings(self, obj: Any) -> Iterable[tuple[Any, int]]:
-        """Return the ring buffers in the state: (an array or a dict of arrays, rows ever added)."""
+    def rings(self, obj: Any) -> Iterable[Ring]:
+        """Return the ring buffers in the state."""
         return ()
 
     def owners(self, obj: Any) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import itertools
 import threading
-from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -137,9 +136,6 @@ class ArrayAdapter(Adapter):
         return self._view(array).nbytes
 
     # Copying. A block is an array, or a slice of one.
-
-    def transposed(self, array: Any, axes: Sequence[int]) -> Any:
-        return array.transpose(axes)
 
     def scratch(self, size: int) -> np.ndarray:
         """Return bytes for blocks to pass through, which are good until this thread's next call."""

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from rlstash.tree import rings
-from rlstash.tree.array_adapter import NUMPY, ArrayAdapter, overlaps
-from rlstash.tree.memory import Window
+from rlstash.tree.adapter import Ring
+from rlstash.tree.array_adapter import ArrayAdapter, overlaps
+from rlstash.tree.memory import RingWindow
 from rlstash.tree.nodes import Blob, Flags, has_tag
 from rlstash.tree.registry import adapter_for
 from rlstash.tree.spans import Span
@@ -25,10 +26,12 @@ class _Met(NamedTuple):
     flags: Flags  # of its node
 
 
-class _Ring(NamedTuple):
+class _Found(NamedTuple):
+    """A captured array that is a ring buffer."""
+
     met: _Met
     axis: int
-    added: int
+    added: int | None
 
 
 class ArrayNotes:
@@ -76,16 +79,16 @@ class ArrayNotes:
                 node[_BLOB] = earlier[key]
                 self._blobs[blob] = Blob(self._blobs[blob].path, _NOTHING)
 
-    def note_rings(self, declared: list[tuple[Any, int]]) -> None:
+    def note_rings(self, declared: list[Ring]) -> None:
         """`declared` are those that adapters know of. The script's own hints take precedence."""
-        found: dict[int, _Ring] = {}  # by blob
-        for value, added in declared:
-            for array in rings.leaves(value):
-                if met := self._find_array(array):
-                    found[met.blob] = _Ring(met, 0, added)
+        found: dict[int, _Found] = {}  # by blob
+        for arrays, added, axis in declared:
+            for array in rings.leaves(arrays):
+                if axis < len(array.shape) and (met := self._find_array(array)):
+                    found[met.blob] = _Found(met, axis, added)
         for array, hint, obj in rings.marked(self._met_object):
             if met := self._find_array(array):
-                found[met.blob] = _Ring(met, hint.axis_of(array), hint.added(obj))
+                found[met.blob] = _Found(met, hint.axis_of(array), hint.added(obj))
         reordered = {blob: flags for blob, ring in found.items() if (flags := self._mark_ring(ring))}
         if reordered:
             for met in itertools.starmap(_met_array, self._array_nodes()):  # several may name one blob
@@ -95,24 +98,21 @@ class ArrayNotes:
         _, value = self._met.get(key, (None, None))
         return value
 
-    def _mark_ring(self, ring: _Ring) -> Flags:
+    def _mark_ring(self, ring: _Found) -> Flags:
         """Put the hint on its blob, which must hold one row after another. Return the flags that say so, if any."""
         array, blob, own_flags = ring.met
         adapter = cast(ArrayAdapter, adapter_for(type(array)))
         shape = adapter.shape(array)
         if not math.prod(shape):
             return {}
-        path, data, _ = self._blobs[blob]
-        flags = {}
         layout = own_flags.get("axes") or list(range(len(shape)))
-        outer_axes = layout[: layout.index(ring.axis)]
-        if any(shape[axis] > 1 for axis in outer_axes):
-            axes = [ring.axis, *(axis for axis in layout if axis != ring.axis)]
-            flags = {"axes": axes, "layout": layout}
-            host = adapter.host(array)
-            data = Window(array, adapter, axes) if host is None else Window(host, NUMPY, axes)
-        self._blobs[blob] = Blob(path, data, (shape[ring.axis], ring.added))
-        return flags
+        axes = _rows_first(layout, shape, ring.axis)
+        path, data, _ = self._blobs[blob]
+        hint = None if ring.added is None else (shape[ring.axis], ring.added)
+        if axes != layout or (hint and adapter.immutable):
+            data = RingWindow(array, adapter, axes)
+        self._blobs[blob] = Blob(path, data, hint)
+        return {} if axes == layout else {"axes": axes, "layout": layout}
 
     def _find_array(self, array: Any) -> _Met | None:
         if id(array) in self._met:
@@ -126,6 +126,14 @@ class ArrayNotes:
 
 
 _NOTHING = np.empty(0, np.uint8)  # blobs go by number, so a dropped one leaves an empty one in its place
+
+
+def _rows_first(layout: list[int], shape: tuple[int, ...], row_axis: int) -> list[int]:
+    """Return an order of the axes in which each row is in one piece. That is `layout`, if it will do."""
+    outer_axes = layout[: layout.index(row_axis)]
+    if all(shape[axis] == 1 for axis in outer_axes):
+        return layout
+    return [row_axis, *(axis for axis in layout if axis != row_axis)]
 
 
 def _note_offsets(items: list[tuple[ArrayAdapter, Any, tuple[list[Any], Any]]]) -> None:

@@ -443,8 +443,8 @@ class RestorePlanner(Planner):
         state = ABSENT if adapter.opaque else {}
         extra = None
         try:
-            for value, _ in adapter.rings(obj):
-                self.rings += rings.leaves(value)
+            for ring in adapter.rings(obj):
+                self.rings += rings.leaves(ring.arrays)
             extra = adapter.extra(obj)
             state = adapter.get(obj)
         except Exception as error:

@@ -13,6 +13,7 @@ from rlstash.arguments import whole_number
 from rlstash.errors import UnsupportedState
 from rlstash.text import quoted
 from rlstash.tree.adapter import HINT
+from rlstash.tree.registry import adapter_for
 
 T = TypeVar("T")
 
@@ -145,10 +146,17 @@ def _counter(obj: Any, added: Any) -> Callable[[Any], Any]:
         inspect.signature(added).bind()
     except (TypeError, ValueError):  # it takes the object
         return added  # type: ignore[no-any-return]
-    if getattr(added, "__closure__", None) and type(obj).__weakrefoffset__ and hasattr(obj, "__dict__"):
+    if getattr(added, "__closure__", None) and _can_hold_counters(obj):
         vars(obj)[HINT] = _Counters([*vars(obj).get(HINT, ()), added])
         added = weakref.proxy(added)
     return lambda _: added()
+
+
+def _can_hold_counters(obj: object) -> bool:
+    """JAX takes all attributes of some dataclasses for their fields, as it does with chex's."""
+    if dataclasses.is_dataclass(obj) and (isinstance(obj, Mapping) or adapter_for(type(obj)).immutable):
+        return False
+    return bool(type(obj).__weakrefoffset__) and hasattr(obj, "__dict__")
 
 
 def _has_rows(value: object) -> bool:

@@ -11,7 +11,7 @@ from stable_baselines3.common import base_class, buffers, callbacks, distributio
 from stable_baselines3.her import HerReplayBuffer
 
 from rlstash.errors import Error, InexactWarning, UnsupportedState, warn
-from rlstash.tree.adapter import Adapter, Extra, Framework, Saved, attributes, set_attributes
+from rlstash.tree.adapter import Adapter, Extra, Framework, Ring, Saved, attributes, set_attributes
 from rlstash.tree.general import Code, methods_of
 from rlstash.tree.packed import pack_worker, worker_unpacker
 
@@ -128,14 +128,14 @@ class Buffer(Attributes):
             rows, envs = saved.info
             yield f"stored {rows} rows of {envs} envs, but the target's buffer has {obj.buffer_size} of {obj.n_envs}"
 
-    def rings(self, obj: Any) -> Iterable[tuple[Any, int]]:
+    def rings(self, obj: Any) -> Iterable[Ring]:
         count = getattr(vars(obj).get("add"), "func", None)
         if not isinstance(count, RowCount):
             return ()
         names = ["observations", "next_observations"]
         if type(obj).__module__.startswith("stable_baselines3."):  # another's subclass may well relabel old rows
             names += ["actions", "rewards", "dones", "timeouts"]
-        return [(getattr(obj, name, None), count.read(obj)) for name in names]
+        return [Ring(getattr(obj, name, None), count.read(obj)) for name in names]
 
 
 class Monitor(Attributes):

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -176,9 +175,6 @@ class Tensors(ArrayAdapter):
 
     def nbytes(self, array: Any) -> int:
         return int(array.nbytes)
-
-    def transposed(self, array: Any, axes: Sequence[int]) -> Any:
-        return array.permute(*axes)
 
     def scratch(self, size: int) -> np.ndarray:
         return devices.scratch(size)

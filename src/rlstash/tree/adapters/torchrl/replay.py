@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDict
 
 from rlstash.tree import registry
-from rlstash.tree.adapter import Adapter, Extra, Saved, attributes, set_attributes
+from rlstash.tree.adapter import Adapter, Extra, Ring, Saved, attributes, set_attributes
 from rlstash.tree.adapters.torch.tensors import dtype_name, torch_dtype
 from rlstash.tree.adapters.torchrl import counters, rows
 from rlstash.tree.general import STATE_DICT
@@ -67,7 +67,7 @@ class Buffer(Part):
             future.set_result(batch)
             obj._prefetch_queue.append(future)
 
-    def rings(self, obj: Any) -> list[tuple[Any, int]]:
+    def rings(self, obj: Any) -> list[Ring]:
         return rows.rings_of(obj)
 
 

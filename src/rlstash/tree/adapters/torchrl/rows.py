@@ -8,6 +8,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 from torchrl.data import LazyTensorStorage, RoundRobinWriter, TensorStorage
 
+from rlstash.tree.adapter import Ring
+
 _BLOCK = 1 << 20  # bytes
 
 
@@ -29,7 +31,7 @@ def tensors_of(storage: Any) -> dict[tuple[str, ...], Any]:
     return {key: leaf for key, leaf in leaves.items() if torch.is_tensor(leaf)}
 
 
-def rings_of(buffer: Any) -> list[tuple[Any, int]]:
+def rings_of(buffer: Any) -> list[Ring]:
     storage = vars(buffer).get("_storage")  # a buffer may put off making it
     if not isinstance(storage, TensorStorage) or not isinstance(buffer._writer, RoundRobinWriter):
         return []
@@ -42,7 +44,7 @@ def rings_of(buffer: Any) -> list[tuple[Any, int]]:
                 _clear(tensor[storage._len_along_dim0 :])
             added = _rows_added(tensor, buffer._writer._write_count, _size_of(storage._last_cursor))
             if added is not None and added % len(tensor) == buffer._writer._cursor:
-                rings.append((tensor, added))
+                rings.append(Ring(tensor, added))
     return rings
 
 
