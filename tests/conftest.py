@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
-pytest_plugins = ["servers"]
+pytest_plugins = ["servers", "old_release"]
 
 # Set before any framework loads, and inherited by the processes that tests start.
 os.environ.update(
