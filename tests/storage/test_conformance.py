@@ -237,3 +237,12 @@ def test_watching_wakes_for_a_new_file(storage):
         wait(10_000)  # far beyond the suite's timeout
     creator.join()
     assert storage.list("commits") == ["1"]
+
+
+def test_ranges_of_names(storage):
+    names = [f"{number:03}.x" for number in range(120)]
+    for name in [*(f"a/{name}" for name in names), "a0/005.x", "b"]:
+        storage.create(name, [], durable=False)
+    assert storage.list_within("a", [("005", "007"), ("118", ":")]) == {"005.x", "006.x", "118.x", "119.x"}
+    assert storage.list_within("a", [("000.x", "119.x")]) == set(names[1:-1])
+    assert storage.list_within("absent", [("0", ":")]) == set()

@@ -5,6 +5,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import IO, NamedTuple
 
+from rlstash.storage.mirror import Mirror
+from rlstash.storage.names import Range
+
 Buffer = bytes | bytearray | memoryview
 
 _POLL_SECONDS = 0.5  # where each look for a change costs a request
@@ -65,6 +68,15 @@ class Storage(ABC):
         """Fill `targets` in order from `start` on, and return the number of bytes read."""
         size = sum(map(len, targets))
         return scatter(memoryview(self.read(name, start, size)), targets)
+
+    def list_within(self, folder: str, ranges: Sequence[Range]) -> set[str]:
+        """Return the names in `folder` that lie in any of `ranges`."""
+        names = self.list(folder)
+        return {name for start, stop in ranges for name in names if start < name < stop}
+
+    def mirror(self, folder: str) -> Mirror | None:
+        """Return a copy of the names in `folder` that is always true, if this store can keep one."""
+        return None
 
     def watch(self, folder: str) -> Callable[[float], None]:
         """Return `wait(seconds)`, which sleeps at most that long, and less if `folder` may have changed."""

@@ -11,6 +11,7 @@ import re
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import IO, Any, TypeVar
 
 from rlstash.errors import StorageError, import_extra
@@ -19,6 +20,7 @@ from rlstash.storage.base import Buffer, Stat, Storage, scatter
 from rlstash.storage.bucket_clients import Clients
 from rlstash.storage.bucket_failures import Cause, Failure, diagnose, is_failure
 from rlstash.storage.bucket_stream import open_stream
+from rlstash.storage.names import Range
 
 T = TypeVar("T")
 
@@ -28,6 +30,7 @@ _PATIENCE_SECONDS = 180  # when attempts time out, fewer are made
 _FIRST_PAUSE = 0.05
 _LONGEST_PAUSE = 5.0
 _LARGE_UPLOAD = 1 << 20
+_NAMES_AT_A_TIME = 100  # a tenth of a page, and enough to tell whether they come in order
 _SIGNED_URL = re.compile(r"[?&](sig|X-\w+-Signature)=")
 # What obstore says when a server, such as Azurite, answers a range at a file's very end with a body and not with 416.
 _ODD_RANGE = re.compile("non-partial|CONTENT_RANGE|Wanted range starting at")
@@ -102,6 +105,12 @@ class Bucket(Storage):
         paths = [entry["path"] for entry in found["objects"] if entry["path"] != key]
         paths += [path + "/" for path in found["common_prefixes"] if path != key]
         return [path[len(key) :].lstrip("/") for path in paths]
+
+    def list_within(self, folder: str, ranges: Sequence[Range]) -> set[str]:
+        names: set[str] = set()
+        for each in ranges:
+            names |= self._request("list", folder, partial(_list_range, self._key(folder), each))
+        return names
 
     def delete(self, name: str, *, durable: bool = False) -> None:
         with suppress(FileNotFoundError):
@@ -192,6 +201,18 @@ def _has_tried_enough(attempts: int, deadline: float) -> bool:
 def _pause(attempts: int) -> None:
     longest = min(_FIRST_PAUSE * 2 ** (attempts - 1), _LONGEST_PAUSE)
     time.sleep(longest * _jitter.uniform(0.5, 1))
+
+
+def _list_range(folder: str, wanted: Range, clients: Clients) -> set[str]:
+    """Start at the range, and ask for no page after it. A bucket that does not list in order is read to its end."""
+    start, stop = wanted
+    prefix = f"{folder}/" if folder else ""
+    names: list[str] = []
+    for entries in clients.usual.list(folder, offset=prefix + start, chunk_size=_NAMES_AT_A_TIME):
+        names += [entry["path"].removeprefix(prefix) for entry in entries]
+        if names and names[-1] >= stop and names == sorted(names):
+            break
+    return {name for name in names if start < name < stop and "/" not in name}
 
 
 def _put_if_free(clients: Clients, key: str, parts: Sequence[memoryview]) -> bool:

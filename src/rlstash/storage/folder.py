@@ -6,11 +6,14 @@ import stat
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import IO, TypeVar
 
 from rlstash.errors import StorageError
-from rlstash.storage import atomic, lock
+from rlstash.storage import atomic, inotify, lock
 from rlstash.storage.base import Buffer, Stat, Storage
+from rlstash.storage.mirror import Mirror
+from rlstash.storage.names import Range
 
 T = TypeVar("T")
 
@@ -34,6 +37,7 @@ class Folder(Storage):
     def __init__(self, path: str) -> None:
         self.url = os.path.abspath(path)
         self._synced: set[str] = set()  # folders whose own entry is known to be durable
+        self._mirrors: dict[tuple[int, str], Mirror] = {}  # by process, since a child would take its parent's reports
 
     def __reduce__(self) -> tuple[type["Folder"], tuple[str]]:
         return Folder, (self.url,)
@@ -74,6 +78,19 @@ class Folder(Storage):
             return _look("list", self._path(folder), _names)
         except FileNotFoundError:
             return []
+
+    def list_within(self, folder: str, ranges: Sequence[Range]) -> set[str]:
+        if mirror := self._mirrors.get((os.getpid(), folder)):
+            with suppress(OSError):
+                return mirror.within(ranges)
+        return super().list_within(folder, ranges)
+
+    def mirror(self, folder: str) -> Mirror | None:
+        key = os.getpid(), folder
+        path = self._path(folder)
+        if key not in self._mirrors and inotify.is_local(path):
+            self._mirrors[key] = Mirror(path, partial(_names, path))
+        return self._mirrors.get(key)
 
     def delete(self, name: str, *, durable: bool = False) -> None:
         path = self._path(name)

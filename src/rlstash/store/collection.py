@@ -2,22 +2,28 @@
 
 import re
 import time
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
+from operator import attrgetter
 
 from rlstash.errors import CorruptCheckpoint, StorageError, WriterConflict
 from rlstash.storage import Storage
+from rlstash.storage.listing import Allowance
+from rlstash.storage.names import Range
 from rlstash.store import lost_manifests
 from rlstash.store.format import Id
-from rlstash.store.history import DELETE_MARKER, PACK, ControlFile, History, control_file
+from rlstash.store.history import DELETE_MARKER, PACK, ControlFile, History, control_file, files_from
+from rlstash.store.pack_use import PackUse
 from rlstash.store.pins import HOLD_SECONDS, token
-from rlstash.store.retention import DAMAGED, SET_ASIDE, reasons
-from rlstash.threads import lazy, parallel
+from rlstash.store.retention import DAMAGED, SET_ASIDE, Age, Retention
+from rlstash.threads import parallel
 
 _UNFINISHED_IN_ROOT = re.compile(r"rlstash-(run|probe)\.[0-9a-f]{12}\.tmp")
 _PROBE = (0, 0)  # no checkpoint has this id
+_RECENT = 100  # checkpoints, among which the pins of followers that keep up are found
 
 
 @dataclass
@@ -52,7 +58,7 @@ def ages(storage: Storage, now: Callable[[], float] = time.time) -> Callable[[Co
 def gc(storage: Storage, *, set_aside: bool = False, dry_run: bool = False) -> Collected:
     """Collect a run from outside its writer. It claims no epoch, so it is safe beside a live one."""
     if dry_run:
-        return _Collection(History(storage), ages(storage), set_aside, dry_run=True, measure=True).run()
+        return _Collection(Collector(History(storage)), ages(storage), set_aside, dry_run=True, measure=True).run()
     # This write tells the store's time, refreshes an NFS listing, and makes a killed writer's last manifest durable.
     # It is empty, so that it fits on a full disk.
     history = History(storage)
@@ -60,61 +66,110 @@ def gc(storage: Storage, *, set_aside: bool = False, dry_run: bool = False) -> C
     storage.create(probe.name, [])
     try:
         age = ages(storage, lambda: storage.stat(probe.name).time)
-        return _Collection(history, age, set_aside, measure=True).run(relist=True)
+        return _Collection(Collector(history), age, set_aside, measure=True).run(relist=True)
     finally:
         with suppress(StorageError):
             storage.delete(probe.name)
 
 
-def collect(history: History, epoch: int, written: ControlFile, *, retain: bool) -> Collected:
-    """Collect for the writer of `epoch`, which has `written` a file just before listing `history`."""
-    age = ages(history.storage, lambda: history.storage.stat(written.name).time)
-    return _Collection(history, age, writer=epoch, retain=retain).run()
+class Collector:
+    """What a writer remembers from one collection to the next, so that each costs only as much as has changed."""
+
+    def __init__(self, history: History) -> None:
+        self.history = history
+        self.retention = Retention(history)
+        self.packs = PackUse(history)
+        self.maybe_orphaned = history.track()  # the ids that may have pins and no manifest
+        self._sweeps = Allowance()
+
+    def collect(self, epoch: int, written: ControlFile, *, retain: bool, thorough: bool) -> Collected:
+        """Collect for the writer of `epoch`, which has just `written` a file.
+
+        Unless it is `thorough`, the history must know the writer's earlier manifests. A large run is then listed only
+        if a checkpoint may have to go, and searched for orphaned packs only now and then.
+        """
+        storage = self.history.storage
+        age = ages(storage, lambda: storage.stat(written.name).time)
+        sweep = thorough or self._sweeps.covers(len(self.packs.users))
+        self.history.assume([written], are_there=True)
+        self.history.refresh(None if sweep else self._near_followers())
+        was_complete = self.history.is_complete
+        if not (was_complete or self.retention.depends_on_readers()):
+            return Collected()
+        first = _Collection(self, age, writer=epoch, retain=retain, sweep=sweep)
+        done = first.run(relist=not was_complete)
+        if first.found_more and not was_complete:
+            _Collection(self, age, writer=epoch, sweep=False, done=done).run()
+        return done
+
+    def _near_followers(self) -> list[Range]:
+        """What a follower has let go of since the last listing would otherwise cost a second full one."""
+        files = self.history.files
+        if not (files["cursor"] or files["hold"]) or not self.retention.depends_on_readers():
+            return []
+        return [files_from(each.id) for each in files["manifest"][-_RECENT:][:1]]
 
 
 @dataclass
 class _Collection:
     """One pass: mark, list again, delete manifests, then their packs, then orphans."""
 
-    first: History
-    age: Callable[[ControlFile], float]
+    collector: Collector
+    age: Age
     set_aside: bool = False
     dry_run: bool = False
     measure: bool = False
     writer: int | None = None
     retain: bool = True  # False: delete no checkpoint, only orphaned files
+    sweep: bool = True  # False: of the packs, look only at those of manifests that have gone
     done: Collected = field(default_factory=Collected)
+    found_more: bool = False  # the second listing freed checkpoints that were not marked
+
+    @property
+    def history(self) -> History:
+        return self.collector.history
 
     @property
     def storage(self) -> Storage:
-        return self.first.storage
+        return self.history.storage
 
     def run(self, relist: bool = False) -> Collected:
-        lost_manifests.check_despite_races(self.first)
-        unwanted = self._unwanted(self.first)
-        second = self.first
+        history, packs = self.history, self.collector.packs
+        lost_manifests.check_despite_races(history)
+        unwanted = self._unwanted()
+        # The second listing may miss files that are just coming or going, so these go by the first.
+        packs.release_gone()
+        epochs = history.epoch, history.last_claim
+        last_commit = self._last_commit()
+        suspects = self._suspects(unwanted)
+        manifests = [history.manifests[id] for id in sorted(unwanted)]
+        reused = history.manifests.get(history.base.reuses or _PROBE)
         with self._marked(unwanted) as marked:
             if marked or relist:  # this listing shows every pin whose reader may have missed the markers
-                second = self.first.again()
-                unwanted &= self._unwanted(second)
-            self._check_writer(second)
-            self._note_metrics(second, unwanted)
-            for id in sorted(unwanted):
-                manifest = self.first.manifests[id]
-                if self._delete(manifest.name):
-                    self.done.manifests.append(manifest)
-        deleted = {each.id for each in self.done.manifests}
-        self._delete_packs(self._unneeded_packs(second, deleted))
-        for orphan in self._orphans(second.manifests.keys() - deleted):
-            self._delete(orphan.name)
+                history.refresh()
+                still_unwanted = self._unwanted()
+                self.found_more = not still_unwanted <= unwanted
+                manifests = [each for each in manifests if each.id in still_unwanted]
+                packs.count_new()
+            self._check_writer(epochs)
+            self._note_metrics(manifests)
+            deleted = [each for each in manifests if self._delete(each.name)]
+        self.done.manifests += deleted
+        packs.release(deleted)
+        ids = {each.id for each in deleted}
+        self._delete_packs(self._unneeded_packs(last_commit, self._spared_up_to(last_commit, reused, ids)))
+        orphans = [each for each in suspects if self._is_orphan(each, last_commit, ids)]
+        cleared = [each for each in orphans if self._delete(each.name)]
+        history.assume(deleted + cleared, are_there=False)
         return self.done
 
-    def _unwanted(self, history: History) -> set[Id]:
-        why = reasons(history, self.age)  # also refuses a format that this version does not know
-        if not self.retain:
-            return set()
-        no_reason = {SET_ASIDE, DAMAGED} if self.set_aside else set()
-        return {id for id, rules in why.items() if no_reason.issuperset(rules)}
+    def _unwanted(self) -> set[Id]:
+        retention = self.collector.retention
+        unwanted = retention.unwanted(self.age)  # also refuses a format that this version does not know
+        if self.set_aside:
+            why = retention.reasons(self.history.manifests, self.age)
+            unwanted = {id for id, rules in why.items() if {SET_ASIDE, DAMAGED}.issuperset(rules)}
+        return unwanted if self.retain else set()
 
     @contextmanager
     def _marked(self, ids: set[Id]) -> Iterator[bool]:
@@ -128,60 +183,53 @@ class _Collection:
             for marker in markers:
                 with suppress(StorageError):  # it expires
                     self.storage.delete(marker.name)
+            self.history.assume(markers, are_there=False)
 
-    def _check_writer(self, second: History) -> None:
-        if self.writer is not None and second.last_claim != self.writer:
+    def _check_writer(self, epochs_at_first: tuple[int, int]) -> None:
+        history = self.history
+        if self.writer is not None and history.last_claim != self.writer:
             raise WriterConflict(f"Another writer has taken over {self.storage.url!r}.")
-        if (second.epoch, second.last_claim) != (self.first.epoch, self.first.last_claim):
+        if (history.epoch, history.last_claim) != epochs_at_first:
             raise WriterConflict(f"A writer is starting on {self.storage.url!r}. Nothing was deleted: try again.")
 
-    def _note_metrics(self, history: History, unwanted: set[Id]) -> None:
-        if not unwanted:
-            return
-        for manifest in history.current:
-            if manifest.id in unwanted:
-                with suppress(CorruptCheckpoint, FileNotFoundError):
-                    self.done.metrics[manifest.number] = history.metrics(manifest)
+    def _note_metrics(self, manifests: list[ControlFile]) -> None:
+        for manifest in filter(self.history.is_current, manifests):
+            with suppress(CorruptCheckpoint, FileNotFoundError):
+                self.done.metrics[manifest.number] = self.history.metrics(manifest)
 
-    @lazy
     def _last_commit(self) -> Id:
         """The latest save that is known to be over. The files of a later one may be in flight."""
-        epoch = self.first.epoch
-        return max((id for id in self.first.manifests if (epoch, 0) <= id < (epoch + 1, 0)), default=(epoch, 0))
+        epoch = self.history.epoch
+        manifests = self.history.files["manifest"]
+        stop = bisect_left(manifests, (epoch + 1, 0), key=attrgetter("id"))
+        return max(manifests[stop - 1].id, (epoch, 0)) if stop else (epoch, 0)
 
-    def _unneeded_packs(self, second: History, deleted: set[Id]) -> list[str]:
+    def _spared_up_to(self, last_commit: Id, reused: ControlFile | None, deleted: set[Id]) -> Id:
+        """Return the latest save whose packs are not known. It may need any pack so far."""
+        unknown = [each.id for each in self.collector.packs.unreadable]
+        if last_commit in deleted:  # it was damaged, and its writer may go on using its packs
+            unknown.append(last_commit)
+        reuses = self.history.base.reuses
+        has_saved = last_commit > (self.history.epoch, 0)
+        if reuses is not None and not has_saved and (reused is None or reuses in deleted):
+            unknown.append(reuses)  # it stands in for the last commit, and the listing missed that one too
+        return max(unknown, default=_PROBE)
+
+    def _unneeded_packs(self, last_commit: Id, spared_up_to: Id) -> list[str]:
         # A pack of an earlier save that one in flight uses, the last commit uses too. So it is for a successor's.
-        needed, unreadable = self._packs_in_use(second, deleted)
-        if self._last_commit in deleted:  # it was damaged, and its writer may go on using its packs
-            unreadable.append(self._last_commit)
-        reused = self.first.base.reuses
-        has_saved = self._last_commit > (self.first.epoch, 0)
-        if reused is not None and not has_saved and (reused in deleted or reused not in self.first.manifests):
-            unreadable.append(reused)  # it stands in for the last commit, and the listing missed that one too
-        spared_up_to = max(unreadable, default=_PROBE)  # an unreadable manifest may need any pack so far
+        packs = self.collector.packs
+        unused = packs.take_freed()
+        if self.sweep:
+            unused = set(map("packs/".__add__, self.storage.list("packs"))).difference(packs.users)
         unneeded = []
-        for name in self.storage.list("packs"):
-            match = PACK.fullmatch(name)
-            if match and f"packs/{name}" not in needed:
+        for name in sorted(unused):
+            folder, _, file = name.partition("/")
+            match = PACK.fullmatch(file)
+            if folder == "packs" and match:
                 save = int(match["epoch"]), int(match["sequence"])
-                if spared_up_to < save <= self._last_commit:
-                    unneeded.append(f"packs/{name}")
+                if spared_up_to < save <= last_commit:
+                    unneeded.append(name)
         return unneeded
-
-    def _packs_in_use(self, second: History, deleted: set[Id]) -> tuple[set[str], list[Id]]:
-        """Return the packs that the remaining manifests name, and the manifests that cannot be read."""
-        needed: set[str] = set()
-        unreadable = []
-        for history in (self.first, second):
-            for id, manifest in history.manifests.items():
-                if id in deleted:
-                    continue
-                head = history.head_or_none(manifest)
-                if head is None:
-                    unreadable.append(id)
-                else:
-                    needed.update(head.packs)
-        return needed, unreadable
 
     def _delete_packs(self, packs: list[str]) -> None:
         if packs and not self.dry_run:  # syncs the folder, so that no power cut brings a manifest back without them
@@ -189,26 +237,30 @@ class _Collection:
         # Freeing a large file takes a while, and so does a request; a few small files are not worth a thread.
         parallel(self._delete, packs, min(self.storage.streams, len(packs) // 2))
 
-    def _orphans(self, alive: set[Id]) -> list[ControlFile]:
-        """Return the pins of deleted checkpoints, and the control files that killed processes left."""
+    def _suspects(self, unwanted: set[Id]) -> list[ControlFile]:
+        """Return the files that may be orphans by the end of this pass."""
+        history = self.history
+        ids = self.collector.maybe_orphaned
+        pins = []
+        for id in sorted(ids | unwanted):
+            if id in unwanted or id not in history.manifests:
+                pins += history.pinned("score", id) + history.pinned("tag", id)
+        ids.clear()
+        ids.update(pin.id for pin in pins)
+        return pins + history.files["hold"] + history.files[DELETE_MARKER] + self._unfinished()
 
-        def lost_its_manifest(pin: ControlFile) -> bool:  # a listing can show a pin, and miss its still newer manifest
-            return _PROBE < pin.id <= self._last_commit and pin.id not in alive
-
-        files = self.first.files
-        unfinished = self._unfinished()
-        orphans = [pin for pin in (*files["score"], *files["tag"]) if lost_its_manifest(pin)]
-        for pin in (*files["hold"], *files[DELETE_MARKER]):
-            if lost_its_manifest(pin) or self.age(pin) > HOLD_SECONDS:
-                orphans.append(pin)
-        for file in unfinished:
-            of_an_earlier_writer = ".manifest." in file.name and file.id < (self.first.epoch, 0)
-            if of_an_earlier_writer or self.age(file) > HOLD_SECONDS:
-                orphans.append(file)
-        return orphans
+    def _is_orphan(self, file: ControlFile, last_commit: Id, deleted: set[Id]) -> bool:
+        """Orphans are the pins of deleted checkpoints, and the control files that killed processes left."""
+        if file.kind == "tmp":
+            of_an_earlier_writer = ".manifest." in file.name and file.id < (self.history.epoch, 0)
+            return of_an_earlier_writer or self.age(file) > HOLD_SECONDS
+        is_gone = file.id in deleted or file.id not in self.history.manifests
+        if is_gone and _PROBE < file.id <= last_commit:  # a listing can show a pin, and miss its still newer manifest
+            return True
+        return file.kind not in ("score", "tag") and self.age(file) > HOLD_SECONDS
 
     def _unfinished(self) -> list[ControlFile]:
-        unfinished = list(self.first.files["tmp"])
+        unfinished = list(self.history.files["tmp"])
         if self.writer is None or not self.retain:  # the root is not worth a listing after every save
             for name in filter(_UNFINISHED_IN_ROOT.fullmatch, self.storage.list()):
                 unfinished.append(ControlFile(_PROBE, "tmp", (), name))

@@ -1,15 +1,20 @@
 """A follower's place in a run: which checkpoint comes next, and keeping that one from being deleted."""
 
+from bisect import bisect_right
 from functools import partial
+from operator import attrgetter
 
 from rlstash.errors import warn
 from rlstash.storage import Storage
+from rlstash.storage.names import Range
 from rlstash.store import pins
 from rlstash.store.format import Id
-from rlstash.store.history import DELETE_MARKER, ControlFile, History, control_file, key
+from rlstash.store.history import DELETE_MARKER, ControlFile, History, control_file, files_from, files_of, key
 from rlstash.store.stored import StoredCheckpoint
 
 _START: Id = (0, 0)  # before every checkpoint
+_ID = attrgetter("id")
+_STEP = attrgetter("number")
 
 
 class Position:
@@ -78,17 +83,29 @@ class Position:
         """A listing may miss files, so an end, a takeover, a gap or a delete marker counts once it shows twice."""
         seen_once: set[tuple[str, object]] = set()
         while True:
-            self._history = self._history.again()
+            in_doubt = bool(seen_once) and not self.ended
+            self._history.refresh(None if in_doubt else self._names_that_matter())
             manifest = self._next()
             if manifest is None:
-                if self._history.finished and self._is_first_sight(seen_once, "end", self._history.epoch):
+                finished = self._history.finished
+                if finished and self._is_first_sight(seen_once, "end", self._history.epoch):
                     continue
-                self.ended = self._history.finished
+                self.ended = finished
                 return None
             self.ended = False
             if self._accept(manifest, seen_once):
                 self.taken = manifest.id
-                return StoredCheckpoint(self._storage, manifest, self._history)
+                return StoredCheckpoint(self._storage, manifest, self._history.excerpt(manifest.id))
+
+    def _names_that_matter(self) -> list[Range]:
+        """What has come since the newest checkpoint that is known, and the pins of the next one in a backlog."""
+        if not self._history.lineage:
+            return [files_from(_START)]
+        newest = self._history.lineage[-1]
+        upcoming = self._next()
+        if upcoming is None or upcoming == newest:
+            return [files_from(newest.id)]
+        return [files_of(upcoming.id), files_from(newest.id)]
 
     def _accept(self, manifest: ControlFile, seen_once: set[tuple[str, object]]) -> bool:
         """Protect a checkpoint, and say whether it can be given without another listing."""
@@ -113,19 +130,20 @@ class Position:
         return True
 
     def _next(self) -> ControlFile | None:
-        new = [each for each in self._history.current if each.id > self.taken and each.number > self._after]
-        if not new:
+        current = self._history.current
+        first_new = max(bisect_right(current, self.taken, key=_ID), bisect_right(current, self._after, key=_STEP))
+        if first_new == len(current):
             return None
-        return new[-1] if self._name is None else new[0]
+        return current[-1] if self._name is None else current[first_new]
 
     def _protect(self, manifest: ControlFile) -> bool:
         if self._name is None:
             hold = partial(self._lease.move, manifest.id)
-            return pins.protect(self._history, manifest, hold, pins.BRIEF_PATIENCE_SECONDS)
+            return pins.protect(self._storage, manifest, hold, pins.BRIEF_PATIENCE_SECONDS)
         # The cursor was there before the listing. A listing can miss a marker, but then the manifest is gone.
         if not self._history.pinned(DELETE_MARKER, manifest.id) and self._storage.exists(manifest.name):
             return True
-        return pins.protect(self._history, manifest, lambda: None, pins.BRIEF_PATIENCE_SECONDS)
+        return pins.protect(self._storage, manifest, lambda: None, pins.BRIEF_PATIENCE_SECONDS)
 
     def _is_taken_over(self) -> bool:
         """Say whether a newer writer is starting, whose rewind may set the listed checkpoints aside."""
@@ -135,8 +153,9 @@ class Position:
         """Say whether a named follower has missed a checkpoint that is gone by now."""
         if self._name is None:
             return False
-        for each in self._history.lineage:
-            if self.taken < each.id <= manifest.id and each.number > self._after + 1:
+        lineage = self._history.lineage
+        for each in lineage[bisect_right(lineage, self.taken, key=_ID) : bisect_right(lineage, manifest)]:
+            if each.number > self._after + 1:
                 head = self._history.head_or_none(each)
                 previous = head.previous if head else None
                 if previous and previous > self.taken and previous not in self._history.manifests:

@@ -1,9 +1,9 @@
-"""What one listing of a run's control folder says: its checkpoints, their lineage, and what is pinned to them."""
+"""What a listing of a run's control folder says: its checkpoints, their lineage, and what is pinned to them."""
 
-import math
 import re
+from bisect import bisect_left, insort
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,7 +11,10 @@ from xxhash import xxh3_64_hexdigest
 
 from rlstash.errors import CorruptCheckpoint, DamageWarning, warn
 from rlstash.storage import Storage
+from rlstash.storage.listing import Listing
+from rlstash.storage.names import Range
 from rlstash.store.format import Base, Head, Id, decode, read_head
+from rlstash.store.lineage import Lineage
 from rlstash.threads import lazy
 
 T = TypeVar("T")
@@ -62,6 +65,12 @@ class ControlFile(NamedTuple):
         return self.fields[0]
 
 
+class _Start(NamedTuple):
+    epoch: int
+    base: Base
+    last_sequences: dict[int, int]  # of the earlier epochs
+
+
 def stem(id: Id) -> str:
     epoch, sequence = id
     return f"{epoch:06}-{sequence:08}"
@@ -77,53 +86,152 @@ def key(name: str) -> str:
     return xxh3_64_hexdigest(name.encode())
 
 
-def replaced(manifests: list[ControlFile]) -> set[Id]:
-    """Return those in a lineage whose step was saved again."""
-    found = set()
-    lowest_later_step = math.inf
-    for manifest in reversed(manifests):
-        if manifest.number >= lowest_later_step:
-            found.add(manifest.id)
-        else:
-            lowest_later_step = manifest.number
-    return found
+def files_of(id: Id) -> Range:
+    """The names of one checkpoint's manifest and pins."""
+    return stem(id), stem(id) + "/"  # "/" sorts between "." and the digits
+
+
+def files_from(id: Id) -> Range:
+    """The names of a checkpoint's files, and of all later ones and later epochs."""
+    return stem(id), ":"  # ":" sorts after the digits
 
 
 class History:
-    """A listing is not a snapshot: a file that it names may be gone, and then reading it is a `FileNotFoundError`."""
+    """A run's control files. `refresh` updates it in place, with work only for the files that came or went.
 
-    def __init__(self, storage: Storage, earlier: "History | None" = None) -> None:
+    A listing is not a snapshot: a file that it names may be gone, and then reading it is a `FileNotFoundError`.
+
+    Args:
+        names: an excerpt of the control folder, which then stands in for a listing.
+
+    Attributes:
+        files: by kind, in order.
+        manifests: by id, oldest first.
+    """
+
+    def __init__(self, storage: Storage, names: Iterable[str] | None = None) -> None:
         self.storage = storage
-        # Files never change, so what an earlier listing read of them still holds.
-        parsed = earlier._parsed if earlier else {}
-        read = earlier._read if earlier else {}
-        self._parsed: dict[str, ControlFile | None] = {
-            name: parsed[name] if name in parsed else _parse(name) for name in storage.list(CONTROL)
-        }
-        self._read: dict[ControlFile, Any] = {each: read[each] for each in self._parsed.values() if each in read}
+        self.is_excerpt = names is not None
         self.files: dict[str, list[ControlFile]] = defaultdict(list)
-        for each in sorted(filter(None, self._parsed.values())):
-            self.files[each.kind].append(each)
-        self.manifests = {each.id: each for each in self.files["manifest"]}
-        self.last_claim = self._last_claim()
+        self.manifests: dict[Id, ControlFile] = {}
+        self._pinned: dict[tuple[str, Id], list[ControlFile]] = {}
+        self._read: dict[ControlFile, Any] = {}  # files never change, so this holds while they are there
+        self._trackers: list[set[Id]] = []
+        names = sorted(storage.list(CONTROL) if names is None else names)
+        self._listing = Listing(storage, CONTROL, names)
+        self._apply(dict.fromkeys(names, True))
 
-    def _last_claim(self) -> int:
-        """A half-written claim must not count: an old writer looks only at the epoch right after its own."""
-        newest = [self.files[kind][-1] for kind in ("claim", "base", "manifest") if self.files[kind]]
-        return max((each.epoch for each in newest), default=0)
+    @classmethod
+    def of_one(cls, storage: Storage, id: Id) -> "History":
+        """List just one checkpoint's manifest and pins."""
+        return cls(storage, storage.list_within(CONTROL, [files_of(id)]))
+
+    def excerpt(self, id: Id) -> "History":
+        """Return what is known of one checkpoint, as a history that a `refresh` of this one leaves alone."""
+        files = [each for kind in _FIELD_COUNTS for each in self.pinned(kind, id)]
+        excerpt = History(self.storage, [each.name.removeprefix(f"{CONTROL}/") for each in files])
+        excerpt._read = {each: self._read[each] for each in files if each in self._read}
+        return excerpt
+
+    # Keeping up
+
+    def refresh(self, ranges: Sequence[Range] | None = None) -> None:
+        """List again: everything, or at least the names in `ranges`. `is_complete` then says which."""
+        self._apply(self._listing.refresh(ranges))
+
+    @property
+    def is_complete(self) -> bool:
+        return self._listing.is_complete
+
+    def assume(self, files: Iterable[ControlFile], are_there: bool) -> None:
+        """Have the next `refresh` know of files that the caller has written or deleted, even if it lists nothing."""
+        self._apply(self._listing.assume({each.name.removeprefix(f"{CONTROL}/"): are_there for each in files}))
+
+    def track(self) -> set[Id]:
+        """Return a set of all ids, which gains each id whose files change. The caller removes those it has seen."""
+        changed = {id for _, id in self._pinned}
+        self._trackers.append(changed)
+        return changed
 
     def again(self) -> "History":
-        return History(self.storage, self)
+        """List the run anew, and leave this history as it is."""
+        history = History(self.storage)
+        history._read = {
+            each: value for each, value in self._read.items() if each in history.pinned(each.kind, each.id)
+        }
+        return history
+
+    def _apply(self, changes: dict[str, bool]) -> None:
+        for name, is_there in changes.items():
+            if file := _parse(name):
+                self._put(file, is_there)
+        if not self._start_holds():
+            self._forget("_start", "_lineage")
+
+    def _start_holds(self) -> bool:
+        """It does not if a later epoch has begun, or if it was a guess, for want of a base."""
+        if "_start" not in vars(self):
+            return False
+        latest = self._latest_epoch("base", "manifest")
+        return self.epoch == latest and control_file((latest, 0), "base") in self._read
+
+    def _latest_epoch(self, *kinds: str) -> int:
+        return max((self.files[kind][-1].epoch for kind in kinds if self.files[kind]), default=0)
+
+    def _put(self, file: ControlFile, is_there: bool) -> None:
+        key = file.kind, file.id
+        for files in (self.files[file.kind], self._pinned.setdefault(key, [])):
+            if is_there:
+                insort(files, file)
+            else:
+                del files[bisect_left(files, file)]
+        if not self._pinned[key]:
+            del self._pinned[key]
+        if not is_there:
+            self._read.pop(file, None)
+        for changed in self._trackers:
+            changed.add(file.id)
+        if file.kind in ("manifest", "tag"):
+            self._forget("tags")
+        if file.kind == "manifest":
+            self._update_manifest(file.id)
+
+    def _update_manifest(self, id: Id) -> None:
+        listed = self.pinned("manifest", id)
+        old = self.manifests.get(id)
+        new = listed[-1] if listed else None
+        if new is None:
+            del self.manifests[id]
+        else:
+            self.manifests[id] = new
+            if old is None and id < self.files["manifest"][-1].id:  # an earlier listing missed it, or it came late
+                self.manifests = dict(sorted(self.manifests.items()))
+        if "_start" in vars(self) and "_lineage" in vars(self):
+            if old is not None:
+                self._lineage.discard(old)
+            if new is not None and self.counts(id):
+                self._lineage.add(new)
+
+    def _forget(self, *lazy_values: str) -> None:
+        for name in lazy_values:
+            vars(self).pop(name, None)
+
+    # What it says
+
+    @property
+    def last_claim(self) -> int:
+        """A half-written claim must not count: an old writer looks only at the epoch right after its own."""
+        return self._latest_epoch("claim", "base", "manifest")
 
     @lazy
-    def _start(self) -> tuple[int, Base]:
+    def _start(self) -> _Start:
         """The latest epoch that began, and its base. A claim with no base is skipped."""
         epochs = {each.epoch for each in (*self.files["base"], *self.files["manifest"])}
         for epoch in sorted(epochs, reverse=True):
             base = self._base_of(epoch)
             if base is not None:
-                return epoch, base
-        return 0, Base([], None)
+                return _Start(epoch, base, dict(base.epoch_ends))
+        return _Start(0, Base([], None), {})
 
     def _base_of(self, epoch: int) -> Base | None:
         own = [each for each in self.files["manifest"] if each.epoch == epoch]
@@ -142,34 +250,43 @@ class History:
 
     @property
     def epoch(self) -> int:
-        epoch, _ = self._start
-        return epoch
+        return self._start.epoch
 
     @property
     def base(self) -> Base:
-        _, base = self._start
-        return base
+        return self._start.base
+
+    def counts(self, id: Id) -> bool:
+        """Say whether a manifest with this id is in the lineage, and not set aside."""
+        epoch, sequence = id
+        return epoch == self.epoch or sequence <= self._start.last_sequences.get(epoch, 0)
 
     @lazy
+    def _lineage(self) -> Lineage:
+        lineage = Lineage()
+        for id, manifest in self.manifests.items():
+            if self.counts(id):
+                lineage.add(manifest)
+        return lineage
+
+    @property
     def lineage(self) -> list[ControlFile]:
         """The manifests that led to the run's present, oldest first. The others are set aside."""
-        present = self.epoch
-        ends = dict(self.base.epoch_ends)
-        return [
-            manifest
-            for (epoch, sequence), manifest in self.manifests.items()
-            if epoch == present or sequence <= ends.get(epoch, 0)
-        ]
+        return self._lineage.manifests
 
-    @lazy
+    @property
     def current(self) -> list[ControlFile]:
         """The run's checkpoints: its lineage, with one manifest for each step."""
-        old = replaced(self.lineage)
-        return [each for each in self.lineage if each.id not in old]
+        return self._lineage.current
+
+    def is_current(self, manifest: ControlFile) -> bool:
+        return self._lineage.is_current(manifest)
 
     @property
     def finished(self) -> bool:
-        return control_file((self.epoch, 0), "done") in self.files["done"]
+        if self.is_complete:
+            return bool(self.pinned("done", (self.epoch, 0)))
+        return self.storage.exists(control_file((self.epoch, 0), "done").name)
 
     def read(self, file: ControlFile, kind: type[T]) -> T:
         where = f"{self.storage.url}/{file.name}"
@@ -222,18 +339,9 @@ class History:
             steps.insert(0, "...")
         return ", ".join(steps) or "none"
 
-    @lazy
-    def _pinned(self) -> dict[tuple[str, Id], list[ControlFile]]:
-        pinned = defaultdict(list)
-        for kind in ("score", "tag", "hold", DELETE_MARKER):
-            for each in self.files[kind]:
-                pinned[kind, each.id].append(each)
-        return pinned
-
     def _once(self, file: ControlFile, read: Callable[[], T]) -> T:
-        if file not in self._read:
-            self._read[file] = read()
-        value: T = self._read[file]
+        value: T = self._read[file] if file in self._read else read()
+        self._read[file] = value
         return value
 
 

@@ -4,10 +4,10 @@ import itertools
 
 from rlstash.errors import CheckpointNotFound
 from rlstash.storage import Storage
-from rlstash.store import retention
 from rlstash.store.history import ControlFile, History, key
 from rlstash.store.keep import Keep
 from rlstash.store.races import StaleListing
+from rlstash.store.rules import Rules
 from rlstash.store.stored import StoredCheckpoint
 from rlstash.text import quoted
 
@@ -68,11 +68,13 @@ def _tagged(history: History, name: str) -> ControlFile:
 def _best(history: History) -> ControlFile:
     current = _current(history)
     keep = _ranking(history)
-    steps = {each.id: each.number for each in current}
     metrics = {each.id: history.metrics(each) for each in current}
-    for id, rule in retention.apply(Keep(best=1, by=keep.by, mode=keep.mode), steps, metrics):
-        if rule == "best":
-            return history.manifests[id]
+    rules = Rules(Keep(best=1, by=keep.by, mode=keep.mode))
+    for each in current:
+        rules.add(each, metrics[each.id])
+    for each in current:
+        if "best" in rules.keeping(each.id):
+            return each
     names = sorted({name for each in metrics.values() for name in each})
     raise CheckpointNotFound(
         f"The run {history.storage.url!r} has no best yet: no checkpoint has a number for {keep.by!r}. "

@@ -30,7 +30,7 @@ def token() -> str:
 
 
 def protect(
-    history: History, manifest: ControlFile, pin: Callable[[], object], patience: float = _PATIENCE_SECONDS
+    storage: Storage, manifest: ControlFile, pin: Callable[[], object], patience: float = _PATIENCE_SECONDS
 ) -> bool:
     """Call `pin`, and then say whether that was in time to keep the checkpoint from being deleted.
 
@@ -38,13 +38,11 @@ def protect(
     """
     pin()
     deadline = time.monotonic() + patience
-    history = history.again()
-    while history.pinned(DELETE_MARKER, manifest.id):
-        if manifest.id not in history.manifests or time.monotonic() >= deadline:
+    while (own := History.of_one(storage, manifest.id)).pinned(DELETE_MARKER, manifest.id):
+        if manifest.id not in own.manifests or time.monotonic() >= deadline:
             return False
         time.sleep(0.02)
-        history = history.again()
-    return history.storage.exists(manifest.name)
+    return storage.exists(manifest.name)
 
 
 def deleted(storage: Storage, manifest: ControlFile) -> CheckpointNotFound:
@@ -69,27 +67,27 @@ def holding(history: History, manifests: list[ControlFile]) -> Iterator[None]:
                 lease.move(manifest.id)
 
         if manifests and not history.finished:
-            in_time = protect(history, manifests[-1], hold_all, BRIEF_PATIENCE_SECONDS)
+            in_time = protect(history.storage, manifests[-1], hold_all, BRIEF_PATIENCE_SECONDS)
             if not in_time and not history.storage.exists(manifests[-1].name):  # else its collector was killed
                 raise StaleListing
         yield
 
 
 def add_score(storage: Storage, manifest: ControlFile, metrics: dict[str, float]) -> None:
-    history = History(storage)
-    _add_numbered(history, manifest, "score", (), metrics, history.pinned("score", manifest.id))
+    earlier = History.of_one(storage, manifest.id).pinned("score", manifest.id)
+    _add_numbered(storage, manifest, "score", (), metrics, earlier)
 
 
 def add_tag(storage: Storage, manifest: ControlFile, name: str) -> None:
     def add(history: History) -> ControlFile:
-        return _add_numbered(history, manifest, "tag", (key(name),), name, _tags_named(history, name))
+        return _add_numbered(storage, manifest, "tag", (key(name),), name, _tags_named(history, name))
 
     history = History(storage)
     # One that landed just after a takeover may have lost its packs, and must not draw the name from a whole one.
     if manifest not in history.lineage and _lacks_packs(history, manifest):
         raise deleted(storage, manifest)
     new = add(history)
-    history = history.again()
+    history.refresh()
     if history.tags.get(key(name)) != new:  # the first listing missed a tag with a higher number
         new = add(history)
     for old in _tags_named(history, name):
@@ -107,17 +105,16 @@ def _lacks_packs(history: History, manifest: ControlFile) -> bool:
 
 
 def _add_numbered(
-    history: History, manifest: ControlFile, kind: str, fields: tuple[str, ...], value: Any, earlier: list[ControlFile]
+    storage: Storage, manifest: ControlFile, kind: str, fields: tuple[str, ...], value: Any, earlier: list[ControlFile]
 ) -> ControlFile:
     """Write a score or a tag, numbered so that it overrides the `earlier` ones."""
-    storage = history.storage
     if not storage.exists(manifest.name):
         raise deleted(storage, manifest)
     number = 1 + max((each.number for each in earlier), default=0)
     while True:
         pin = control_file(manifest.id, kind, *fields, number)
         try:
-            in_time = protect(history, manifest, partial(storage.create, pin.name, [encode(value)]))
+            in_time = protect(storage, manifest, partial(storage.create, pin.name, [encode(value)]))
             break
         except FileExistsError:
             number += 1

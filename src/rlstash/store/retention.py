@@ -1,114 +1,150 @@
 """Why each checkpoint stays. The writer, `gc` and `ls` all ask here."""
 
-import math
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 
 from rlstash.errors import CorruptCheckpoint
-from rlstash.store.format import Id
-from rlstash.store.history import ControlFile, History, control_file, replaced
-from rlstash.store.keep import Keep
+from rlstash.store.format import Base, Id
+from rlstash.store.history import ControlFile, History, control_file
 from rlstash.store.pins import CURSOR_SECONDS, HOLD_SECONDS
+from rlstash.store.rules import BY_SCORE, Rules
 
 SET_ASIDE = "set aside"
 DAMAGED = "damaged"
+_BEING_DELETED = "being deleted"
+_MAY_END_UNSEEN = BY_SCORE | {"tagged", DAMAGED, _BEING_DELETED}  # by another process's doing
 
 Age = Callable[[ControlFile], float]  # in seconds
-Metrics = dict[Id, dict[str, float]]
-Reason = tuple[Id, str]
 
 
 def reasons(history: History, age: Age) -> dict[Id, list[str]]:
     """Return each manifest's reasons to stay; none means that it may go."""
-    metrics, unreadable = _read_metrics(history)
-    lineage = {each.id for each in history.lineage}
-    set_aside = [(id, SET_ASIDE) for id in history.manifests if id not in lineage]
-    why: dict[Id, list[str]] = {id: [] for id in history.manifests}
-    for id, reason in (*unreadable, *set_aside, *_kept_by_rule(history, metrics), *_pinned(history, age)):
-        if id in why and reason not in why[id]:
-            why[id].append(reason)
-    if _writer_is_starting(history):
-        _spare_for_new_writer(history, why, age)
-    return why
+    return Retention(history).reasons(history.manifests, age)
 
 
-def apply(keep: Keep | None, steps: dict[Id, int], metrics: Metrics) -> list[Reason]:
-    """Return the checkpoints that `keep` wants of `steps`, which is oldest first, each with its rule."""
-    newest_first = list(reversed(steps))
-    kept = _because("newest", newest_first[:1])
-    if keep is None:
-        return kept + _because("all", newest_first[1:])
-    kept += _because("last", newest_first[1 : keep.last])
-    if keep.every:
-        kept += _because("every", [id for id, step in steps.items() if step % keep.every == 0])
-    if keep.by is not None:
-        scores = {id: metrics[id][keep.by] for id in steps if keep.by in metrics[id]}
-        unscored = [id for id in newest_first if id not in scores]
-        kept += _because("best", _best_first(scores, keep.mode)[: keep.best])
-        kept += _because("unscored", unscored[: keep.unscored])
-    return kept
+class Retention:
+    """Follows a history through its refreshes, and looks again only at the checkpoints that a change can concern.
 
+    Reasons that depend on the time, such as a hold, are worked out on each call. The others are remembered.
+    """
 
-def _because(reason: str, ids: list[Id]) -> list[Reason]:
-    return [(id, reason) for id in ids]
+    def __init__(self, history: History) -> None:
+        self._history = history
+        self._changed = history.track()
+        self._start: tuple[int, Base] | None = None  # the epoch and the base that the rules are for
+        self._rules = Rules(None)
+        self._metrics: dict[Id, dict[str, float]] = {}
+        self._unreadable: dict[Id, str] = {}
+        self._to_judge: set[Id] = set()
+        self._unclaimed: list[Id] = []  # in order: those with no reason but, perhaps, one that depends on the time
+        self._unsure: set[Id] = set()  # those that no rule keeps for sure
 
-
-def _best_first(scores: dict[Id, float], mode: str) -> list[Id]:
-    """NaN never wins, and a tie goes to the earlier one."""
-    sign = -1 if mode == "max" else 1
-    ranked = sorted((sign * score, id) for id, score in scores.items() if not math.isnan(score))
-    return [id for _, id in ranked]
-
-
-def _read_metrics(history: History) -> tuple[Metrics, list[Reason]]:
-    """Return the metrics that can be read, and what is wrong with the other checkpoints."""
-    metrics = {}
-    unreadable = []
-    for id, manifest in history.manifests.items():
-        try:
-            metrics[id] = history.head(manifest).metrics  # a damaged score does not cost it its place
-            metrics[id] = history.metrics(manifest)
-        except CorruptCheckpoint:
-            unreadable.append((id, DAMAGED))
-        except FileNotFoundError:
-            unreadable.append((id, "being deleted"))
-    return metrics, unreadable
-
-
-def _writer_is_starting(history: History) -> bool:
-    return history.last_claim > history.epoch
-
-
-def _spare_for_new_writer(history: History, why: dict[Id, list[str]], age: Age) -> None:
-    """A writer that has claimed the run, and has no base yet, may go on from any checkpoint."""
-    if age(control_file((history.last_claim, 0), "claim")) < HOLD_SECONDS:
-        for found in why.values():
-            if found in ([], [SET_ASIDE]):
+    def reasons(self, ids: Iterable[Id], age: Age) -> dict[Id, list[str]]:
+        """Return these manifests' reasons to stay."""
+        self._update()
+        history = self._history
+        cursor = _slowest_cursor(history, age)
+        is_starting = history.last_claim > history.epoch
+        without_newest = self._rules_without_newest() if is_starting else Rules(None)
+        why = {}
+        for id in ids:
+            found = list(dict.fromkeys(self._lasting_reasons(id) + without_newest.keeping(id)))
+            # Set aside or not: the follower may have been given it before a rewind.
+            in_a_backlog = cursor is not None and id > cursor
+            if in_a_backlog or any(age(hold) < HOLD_SECONDS for hold in history.pinned("hold", id)):
+                found.append("held")
+            # A writer that has claimed the run, and has no base yet, may go on from any checkpoint.
+            if is_starting and found in ([], [SET_ASIDE]) and self._claim_is_recent(age):
                 found.append("a writer is starting")
+            why[id] = found
+        return why
+
+    def unwanted(self, age: Age) -> set[Id]:
+        """Return the checkpoints with no reason to stay."""
+        self._update()
+        cursor = _slowest_cursor(self._history, age)
+        candidates = self._unclaimed if cursor is None else self._unclaimed[: bisect_right(self._unclaimed, cursor)]
+        return {id for id, why in self.reasons(candidates, age).items() if not why}
+
+    def depends_on_readers(self) -> bool:
+        """Say whether a pin or a score that comes or goes could free a checkpoint. Only a listing shows those."""
+        self._update()
+        return bool(self._unsure)
+
+    def _update(self) -> None:
+        """It may fail at any read, and then goes on from there the next time."""
+        history = self._history
+        if self._start != (history.epoch, history.base):
+            self._start = history.epoch, history.base
+            self._rules = Rules(history.base.keep)
+            self._changed.update(history.manifests)
+        self._changed.update(self._unreadable)
+        for id in sorted(self._changed):
+            self._read_metrics(id)
+            self._to_judge |= {id} | self._rules.discard(id)
+            if id in self._metrics and history.counts(id):
+                self._to_judge |= self._rules.add(history.manifests[id], self._metrics[id])
+            self._changed.remove(id)
+        self._changed.clear()  # or a set that was once large stays slow to walk
+        for id in sorted(self._to_judge):
+            self._judge(id)
+        self._to_judge.clear()
+
+    def _read_metrics(self, id: Id) -> None:
+        """This also refuses a format that this version does not know."""
+        self._metrics.pop(id, None)
+        self._unreadable.pop(id, None)
+        manifest = self._history.manifests.get(id)
+        if manifest is None:
+            return
+        try:
+            self._metrics[id] = self._history.head(manifest).metrics  # a damaged score does not cost it its place
+            self._metrics[id] = self._history.metrics(manifest)
+        except CorruptCheckpoint:
+            self._unreadable[id] = DAMAGED
+        except FileNotFoundError:
+            self._unreadable[id] = _BEING_DELETED
+
+    def _judge(self, id: Id) -> None:
+        """File a checkpoint by its lasting reasons."""
+        place = bisect_left(self._unclaimed, id)
+        if self._unclaimed[place : place + 1] == [id]:
+            del self._unclaimed[place]
+        self._unsure.discard(id)
+        if id not in self._history.manifests:
+            return
+        lasting = self._lasting_reasons(id)
+        if not lasting:
+            self._unclaimed.insert(place, id)
+        if _MAY_END_UNSEEN.issuperset(lasting):
+            self._unsure.add(id)
+
+    def _lasting_reasons(self, id: Id) -> list[str]:
+        found = [self._unreadable[id]] if id in self._unreadable else []
+        if not self._history.counts(id):
+            found.append(SET_ASIDE)
+        found += self._rules.keeping(id)
+        if self._history.pinned("tag", id):
+            found.append("tagged")
+        return found
+
+    def _rules_without_newest(self) -> Rules:
+        """A writer that is starting may not have seen its predecessor's very last save."""
+        rules = Rules(self._history.base.keep)
+        readable = [each for each in self._history.lineage if each.id in self._metrics]
+        for manifest in readable[:-1]:
+            rules.add(manifest, self._metrics[manifest.id])
+        return rules
+
+    def _claim_is_recent(self, age: Age) -> bool:
+        return age(control_file((self._history.last_claim, 0), "claim")) < HOLD_SECONDS
 
 
-def _kept_by_rule(history: History, metrics: Metrics) -> Iterator[Reason]:
-    readable = [each for each in history.lineage if each.id in metrics]
-    views = [readable]
-    if _writer_is_starting(history):  # it may not have seen its predecessor's very last save
-        views.append(readable[:-1])
-    for view in views:
-        old = replaced(view)
-        steps = {each.id: each.number for each in view if each.id not in old}
-        yield from apply(history.base.keep, steps, metrics)
-
-
-def _pinned(history: History, age: Age) -> Iterator[Reason]:
-    for tag in history.files["tag"]:
-        yield tag.id, "tagged"
-    for hold in history.files["hold"]:
-        if age(hold) < HOLD_SECONDS:
-            yield hold.id, "held"
+def _slowest_cursor(history: History, age: Age) -> Id | None:
+    """Return the id up to which all named followers that still count are done."""
     cursors: dict[str, list[ControlFile]] = defaultdict(list)
     for cursor in history.files["cursor"]:
         cursors[cursor.key].append(cursor)
-    for own in cursors.values():
-        if any(age(cursor) < CURSOR_SECONDS for cursor in own):
-            furthest = own[-1].id
-            # Set aside or not: the follower may have been given it before a rewind.
-            yield from _because("held", [id for id in history.manifests if id > furthest])
+    live = [own for own in cursors.values() if any(age(cursor) < CURSOR_SECONDS for cursor in own)]
+    return min((own[-1].id for own in live), default=None)

@@ -18,7 +18,7 @@ class StoredCheckpoint:
     """A manifest, and what is pinned to it. It reads nothing until it is asked.
 
     Args:
-        history: the listing that showed it. Without one, the run is listed when that is needed.
+        history: the listing that showed it, or an excerpt with its files. What is lacking is listed when it is needed.
 
     Attributes:
         ranges_read: each (blob, start, stop) that has been read, and found undamaged.
@@ -37,14 +37,21 @@ class StoredCheckpoint:
 
     @property
     def history(self) -> History:
-        if self._history is None:
+        """The whole run's."""
+        if self._history is None or self._history.is_excerpt:
             self._history = History(self.storage)
+        return self._history
+
+    @property
+    def _own_files(self) -> History:
+        if self._history is None:
+            self._history = History.of_one(self.storage, self.manifest.id)
         return self._history
 
     @lazy
     def head(self) -> Head:
         with self._reading():
-            return self.history.head(self.manifest)
+            return self._own_files.head(self.manifest)
 
     @lazy
     def body(self) -> Body:
@@ -73,13 +80,15 @@ class StoredCheckpoint:
     def metrics(self) -> dict[str, float]:
         """Return those saved with it, and its late scores."""
         with self._reading():
-            return self.history.metrics(self.manifest)
+            return self._own_files.metrics(self.manifest)
 
     def metric_history(self) -> MetricHistory:
         """Return its saved metrics, and a sample of those of the checkpoints that led to it."""
         return self.body.metric_history | {self.step: self.head.metrics}
 
     def tags(self) -> list[str]:
+        if not self._own_files.pinned("tag", self.manifest.id):
+            return []
         return self.history.tag_names(self.manifest)
 
     def add_score(self, metrics: dict[str, float]) -> None:

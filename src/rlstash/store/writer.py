@@ -15,7 +15,7 @@ from rlstash.errors import CorruptCheckpoint, DamageWarning, Error, StorageError
 from rlstash.storage import Folder, Storage
 from rlstash.store import in_flight, lost_manifests, metric_history, reuse
 from rlstash.store.changes import Blob
-from rlstash.store.collection import collect
+from rlstash.store.collection import Collector
 from rlstash.store.format import Base, Body, Contents, Head, Tree, encode, encode_manifest, read_body
 from rlstash.store.history import PACK, ControlFile, History, control_file, stem
 from rlstash.store.keep import Keep
@@ -104,7 +104,7 @@ class Writer:
     At most one save is in flight. `State` has the table of what may follow what.
 
     Attributes:
-        history: the latest listing.
+        history: the run's files, as far as the latest listings and this writer's own work show them.
         newest: the manifest that the next save follows.
         metric_history: the metrics of earlier steps, which each manifest carries on.
         unlock: lets another process of this host write. It also runs when the writer is freed.
@@ -124,6 +124,7 @@ class Writer:
         at_exit(in_flight.join_at_exit)
         try:
             self.history = History(storage)
+            self._collector = Collector(self.history)
             self._check_control_folder()
             self._epoch = self._claim_first_free()
         except BaseException:
@@ -140,7 +141,7 @@ class Writer:
         if self._state in (State.UNCERTAIN, State.REPLACED):
             self._renew()
         if self._state is not State.CLAIMED:  # a claim has just listed the run
-            self.history = self.history.again()
+            self.history.refresh()
         self._check_epoch()
         self._check_manifests()
         self._epoch.hints_apply = False  # the caller is about to restore
@@ -163,7 +164,7 @@ class Writer:
     def rewind(self, latest_kept: ControlFile) -> None:
         """`start` from `latest_kept`, unless a cleanup is about to delete it. The claim serves as the pin."""
         if latest_kept != self.history.lineage[-1]:
-            in_time = protect(self.history, latest_kept, pin=self._renew)
+            in_time = protect(self.storage, latest_kept, pin=self._renew)
             if not in_time or latest_kept not in self.history.lineage:
                 raise deleted(self.storage, latest_kept)
         self.start(latest_kept)
@@ -278,7 +279,7 @@ class Writer:
         except FileExistsError:
             if not self._owns(number):
                 return None
-        self.history = self.history.again()
+        self.history.refresh()
         self.newest = self.history.lineage[-1] if self.history.lineage else None
         next_claim_path = None
         if isinstance(self.storage, Folder):
@@ -420,13 +421,12 @@ class Writer:
                 "being written anew from the live state. `rlstash verify` lists the undamaged checkpoints."
             )
         if self._keep is not None or replaces_a_step or staged.clean_up:
-            self._clean_up(staged.manifest, retain=True)
+            self._clean_up(staged.manifest, retain=True, thorough=self._keep is None or staged.clean_up)
 
-    def _clean_up(self, written: ControlFile, retain: bool) -> None:
+    def _clean_up(self, written: ControlFile, retain: bool, thorough: bool = True) -> None:
         """Delete the files that nothing needs, and with `retain` the checkpoints that the Keep rule does not want."""
         try:
-            self.history = self.history.again()
-            done = collect(self.history, self._epoch.number, written, retain=retain)
+            done = self._collector.collect(self._epoch.number, written, retain=retain, thorough=thorough)
             self.metric_history |= done.metrics
             failures: Sequence[Exception] = done.failures
         except (Error, FileNotFoundError) as error:
