@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import rlstash
+from rlstash.store.stored import StoredCheckpoint
 
 
 def save(*states):
@@ -95,3 +96,26 @@ def test_a_change_in_the_last_block_of_a_large_array(cli, order):
         run.save(1, {"replay": SimpleNamespace(frames=frames)})
     (change,) = cli.json("diff", "run@0", "run@1", exit=1)["changed"]
     assert (change["path"], change["differing"], change["max_abs"]) == ("replay/frames", 1, 7)
+
+
+def test_a_ring_is_compared_a_block_at_a_time_and_equals_itself_without_the_hint(cli, monkeypatch):
+    state = {"obs": np.arange(9_000_000, dtype=np.float32).reshape(300, 3000, 10), "added": 0}
+    with rlstash.Run("run", global_rng=False) as run:
+        run.save(0, state)
+        run.save(1, rlstash.ring(state, "obs", added="added", axis=1))
+        state["obs"][7, 0, 3] += 2
+        run.save(2, state)
+    assert (
+        cli("diff", "run@0", "run@1").out == cli("diff", "run@1", "run@0").out == "Identical: 2 values, bit for bit.\n"
+    )
+
+    sizes, fill = [], StoredCheckpoint.fill
+
+    def counting_fill(checkpoint, requests):
+        sizes.extend(array.nbytes for _, _, array in requests)
+        fill(checkpoint, requests)
+
+    monkeypatch.setattr(StoredCheckpoint, "fill", counting_fill)
+    (change,) = cli.json("diff", "run@1", "run@2", exit=1)["changed"]
+    assert (change["differing"], change["max_abs"]) == (1, 2)
+    assert max(sizes) <= 4 << 20

@@ -162,6 +162,32 @@ def test_only_the_new_rows_of_a_ring_cross(gpu, tmp_path):
     assert np.array_equal(rlstash.open(tmp_path).load("buffer/obs"), buffer.obs.cpu().numpy())
 
 
+def test_only_the_new_rows_of_a_ring_along_axis_1_cross(gpu, tmp_path):
+    def make():
+        obs = torch.randn(1024, 1000, 16, device="cuda")
+        buffer = SimpleNamespace(obs=obs, reward=obs[..., 0].clone(), count=1995)
+        return rlstash.ring(buffer, "obs", "reward", added="count", axis=1)
+
+    buffer, target = make(), make()
+    with rlstash.Run(tmp_path) as run:
+        run.save(0, {"buffer": buffer})
+        for rows in slice(995, None), slice(5):
+            buffer.obs[:, rows] = buffer.reward[:, rows] = 1
+        buffer.count += 10
+        if gpu:
+            gpu.forget_counts()
+        run.save(1, {"buffer": buffer})
+        assert gpu is None or sum(gpu.downloads) < 0.17 * buffer.obs.nbytes  # some old rows are checked again
+    obs = target.obs
+    rlstash.open(tmp_path).restore({"buffer": target})
+    new = rlstash.open(tmp_path).restore({"buffer": SimpleNamespace()})["buffer"]
+    assert target.obs is obs
+    for restored in target, new:
+        assert restored.obs.is_contiguous()
+        assert torch.equal(restored.obs, buffer.obs)
+        assert torch.equal(restored.reward, buffer.reward)
+
+
 @pytest.mark.parametrize("same_address", [False, True])
 def test_a_replaced_ring_is_saved_anew(gpu, tmp_path, same_address):
     values = np.random.default_rng(0).random((4000, 1000), np.float32)

@@ -8,7 +8,7 @@ import numpy as np
 
 from rlstash import sources
 from rlstash.commands import Progress, counting, no_progress
-from rlstash.commands.leaves import Leaves
+from rlstash.commands.leaves import Leaves, stored_order
 from rlstash.compare import ABSENT, differences
 from rlstash.tree.dtypes import is_extension
 
@@ -79,7 +79,8 @@ def _changes_at(path: str, old: Leaves, new: Leaves, advance: Callable[[int], No
     if not (_is_plain_array(one) and _is_plain_array(other) and one.shape == other.shape):
         return [Change(at, _summary(before), _summary(after)) for at, before, after in differences(one, other, path)]
     tally = _Tally()
-    for before, after in zip(old.blocks(one), new.blocks(other), strict=True):
+    axes = stored_order(one)
+    for before, after in zip(old.blocks(one, axes), new.blocks(other, axes), strict=True):
         tally.add(before, after)
         advance(before.size)
     if not tally.differing and one.dtype == other.dtype:

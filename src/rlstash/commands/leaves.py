@@ -6,6 +6,8 @@ import numpy as np
 
 from rlstash import tree
 from rlstash.readers import Reader
+from rlstash.tree.array_adapter import NUMPY
+from rlstash.tree.spans import dense_axes
 
 LARGE_BYTES = 32 << 20  # a stored array above this is never in memory at once
 _BLOCK_ELEMENTS = 1 << 20
@@ -21,7 +23,7 @@ class Leaves:
         if encoded := reader.encoded():
             structure, self._fill = encoded
             self._array_blobs = {entry.blob for entry in reader.outline(part) if entry.kind != "bytes"}
-            data = tree.load(structure, self._fill_small, part)
+            data = tree.load(structure, self._fill_small, part, as_stored=True)
         else:
             data = reader.load(part)
         self.leaves = tree.leaves(data)
@@ -35,16 +37,24 @@ class Leaves:
                 small.append((blob, start, array))
         self._fill(small)
 
-    def blocks(self, array: np.ndarray) -> Iterator[np.ndarray]:
-        """Yield the elements in C order."""
+    def blocks(self, array: np.ndarray, axes: list[int] | None = None) -> Iterator[np.ndarray]:
+        """Yield the elements in the C order of `array.transpose(axes)`, or of the array itself."""
         blob, memory = self._unread.get(array.ctypes.data, (None, array))
+        if axes is not None:
+            array = array.transpose(axes)
         if blob is not None and not array.flags.c_contiguous:  # stored in another order, so it is read whole
             self._fill([(blob, 0, memory)])
             blob = None
-        flat = array.reshape(-1)
-        for start in range(0, flat.size, _BLOCK_ELEMENTS):
+        flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
+        for start in range(0, array.size, _BLOCK_ELEMENTS):
             block = flat[start : start + _BLOCK_ELEMENTS]
             if blob is not None:
                 block = np.empty_like(block)
                 self._fill([(blob, start * array.itemsize, block)])
             yield block
+
+
+def stored_order(array: np.ndarray) -> list[int] | None:
+    """Return the order of axes in which `Leaves.blocks` never has one of its arrays in memory at once."""
+    span = NUMPY.span(array)
+    return dense_axes(span, array.shape, array.itemsize) if span else None

@@ -35,11 +35,11 @@ class CannotRebuild(StateMismatch, UnsupportedState):
     """The target lacks an object that cannot be made."""
 
 
-def load(structure: object, fill: Fill, part: str | None = None) -> Any:
-    """Return plain data, with NumPy arrays that the caller owns."""
+def load(structure: object, fill: Fill, part: str | None = None, as_stored: bool = False) -> Any:
+    """Return plain data, with NumPy arrays that the caller owns. See `load_node` for `as_stored`."""
     found = paths.open_part(structure, part)
     with no_gc():
-        data = load_node(found.structure, fill, found.node)
+        data = load_node(found.structure, fill, found.node, as_stored)
     if type(data) is SimpleNamespace and not part:
         return vars(data)  # as a dataclass root would be
     return data

@@ -68,14 +68,16 @@ _SETS = "set", "frozenset"
 Method = Callable[[Any, Any, str, Mode], Any]
 
 
-def load_node(structure: Structure, fill: Fill, node: Encoded) -> Any:
-    """Return a node as plain data."""
+def load_node(structure: Structure, fill: Fill, node: Encoded, as_stored: bool = False) -> Any:
+    """Return a node as plain data. With `as_stored`, each array lies in memory as it does in its blob."""
     planner = Planner(structure, fill)
     with distrust():
         result = planner.visit(node, ABSENT, "", DEFAULT_MODE)
         planner.visit_postponed()
         places = list(planner.plan.places.values())
-        for place in places:
+        for array_node, place in planner.plan.places.items():
+            if as_stored:
+                place.flags = array_node.flags
             place.allocate()
     placement.read(places, fill)
     with distrust():

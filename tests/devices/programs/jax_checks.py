@@ -88,6 +88,18 @@ def a_replaced_ring_is_saved_anew(folder):
     assert not first.is_deleted()
 
 
+def only_the_new_rows_of_a_ring_along_axis_1_cross(folder):
+    values = rng.random((1024, 1000, 16), np.float32)
+    with rlstash.Run(folder) as run, mock.patch.object(devices, "_fetch", wraps=devices._fetch) as fetch:
+        for added in 1995, 2005:
+            fetch.reset_mock()
+            values[:, np.arange(added - 10, added) % 1000] = added
+            state = {"obs": put(values.copy(), "x"), "added": added}
+            run.save(added, rlstash.ring(state, "obs", added="added", axis=1))
+    assert sum(np.prod(call.args[0].shape) for call in fetch.call_args_list) < values.size / 3
+    assert np.array_equal(rlstash.open(folder).load("obs"), values)
+
+
 def the_old_array_is_freed_only_if_the_device_is_full(folder):
     stored = Stored([put(np.ones(4, np.float32), "x")])
     old = put(np.zeros(4, np.float32), "x")
@@ -129,6 +141,7 @@ for check in (
     what_pmap_returns_is_read_right,
     a_large_array_compiles_once_and_small_ones_never,
     a_replaced_ring_is_saved_anew,
+    only_the_new_rows_of_a_ring_along_axis_1_cross,
     the_old_array_is_freed_only_if_the_device_is_full,
     donated_training_resumes_exactly,
 ):
