@@ -7,6 +7,7 @@ import os
 import random
 import shutil
 import time
+import weakref
 from collections import defaultdict
 
 import common
@@ -59,7 +60,7 @@ class Contest:
 
 
 def with_loop(run, contest, stop, model, optim, env):
-    for step in run.loop(range(stop), every=1, skip=["contest"]):
+    for step in run.loop(range(stop), every=1):
         contest.after_save()
         learn(model, optim)
         env.reset()
@@ -79,7 +80,8 @@ def stalls(folder, train):
         state = live_objects(mlp())
         with rlstash.Run(folder / "rlstash", keep=rlstash.Keep()) as run:
             contest = Contest(folder, run, live_peers(state["model"], state["optim"]))
-            train(run, contest, stop, **state)
+            train(run, weakref.proxy(contest), stop, **state)  # or `loop` would save what the peers keep, too
+    assert list(rlstash.open(folder / "rlstash").load()) == list(state)
     return {name: times[WARM_UP:] for name, times in contest.stall.items()}
 
 
