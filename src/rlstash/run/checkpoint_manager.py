@@ -146,7 +146,8 @@ class CheckpointManager:
         self._check_order(step, newest=writer.newest.number if writer.newest else -1)
         means = {name: total / count for name, (total, count) in self._recorded.items()}
         notes = Notes(means | metrics, versions.current(), self._parent)
-        writer.save(step, trees, notes, trust_hints=not final and not self.signals.have_come())
+        trust_hints = not final and not self.signals.have_come()
+        writer.save(step, trees, notes, trust_hints=trust_hints, on_copied=trees.clear)
         self.own_step = step
         self.own_metrics = notes.metrics
         self._may_retry_from = None

@@ -4,7 +4,7 @@ import logging
 import os
 import time
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
@@ -169,10 +169,29 @@ class Writer:
                 raise deleted(self.storage, latest_kept)
         self.start(latest_kept)
 
-    def save(self, step: int, trees: Mapping[str, Snapshot], notes: Notes, *, trust_hints: bool = True) -> None:
-        """Copy the trees' blobs, and commit them in the background. Without `trust_hints`, rings are scanned."""
+    def save(
+        self,
+        step: int,
+        trees: Mapping[str, Snapshot],
+        notes: Notes,
+        *,
+        trust_hints: bool = True,
+        on_copied: Callable[[], None] | None = None,
+    ) -> None:
+        """Copy the trees' blobs, and commit them in the background. Without `trust_hints`, rings are scanned.
+
+        `on_copied` runs in between. Free the blobs there: to free a tensor gives up the interpreter's lock, and once
+        the background has that, the caller waits to get it back.
+        """
         self.wait()
         self.start()
+        staged = self._stage(step, trees, notes, trust_hints)
+        if on_copied is not None:
+            on_copied()
+        self._pending = spawn(lambda: self._commit(staged))
+        in_flight.add(self._pending, self.storage.url)
+
+    def _stage(self, step: int, trees: Mapping[str, Snapshot], notes: Notes, trust_hints: bool) -> _Staged:
         blobs: list[Blob] = []
         placed = {}
         for name, tree in trees.items():
@@ -191,9 +210,7 @@ class Writer:
         epoch.may_have_orphans = True
 
         save = epoch.packer.stage(stem(manifest.id), blobs, trust_hints)
-        staged = _Staged(manifest, save, placed, notes, clean_up)
-        self._pending = spawn(lambda: self._commit(staged))
-        in_flight.add(self._pending, self.storage.url)
+        return _Staged(manifest, save, placed, notes, clean_up)
 
     def wait(self) -> None:
         """Wait for the save in flight, and raise its failure, once."""
