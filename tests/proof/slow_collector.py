@@ -10,7 +10,7 @@ import rlstash
 from rlstash.storage import Folder
 from rlstash.store.collection import gc
 
-KEEP = rlstash.Keep(last=2)
+KEEP = rlstash.Keep(last=2, every=1000)  # step 0 stays, so that no listing looks like that of a run without manifests
 
 
 def state(step):

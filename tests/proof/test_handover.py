@@ -16,15 +16,19 @@ from proof.slow_collector import KEEP, state
 from rlstash.storage import Folder
 from rlstash.store.history import History
 from rlstash.store.verify import verify
+from runs import flip, manifest_of
 
 # What the successors do at the old side's first pause. At each later one, they save twice more.
 SUCCESSORS = {
     "takeover": "start, save, save",
     "a start that saves nothing": "start, start, save, save",
+    "only a start at first": "start",
     "rewind": "start, rewind, resume, save, save",
     "a start after a rewind": "start, rewind, start, save, save",
-    "only a start at first": "start",
+    "fallback": "fall_back, save, save",
 }
+# The others are left to the soak.
+USUAL = {"takeover": ["resume", "save_unresumed", "gc"], "a start after a rewind": ["finish"], "fallback": ["finish"]}
 TASKS = ["save", "resume", "save_unresumed", "rewind", "finish", "gc"]
 
 
@@ -51,7 +55,13 @@ class Successor:
         self.state, self.step = self.run.resume(state(0))
 
     def rewind(self):
-        self.run.rewind(rlstash.checkpoints(self.path)[0].step)
+        self.run.rewind(rlstash.checkpoints(self.path)[-2].step)
+
+    def fall_back(self):
+        """Damage the newest checkpoint's body. Its head, which is all that a collection reads, stays whole."""
+        flip(manifest_of(self.path, None), -1)
+        with pytest.warns(rlstash.DamageWarning):
+            self.start()
 
     def save(self):
         self.run.save(self.step, self.state | {"step": self.step})
@@ -103,10 +113,12 @@ def cases(old, folder, task, script):
                 raise
 
 
-@pytest.mark.parametrize("successors", SUCCESSORS)
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("successors", SUCCESSORS if SOAK else USUAL)
 def test_a_slow_collection_spares_what_successors_reuse(old, successors, tmp_path, count):
+    tasks = TASKS if SOAK else USUAL[successors]
     with mounted(Disk()):
-        reused = [each for task in TASKS for each in cases(old, tmp_path, task, SUCCESSORS[successors])]
-    assert any(reused) or "rewind" in successors
+        reused = [each for task in tasks for each in cases(old, tmp_path, task, SUCCESSORS[successors])]
+    assert any(reused) or "rewind" in successors or successors == "fallback"
     count("handovers", len(reused))
     count("handovers that reused packs", sum(reused))
