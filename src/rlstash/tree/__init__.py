@@ -9,6 +9,7 @@ from rlstash.tree.memory import fill_from
 from rlstash.tree.nodes import Blob, Fill, Snapshot, distrust
 from rlstash.tree.paths import Entry, arrays, is_plain_dict, leaves, outline, select
 from rlstash.tree.registry import register
+from rlstash.tree.resumed_rings import resumed_rings
 from rlstash.tree.rings import ring
 
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "register",
     "restore",
     "restore_plain",
+    "resumed_rings",
     "ring",
     "select",
 ]

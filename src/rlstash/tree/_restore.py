@@ -19,6 +19,7 @@ from rlstash.tree.plan import Plan, now
 from rlstash.tree.planner import load_node
 from rlstash.tree.registry import is_registered
 from rlstash.tree.restore_planner import RestorePlanner, Terms
+from rlstash.tree.resumed_rings import note_restored
 from rlstash.tree.targets import is_code, live_adapter, live_parts
 
 _PROBLEMS_SHOWN = 30
@@ -97,6 +98,7 @@ def _restore(part: paths.Part, terms: Terms, target: Any, path: str, checks_unch
         node = roots.node_for(part, target)
     planner, result = _round(terms, lambda planner: roots.plan_root(planner, node, target, path), None)
     result = now(result)
+    note_restored(list(planner.plan.places.values()), terms.ownership.fresh)
     plans = [planner.plan]
     notes: list[str] = []
     waiting = planner.left_out

@@ -109,6 +109,8 @@ class ArrayNotes:
         axes = _rows_first(layout, shape, ring.axis)
         path, data, _ = self._blobs[blob]
         hint = None if ring.added is None else (shape[ring.axis], ring.added)
+        if ring.added is not None:
+            own_flags["next_row"] = ring.added % shape[ring.axis]
         if axes != layout or (hint and adapter.immutable):
             data = RingWindow(array, adapter, axes)
         self._blobs[blob] = Blob(path, data, hint)

@@ -43,6 +43,7 @@ class FreshState:
         counts: how many places it has for live objects of each class, by the class's name.
         root_names: the keys of the root, if it is a dict or a namespace. A resume wants the very same.
         named_constants: the ids of the values in it that belong to a class, a module or the config.
+        restored_rings: by path, the next row and the memory of each ring that a resume has just filled.
         warned: what a save has warned of already.
     """
 
@@ -59,6 +60,7 @@ class FreshState:
         self.counts: Counter[str] = Counter()
         self.root_names: set[Any] | None = None
         self.named_constants: set[int] = set()
+        self.restored_rings: dict[str, tuple[int, object]] = {}
         self.warned: set[object] = set()
         self.tracker = Tracker(self._forget)
         self.baseline = Baseline(self.is_in_state, self.tracker.has)
