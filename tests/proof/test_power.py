@@ -51,7 +51,7 @@ class Explained(Disk):
             purpose = "a new run or pool" if "prepare" in frames else "a new folder"
         else:
             method = "create" if "create" in frames else "delete"
-            what = "bytes" if "write_new" in frames and "sync_folder" not in frames else "folder"
+            what = "folder" if "sync_folder" in frames else "bytes"
             purpose = f"{method} {kind(frames[method].f_locals['name'])}: {what}"
         self._change("fsync", self._paths[descriptor], lambda: None, purpose)
 

@@ -133,6 +133,7 @@ def test_rereading_works_its_way_through_a_large_buffer(tmp_path):
 
 def test_rereading_covers_each_stored_copy_of_a_chunk(tmp_path, monkeypatch):
     monkeypatch.setattr("rlstash.store.staging.SLAB_BYTES", 2 << 20)  # so that the twins land in different packs
+    monkeypatch.setattr("rlstash.store.inputs._SMALL_STATE", 0)
     monkeypatch.setattr("rlstash.store.last_save._PRESUMED_STEADY", 1)
     state = {name: np.random.default_rng(0).random(1 << 18) for name in ("model", "target")}
     run = rlstash.Run(tmp_path, global_rng=False)

@@ -1,7 +1,7 @@
 """The one way to write a file so that it appears whole or not at all, even after a power cut.
 
 1. Write under a temporary name in the same folder, and sync the file.
-2. Give it its name: by a link, which never overwrites (`create_file`), or by a rename, which does (`replacing`).
+2. Give it its name: by a link, which never overwrites (`Draft`), or by a rename, which does (`replacing`).
 3. Remove the temporary name, and sync the folder.
 """
 
@@ -20,20 +20,64 @@ from rlstash.storage.base import Buffer
 
 _UNSUPPORTED = {errno.EPERM, errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EXDEV, errno.EMLINK}
 _EAGER_BYTES = 4 << 20
+_EAGER_BYTES_AHEAD = 256 << 10
 _MAX_VECTORS = 1024  # IOV_MAX
 _MAX_STEM_BYTES = 230  # a file's name may have 255, and a temporary's adds 18 to its stem
 _GUARD_POLL_SECONDS = 0.014
 _GUARD_PATIENCE_SECONDS = 5
 
 
-def create_file(path: str, parts: Sequence[Buffer], durable: bool) -> None:
-    """Make a file of the joined `parts`, or raise `FileExistsError`."""
-    # The folder is synced even if the name was taken: by an earlier try, perhaps, which failed at that very sync.
-    with _temporary(path, sync=durable) as temporary:
-        write_new(temporary, parts, durable)
-        name_was_free = _link(temporary, path, parts)
-    if not name_was_free:
-        raise FileExistsError(errno.EEXIST, "File exists", path)
+class Draft:
+    """The joined `parts` under a temporary name, until `publish` or `discard`.
+
+    Args:
+        ahead: there is other work before `publish`, so the disk should start at once.
+    """
+
+    def __init__(self, path: str, parts: Sequence[Buffer], ahead: bool = False) -> None:
+        self._path = path
+        self._parts = parts
+        self._temporary = temporary_name(path)
+        self._is_done = False
+        self._descriptor: int | None = None  # it stays open, since a sync through another may miss a failed write
+        try:
+            self._descriptor = _open_new(self._temporary)
+            self._size = _write_all(self._descriptor, parts, ahead)
+        except BaseException:
+            self.discard()
+            raise
+
+    def publish(self, durable: bool) -> None:
+        """Give the file its name, or raise `FileExistsError`."""
+        assert self._descriptor is not None
+        try:
+            if durable and self._size:  # an empty file is only a name
+                sync_file(self._descriptor)
+            self._close()
+            name_was_free = _link(self._temporary, self._path, self._parts)
+        finally:
+            self.discard()
+        # The folder is synced even if the name was taken: by an earlier try, perhaps, which failed at that very sync.
+        if durable:
+            sync_folder(os.path.dirname(self._path))
+        if not name_was_free:
+            raise FileExistsError(errno.EEXIST, "File exists", self._path)
+
+    def discard(self) -> None:
+        """Remove the temporary name."""
+        if self._is_done:
+            return
+        self._is_done = True
+        with suppress(OSError):
+            self._close()
+        with suppress(OSError):  # it is cleared later, as an orphan
+            os.unlink(self._temporary)
+
+    def _close(self) -> None:
+        descriptor = self._descriptor
+        self._descriptor = None
+        if descriptor is not None:
+            os.close(descriptor)
 
 
 @contextmanager
@@ -112,13 +156,10 @@ def sync_folder(path: str) -> None:
 
 def write_new(path: str, parts: Sequence[Buffer], durable: bool) -> None:
     """Write straight to `path`, which must be free."""
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0), 0o666)
+    descriptor = _open_new(path)
     try:
-        views = [memoryview(part) for part in parts]
-        written = transfer(lambda some: _write_some(descriptor, some), views)
-        if written != sum(map(len, views)):
-            raise OSError(errno.EIO, "Short write")
-        if durable and written:  # an empty file is only a name
+        size = _write_all(descriptor, parts, ahead=False)
+        if durable and size:
             sync_file(descriptor)
     except OSError:
         with suppress(OSError):
@@ -128,14 +169,26 @@ def write_new(path: str, parts: Sequence[Buffer], durable: bool) -> None:
         os.close(descriptor)
 
 
-def _write_some(descriptor: int, views: list[memoryview]) -> int:
-    """Write a few megabytes, and have the disk start on them: left alone, it would idle until the sync."""
+def _open_new(path: str) -> int:
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0), 0o666)
+
+
+def _write_all(descriptor: int, parts: Sequence[Buffer], ahead: bool) -> int:
+    views = [memoryview(part) for part in parts]
+    written = transfer(lambda some: _write_some(descriptor, some, ahead), views)
+    if written != sum(map(len, views)):
+        raise OSError(errno.EIO, "Short write")
+    return written
+
+
+def _write_some(descriptor: int, views: list[memoryview], ahead: bool) -> int:
+    """Write a share, and have the disk start on it: left alone, it would idle until the sync."""
     if not hasattr(os, "writev"):
         return os.write(descriptor, views[0])
     ends = list(accumulate(map(len, views)))
-    last = bisect_left(ends, _EAGER_BYTES)
+    last = bisect_left(ends, _EAGER_BYTES_AHEAD if ahead else _EAGER_BYTES)
     count = os.writev(descriptor, views[: last + 1])
-    if count >= _EAGER_BYTES and hasattr(os, "posix_fadvise"):
+    if (ahead or count >= _EAGER_BYTES) and hasattr(os, "posix_fadvise"):
         # Linux starts writing these pages, and drops only clean ones, so a follower still finds them cached.
         with suppress(OSError):  # it is only advice: the sync reports a failed write
             start = os.lseek(descriptor, 0, os.SEEK_CUR) - count

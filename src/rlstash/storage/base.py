@@ -3,6 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import IO, NamedTuple
 
 from rlstash.storage.mirror import Mirror
@@ -56,6 +57,10 @@ class Storage(ABC):
     @abstractmethod
     def prepare(self) -> None:
         """Make the root if need be, and raise `StorageError` unless files can be created in it."""
+
+    def writing_ahead(self, name: str, parts: Sequence[Buffer]) -> AbstractContextManager[None]:
+        """Start on a file that the block may go on to `create`, with the same parts. Nothing appears before that."""
+        return nullcontext()
 
     def exists(self, name: str) -> bool:
         try:

@@ -37,16 +37,26 @@ class Folder(Storage):
     def __init__(self, path: str) -> None:
         self.url = os.path.abspath(path)
         self._synced: set[str] = set()  # folders whose own entry is known to be durable
+        self._drafts: dict[str, atomic.Draft] = {}  # of the files that are written ahead
         self._mirrors: dict[tuple[int, str], Mirror] = {}  # by process, since a child would take its parent's reports
 
     def __reduce__(self) -> tuple[type["Folder"], tuple[str]]:
         return Folder, (self.url,)
 
     def create(self, name: str, parts: Sequence[Buffer], *, durable: bool = True) -> None:
-        path = self._path(name)
-        with _translated("write", path, but=FileExistsError):
-            self._make(os.path.dirname(path))
-            atomic.create_file(path, parts, durable)
+        draft = self._drafts.pop(name, None) or self._draft(name, parts, ahead=False)
+        with _translated("write", self._path(name), but=FileExistsError):
+            draft.publish(durable)
+
+    @contextmanager
+    def writing_ahead(self, name: str, parts: Sequence[Buffer]) -> Iterator[None]:
+        draft = self._draft(name, parts, ahead=True)
+        self._drafts[name] = draft
+        try:
+            yield
+        finally:
+            self._drafts.pop(name, None)
+            draft.discard()
 
     def read(self, name: str, start: int = 0, size: int | None = None) -> bytes:
         def read_range(path: str) -> bytes:
@@ -124,6 +134,12 @@ class Folder(Storage):
 
     def _path(self, name: str) -> str:
         return os.path.join(self.url, name) if name else self.url
+
+    def _draft(self, name: str, parts: Sequence[Buffer], ahead: bool) -> atomic.Draft:
+        path = self._path(name)
+        with _translated("write", path, but=FileExistsError):
+            self._make(os.path.dirname(path))
+            return atomic.Draft(path, parts, ahead)
 
     def _make(self, folder: str) -> None:
         """Make `folder` and its parents durable, even if a process that was killed made them."""

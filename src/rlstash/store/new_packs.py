@@ -104,7 +104,7 @@ class NewPacks:
         packed = self._compressor.compress(data)
         if len(packed) >= _WORTH_COMPRESSING * len(data):
             return data
-        if isinstance(data, bytes):
+        if isinstance(data, bytes) or data.readonly:
             return packed
         data[: len(packed)] = packed  # back into staging, so that memory stays bounded
         return data[: len(packed)]

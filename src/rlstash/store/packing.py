@@ -2,11 +2,11 @@
 
 import itertools
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from rlstash.errors import StorageError
-from rlstash.storage import Storage
+from rlstash.storage import Buffer, Storage
 from rlstash.store.changes import Changes
 from rlstash.store.format import Chunk, Contents, Pack, Record, count_chunks
 from rlstash.store.inputs import Blob, Copied, Live, copy_if_small
@@ -15,7 +15,7 @@ from rlstash.store.new_packs import NewPacks, Stretch, cut_piece, cut_small_blob
 from rlstash.store.reading import Wanted, fetch
 from rlstash.store.staging import Batch, Bytes, Piece, Staging
 from rlstash.text import encodable
-from rlstash.threads import lazy, parallel
+from rlstash.threads import parallel
 
 _PACKS_CHECKED = 4  # each save checks the sizes of this many
 
@@ -45,12 +45,6 @@ class Packer:
             raise
         return save
 
-    def remember(self, save: "Save", contents: Contents) -> None:
-        """Make a committed save the one that the next builds on."""
-        self.last = self.last.followed_by(
-            contents, save.changes.paths, save.changes.rings, save.damaged, save.short_lived
-        )
-
 
 class Save:
     """One save's blobs, on their way from staging to packs."""
@@ -68,6 +62,9 @@ class Save:
         self._placed_small: dict[int, Chunk] = {}  # by the index of the blob
         self._placed_pieces: list[tuple[int, int, list[Chunk]]] = []  # a blob's index, a chunk's, and those from there
         self._copied: Copied | None = None
+        self._unfinished: list[tuple[str, list[Buffer]]] = []  # the packs that are left to `make_durable`
+        self._drafts = ExitStack()
+        self._staging: Staging | None = None  # it points back here, so it is let go as soon as it is done
 
     def take(self, blobs: Sequence[Blob]) -> None:
         self._copied = copy_if_small(blobs)
@@ -75,33 +72,45 @@ class Save:
             self._stage(Live(blobs))
 
     def write(self) -> Contents:
-        """Make the packs durable, and return where everything lies."""
+        """Start on the packs, and return where everything lies. Call `make_durable` before anything names them."""
         if self._copied is not None:
             self._stage(self._copied)
-            self._copied = None
         self._check_pack_sizes(_PACKS_CHECKED)
+        assert self._staging is not None
         self._staging.write()
+        self._staging = None
         blobs = self._records()
         packs = self._last.packs | self.written
         used = {chunk.pack for blob in blobs for chunk in blob.chunks if chunk.length}
         return Contents([packs[number] for number in sorted(used)], blobs)
 
+    def as_last_save(self, contents: Contents) -> LastSave:
+        """Return what the next save builds on, once this one is committed."""
+        return self._last.followed_by(contents, self.changes.paths, self.changes.rings, self.damaged, self.short_lived)
+
+    def make_durable(self) -> None:
+        with self._drafts:
+            while self._unfinished:
+                self._storage.create(*self._unfinished.pop(0))
+        self._copied = None
+
     def discard(self) -> None:
         """Free the space of a save that no manifest names."""
-        self._staging.close()
+        if self._staging is not None:
+            self._staging.close()
+            self._staging = None
+        self._drafts.close()
         for pack in self.written.values():
             with suppress(StorageError):  # collection tries again
                 self._storage.delete(pack.name)
-
-    @lazy
-    def _staging(self) -> Staging:
-        """Made on first use, which for a small state is in the background."""
-        return Staging(self._packer.spare_slabs, self._write_batch, self._storage.streams)
 
     def _stage(self, blobs: Live | Copied) -> None:
         if not self._trust_hints:  # this may be the last save, so a lost pack cannot be left for the next to mend
             self._check_pack_sizes(len(self._last.packs))
             self.changes.abandoned.update(self.damaged)
+        slabs = self._packer.spare_slabs
+        is_copied = isinstance(blobs, Copied)
+        self._staging = Staging(slabs, self._write_batch, self._storage.streams, len(blobs.paths), is_copied)
         self.changes.stage(blobs, self._staging, self._trust_hints)
 
     def _check_pack_sizes(self, count: int) -> None:
@@ -151,7 +160,14 @@ class Save:
         for pack in packs.filled():
             name = f"packs/{self._prefix}-{pack.number}.pack"
             self.written[pack.number] = Pack(name, pack.size, pack.number)
-            self._storage.create(name, pack.parts())
+            self._write_pack(name, pack.parts())
+
+    def _write_pack(self, name: str, parts: list[Buffer]) -> None:
+        if self._copied is None:  # the parts lie in a slab, which is needed again
+            self._storage.create(name, parts)
+        else:
+            self._drafts.enter_context(self._storage.writing_ahead(name, parts))
+            self._unfinished.append((name, parts))
 
     def _cut(self, piece: Piece) -> Stretch:
         blob, _, data = piece
@@ -176,7 +192,9 @@ def write_blobs(storage: Storage, prefix: str, blobs: Sequence[Blob]) -> Content
     """Write blobs that share nothing with any others, durably."""
     save = Packer(storage).stage(prefix, blobs)
     try:
-        return save.write()
+        contents = save.write()
+        save.make_durable()
     except BaseException:
         save.discard()
         raise
+    return contents

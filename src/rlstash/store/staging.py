@@ -19,7 +19,7 @@ MAX_SLABS = 12
 _COPY_BYTES = 2 << 20  # one thread's share at a time
 _CACHE_LINE = 64
 _PIECE_OVERHEAD = 256  # what the interpreter spends on one small blob while it is written
-_LEAF_OVERHEAD = 1024  # and on its place in the tree and the manifest, until the commit
+_LEAF_OVERHEAD = 2560  # and on any blob's place in the tree, in this manifest and in the last
 
 Bytes = NDArray[np.uint8]
 Piece = tuple[int, int, memoryview]  # a blob's index, a chunk's, and a copy of the chunks from there on
@@ -69,10 +69,21 @@ def read_windows(ranges: Iterable[Range]) -> Iterator[NDArray[Any]]:
 
 
 class Staging:
-    """One save's copies. They are written after the caller has its state back, unless they do not all fit."""
+    """One save's copies. They are written after the caller has its state back, unless they do not all fit.
 
-    def __init__(self, spare: list[Bytes], write: Callable[[Batch], None], streams: int) -> None:
+    Args:
+        spare: slabs to use, and to give back.
+        blobs: how many the save has. Each takes memory that the slabs must leave to it.
+        is_copied: whether what is added is a private copy already, and small. It then needs no slab.
+    """
+
+    def __init__(
+        self, spare: list[Bytes], write: Callable[[Batch], None], streams: int, blobs: int, is_copied: bool
+    ) -> None:
         self._spare = spare
+        self._most_slabs = max(2, MAX_SLABS - blobs * _LEAF_OVERHEAD // SLAB_BYTES)
+        del spare[self._most_slabs :]
+        self._is_copied = is_copied
         self._write = write
         self._streams = streams
         self._turns = threading.Semaphore(streams)
@@ -83,11 +94,12 @@ class Staging:
         self._copies: list[list[tuple[Bytes, Bytes]]] = [[]]
         self._share = 0  # bytes in the last of `_copies`, each of which is one thread's work
         self._from_windows: list[tuple[Bytes, Range]] = []
-        self._leaves = 0
 
     def add_small(self, indexes: list[int], sizes: list[int], joined: bytes) -> None:
         """Stage the bytes of some blobs that are one chunk each."""
-        self._leaves += len(indexes)
+        if self._is_copied:
+            self._open.small.append(SmallBlobs(indexes, sizes, memoryview(joined)))
+            return
         cost = len(joined) + len(indexes) * _PIECE_OVERHEAD
         if self._used + cost > SLAB_BYTES:
             self._seal()
@@ -98,6 +110,9 @@ class Staging:
 
     def add(self, blob: int, source: Bytes | Windowed, chunk_size: int, start: int, stop: int) -> None:
         """Stage `source[start:stop]`, which is whole chunks. The copy is complete only after `copy`."""
+        if self._is_copied and isinstance(source, np.ndarray):
+            self._open.pieces.append((blob, start // chunk_size, source[start:stop].data))
+            return
         while start < stop:
             size = min(stop - start, _COPY_BYTES)  # a multiple of every chunk size
             self._used += -self._used % _CACHE_LINE
@@ -136,7 +151,7 @@ class Staging:
             future.result()
 
     def close(self) -> None:
-        """Wait for the writes, and let go of the copies: a `Staging` itself lives until a garbage collection."""
+        """Wait for the writes, and let go of the copies."""
         for future in self._writing:
             future.exception()
         self._full = []
@@ -153,12 +168,11 @@ class Staging:
         self._full.append(self._open)
         self._open = Batch()
         self._used = 0
-        slabs = max(2, MAX_SLABS - self._leaves * _LEAF_OVERHEAD // SLAB_BYTES)
-        if len(self._full) + len(self._writing) >= slabs:
+        if len(self._full) + len(self._writing) >= self._most_slabs:
             self.copy()
             while self._full:
                 self._writing.append(spawn(partial(self._write_batch, self._full.pop(0))))
-            while len(self._writing) >= slabs:
+            while len(self._writing) >= self._most_slabs:
                 self._writing[0].result()
                 self._writing.popleft()
 

@@ -6,7 +6,7 @@ import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
@@ -14,11 +14,12 @@ from typing import NamedTuple, Protocol
 from rlstash.errors import CorruptCheckpoint, DamageWarning, Error, StorageError, WriterConflict, warn
 from rlstash.storage import Folder, Storage
 from rlstash.store import in_flight, lost_manifests, metric_history, reuse
-from rlstash.store.changes import Blob
 from rlstash.store.collection import Collector
 from rlstash.store.format import Base, Body, Contents, Head, Tree, encode, encode_manifest, read_body
 from rlstash.store.history import PACK, ControlFile, History, control_file, stem
+from rlstash.store.inputs import Blob
 from rlstash.store.keep import Keep
+from rlstash.store.last_save import LastSave
 from rlstash.store.packing import Packer, Save
 from rlstash.store.pins import deleted, protect, token
 from rlstash.store.stored import StoredCheckpoint
@@ -145,6 +146,7 @@ class Writer:
         self._check_epoch()
         self._check_manifests()
         self._epoch.hints_apply = False  # the caller is about to restore
+        self.release_staging()  # which takes memory of its own
         return self.history
 
     def start(self, latest_kept: ControlFile | None = None, *, resumed: StoredCheckpoint | None = None) -> None:
@@ -209,7 +211,11 @@ class Writer:
         epoch.hints_apply = False
         epoch.may_have_orphans = True
 
-        save = epoch.packer.stage(stem(manifest.id), blobs, trust_hints)
+        try:
+            save = epoch.packer.stage(stem(manifest.id), blobs, trust_hints)  # it writes what staging cannot hold
+        except BaseException as error:
+            self._explain_unsaved(error, step)
+            raise
         return _Staged(manifest, save, placed, notes, clean_up)
 
     def wait(self) -> None:
@@ -247,7 +253,6 @@ class Writer:
 
     def finish(self) -> None:
         """Tell followers that nothing more comes."""
-        self.release_staging()
         self.reload()
         self.start()
         done = self._own_file("done")
@@ -376,22 +381,36 @@ class Writer:
             with suppress(StorageError):
                 self._check_epoch()
 
+    def _explain_unsaved(self, error: BaseException, step: int) -> None:
+        self._raise_if_taken_over(error)
+        error.add_note(f"Step {step} was not saved. Earlier checkpoints are unharmed.")
+
     # In the background
 
     def _commit(self, staged: _Staged) -> None:
         manifest = staged.manifest
-        try:
-            trees = _built_trees(staged)
-            contents = staged.save.write()
-            self._check_epoch()  # as late as can be: a new writer deletes these packs as orphans
-            head = self._head(staged, contents)
-            earlier = metric_history.before(self._inherited_metrics() | self.metric_history, head.step)
-            parts = encode_manifest(head, Body(trees, staged.notes.versions, staged.notes.parent, contents, earlier))
-        except BaseException as error:
-            staged.save.discard()
-            self._raise_if_taken_over(error)
-            error.add_note(f"Step {manifest.number} was not saved. Earlier checkpoints are unharmed.")
-            raise
+        with ExitStack() as draft:
+            try:
+                trees = _built_trees(staged)
+                contents = staged.save.write()
+                # The disk works on a small state's packs meanwhile, and takes the manifest's bytes along with them.
+                head = self._head(staged, contents)
+                earlier = metric_history.before(self._inherited_metrics() | self.metric_history, head.step)
+                body = Body(trees, staged.notes.versions, staged.notes.parent, contents, earlier)
+                parts = encode_manifest(head, body)
+                draft.enter_context(self.storage.writing_ahead(manifest.name, parts))
+                last_save = staged.save.as_last_save(contents)
+                staged.save.make_durable()
+                self._check_epoch()  # as late as can be: a new writer deletes these packs as orphans
+            except BaseException as error:
+                staged.save.discard()
+                self._explain_unsaved(error, manifest.number)
+                raise
+            self._create_manifest(manifest, parts)
+        self.metric_history = earlier | {head.step: head.metrics}
+        self._after_commit(staged, last_save)
+
+    def _create_manifest(self, manifest: ControlFile, parts: list[bytes]) -> None:
         try:
             self.storage.create(manifest.name, parts)
             self._check_epoch()
@@ -399,8 +418,6 @@ class Writer:
             self._enter(State.UNCERTAIN)
             self._raise_if_taken_over(error)
             raise
-        self.metric_history = earlier | {head.step: head.metrics}
-        self._after_commit(staged, contents)
 
     def _head(self, staged: _Staged, contents: Contents) -> Head:
         assert self._epoch.base is not None
@@ -426,10 +443,10 @@ class Writer:
                 log.warning("Reports will lack the metrics of the checkpoints deleted so far. %s", error)
         return {}
 
-    def _after_commit(self, staged: _Staged, contents: Contents) -> None:
+    def _after_commit(self, staged: _Staged, last_save: LastSave) -> None:
         replaces_a_step = self.newest is not None and self.newest.number >= staged.manifest.number
         self.newest = staged.manifest
-        self._epoch.packer.remember(staged.save, contents)
+        self._epoch.packer.last = last_save
         self._epoch.hints_apply = True
         self._epoch.may_have_orphans = False
         for name in staged.save.damaged.values():
