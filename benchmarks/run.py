@@ -26,6 +26,7 @@ BENCHMARKS = {
     "restart": "restarts",
     "axis": "rings",
     "kept": "kept",
+    "drop": "milestones",
     **dict.fromkeys(["atari", "sac"], "training"),
     **dict.fromkeys(["gpu_weights", "gpu_replay"], "gpu"),
 }
