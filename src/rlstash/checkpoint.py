@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from rlstash import tree
 from rlstash.arguments import real_numbers
-from rlstash.errors import UnsupportedFormat
+from rlstash.errors import UnsupportedFormat, warn
 from rlstash.readers import Reader
 from rlstash.store.stored import StoredCheckpoint
 from rlstash.text import quoted
@@ -83,6 +83,11 @@ class Checkpoint:
         if not name or name in ("best", "latest") or name.lstrip("-").isdecimal():
             raise ValueError(f"{name!r} cannot be a tag: after an @, 'best', 'latest' and numbers mean other things.")
         stored.add_tag(name)
+        if lost := stored.head.dropped:
+            warn(
+                f"{stored.where} is tagged {name!r}, but it had already lost {quoted(lost)} to the run's "
+                "Keep(drop=...) rule. To keep one whole, tag it while it is among the `last`, or a follower holds it."
+            )
 
     def __repr__(self) -> str:
         return f"<Checkpoint {self._reader.where}>"

@@ -21,6 +21,14 @@ class CheckpointNotFound(Error):
     """There is no such checkpoint, or it has been deleted."""
 
 
+class DroppedPart(CheckpointNotFound):
+    """The checkpoint is there, but `Keep(drop=)` has deleted a part that is needed."""
+
+    @classmethod
+    def of(cls, names: list[str], advice: str, where: str = "it") -> "DroppedPart":
+        return cls(f"{where} has lost {', '.join(map(repr, names))} to the run's Keep(drop=...) rule. {advice}")
+
+
 class CorruptCheckpoint(Error):
     """Stored bytes are missing or fail their check."""
 

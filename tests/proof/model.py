@@ -37,6 +37,15 @@ def whole(data):
     return data["serial"]
 
 
+def serial_of(checkpoint):
+    """Like `whole`, for a checkpoint that may say that it has lost a part."""
+    lost = checkpoint._reader.stored.head.dropped
+    if not lost:
+        return whole(checkpoint.load())
+    expected = state(checkpoint.load("serial"))
+    return whole({name: value if name in lost else checkpoint.load(name) for name, value in expected.items()})
+
+
 def open_run(path):
     return rlstash.Run(path, keep=KEEP, global_rng=False)
 
@@ -73,7 +82,7 @@ def check_stored(path, facts):
         id: checkpoint_of(RunReader(StoredCheckpoint(storage, manifest, history)))
         for id, manifest in history.manifests.items()
     }
-    serials = {id: whole(checkpoint.load()) for id, checkpoint in stored.items()}
+    serials = {id: serial_of(checkpoint) for id, checkpoint in stored.items()}
     newest = serials[history.current[-1].id] if history.current else None
     scored = [serials[id] for id, checkpoint in stored.items() if "return" in checkpoint.metrics]
     tagged = [serials[each.id] for each in history.files["tag"] if each.id in stored]
@@ -81,7 +90,7 @@ def check_stored(path, facts):
         "newest": newest,
         "finished": history.finished,
         "scored": max(scored, default=None),
-        "tag": whole(rlstash.open(path, "tag").load()) if tagged else None,
+        "tag": serial_of(rlstash.open(path, "tag")) if tagged else None,
         "first_tagged": min(tagged, default=None),
         "cursor": max((each.id for each in history.files["cursor"]), default=None),
     }

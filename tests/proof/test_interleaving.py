@@ -204,6 +204,9 @@ class Machine(RuleBasedStateMachine):
         if (self.history.manifests or self.actors[name].busy) and not other.busy:
             self.turn(name, task, stop)
 
+    def read(self, checkpoint):
+        return whole(checkpoint.load())
+
     @rule(stop=STOPS)
     def follow_newest(self, stop):
         def task():
@@ -211,7 +214,7 @@ class Machine(RuleBasedStateMachine):
                 self.followers["newest"] = self.stack.enter_context(rlstash.follow(self.path))
             self.held = None
             if checkpoint := self.followers["newest"].poll():
-                self.held = whole(checkpoint.load())
+                self.held = self.read(checkpoint)
                 seen["checkpoints followed"] += 1
 
         self.turn("newest", partial(strictly, task), stop)
@@ -226,7 +229,7 @@ class Machine(RuleBasedStateMachine):
             self.followers["named"] = self.stack.enter_context(rlstash.follow(self.path, name="eval"))
             self.backlog, self.delivered = self.backlog or set(), []
         if checkpoint := self.followers["named"].poll():
-            serial = whole(checkpoint.load())
+            serial = self.read(checkpoint)
             assert serial not in self.delivered
             self.delivered.append(serial)
             assert not {each for each in self.backlog - self.excused if each < serial}, "it skipped one"

@@ -29,6 +29,8 @@ def why_kept(row: Row) -> str:
     reasons = list(row.kept)
     if row.tags and "tagged" in reasons:
         reasons[reasons.index("tagged")] = f"tagged {', '.join(row.tags)}"
+    if reasons and row.dropped:
+        return f"{', '.join(reasons)}; dropped {', '.join(row.dropped)}"
     return ", ".join(reasons)
 
 
@@ -80,6 +82,7 @@ def print_description(found: Description, part: str | None, everything: bool, js
         "time": found.time,
         "parent": found.parent,
         "tags": found.tags,
+        "dropped": found.dropped,
         "bytes": size,
     }
     if json:
@@ -88,6 +91,7 @@ def print_description(found: Description, part: str | None, everything: bool, js
         return
     facts["time"] = output.moment(found.time)
     facts["tags"] = ", ".join(found.tags)
+    facts["dropped"] = ", ".join(found.dropped)
     facts["bytes"] = output.size(size)
     output.table(["", ""], [(name, fact) for name, fact in facts.items() if fact not in (None, "")], left=(0, 1))
     _print_section("metrics", found.metrics, output.number)

@@ -39,7 +39,8 @@ def _no_damage(verdict: Verdict) -> str:
 
 def print_deleted(deleted: Deleted, dry_run: bool, json: bool) -> None:
     if json:
-        output.as_json({"dry_run": dry_run, "steps": deleted.steps, "files": deleted.files, "bytes": deleted.size})
+        steps = {"steps": deleted.steps, "thinned": list(deleted.thinned)}
+        output.as_json({"dry_run": dry_run, **steps, "files": deleted.files, "bytes": deleted.size})
         return
     if not deleted.files:
         if not deleted.failures:
@@ -48,6 +49,8 @@ def print_deleted(deleted: Deleted, dry_run: bool, json: bool) -> None:
     what = f"{output.count(len(deleted.files), 'file')}, {output.size(deleted.size)}"
     if deleted.steps:
         what += f", with the checkpoints of steps {', '.join(map(str, deleted.steps))}"
+    if deleted.thinned:
+        what += f", with the dropped parts of steps {', '.join(map(str, deleted.thinned))}"
     if dry_run:
         for name in deleted.files:
             output.say(name)

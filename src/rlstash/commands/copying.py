@@ -15,6 +15,7 @@ from rlstash.store import kind_at
 from rlstash.store.copying import ORIGIN, Destination, copy_checkpoint, copy_run
 from rlstash.store.writer import Notes
 from rlstash.text import encodable
+from rlstash.tree import dropping
 
 _HASHED_AT_ONCE = 16 << 20
 
@@ -32,7 +33,7 @@ def copy(
         raise ValueError(f"A step can be given to one checkpoint, but {source!r} holds {len(readers)}.")
     if _same_place(locate(source), locate(destination)):
         raise ValueError(f"{os.fspath(destination)!r} is the source itself. Copy to another location.")
-    with Destination(locate(destination)) as target:
+    with Destination(locate(destination), dropping.cut) as target:
         if readers[0].stored is None:
             _copy_files(readers, target, step, progress)
         elif step is None and kind_at(locate(source)) == "run":

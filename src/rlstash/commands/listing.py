@@ -32,6 +32,7 @@ class Row:
     kept: list[str] = field(default_factory=list)  # the reasons; a run's next gc deletes one that has none
     tags: list[str] = field(default_factory=list)
     problem: str | None = None
+    dropped: list[str] = field(default_factory=list)  # the parts that it has lost
 
 
 class RunFacts(NamedTuple):
@@ -87,6 +88,7 @@ def _run_rows(history: History, manifests: list[ControlFile]) -> list[Row]:
             row.time = head.time
             row.new_bytes = head.new_bytes
             row.total_bytes = head.total_bytes
+            row.dropped = head.dropped
             row.metrics = head.metrics  # these stay if a late score is damaged
             row.metrics = history.metrics(manifest)
             row.tags = history.tag_names(manifest)
@@ -130,6 +132,7 @@ class Description:
     parent: str | None = None
     tags: list[str] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=dict)
+    dropped: list[str] = field(default_factory=list)
 
 
 def describe(source: str, part: str | None = None) -> Description:
@@ -138,6 +141,7 @@ def describe(source: str, part: str | None = None) -> Description:
         found = Description(reader.where, reader.format(), reader.step, reader.metrics(), reader.config(), entries)
         if stored := reader.stored:
             found.time = stored.head.time
+            found.dropped = stored.head.dropped
             found.parent = stored.body.parent
             found.tags = stored.tags()
             found.versions = stored.body.versions

@@ -1,6 +1,6 @@
 """What `rlstash verify` and `rlstash gc` do. The pool is slow to import, so that waits until one is met."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from rlstash.storage import locate
 from rlstash.store import collection, kind_at
 from rlstash.store.history import ControlFile, History
 from rlstash.store.verify import verify as find_damage
+from rlstash.tree import dropping
 
 
 @dataclass
@@ -108,6 +109,7 @@ class Deleted(NamedTuple):
     files: list[str]
     size: int  # in bytes
     failures: list[StorageError]  # of the files that could not be deleted
+    thinned: Sequence[int] = ()  # the steps that lost the parts in `Keep.drop`
 
 
 def gc(location: str, *, dry_run: bool = False, set_aside: bool = False) -> Deleted:
@@ -115,8 +117,9 @@ def gc(location: str, *, dry_run: bool = False, set_aside: bool = False) -> Dele
     storage = locate(location)
     kind = kind_at(storage)
     if kind == "run":
-        done = collection.gc(storage, set_aside=set_aside, dry_run=dry_run)
-        return Deleted([manifest.number for manifest in done.manifests], done.files, done.size, done.failures)
+        done = collection.gc(storage, set_aside=set_aside, dry_run=dry_run, cutter=dropping.cut)
+        steps = [manifest.number for manifest in done.manifests]
+        return Deleted(steps, done.files, done.size, done.failures, [manifest.number for manifest in done.thinned])
     if kind == "pool":
         from rlstash.pool import Pool, upkeep
 

@@ -23,10 +23,10 @@ class RunReader(TreeReader):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, RunReader):
             return False
-        return self.where == other.where and self.stored.manifest == other.stored.manifest
+        return self.where == other.where and self.stored.manifest.id == other.stored.manifest.id
 
     def __hash__(self) -> int:
-        return hash(self.stored.manifest)
+        return hash(self.stored.manifest.id)
 
     def metrics(self) -> dict[str, float]:
         return self.stored.metrics()

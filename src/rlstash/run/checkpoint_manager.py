@@ -21,7 +21,7 @@ from rlstash.errors import (
 )
 from rlstash.logs import Caller, LogKeeper
 from rlstash.readers import Reader, RunReader
-from rlstash.run import fresh_states, start, versions
+from rlstash.run import dropped, fresh_states, start, versions
 from rlstash.run.config import capture_config, warn_of_config_changes
 from rlstash.run.signals import Signals
 from rlstash.run.warm_start import State, WarmStart, call_warm_start, check_warm_start, is_function
@@ -31,6 +31,7 @@ from rlstash.store.keep import Keep
 from rlstash.store.stored import StoredCheckpoint
 from rlstash.store.writer import Notes, Writer
 from rlstash.text import encodable, listed
+from rlstash.tree import dropping
 from rlstash.tree.fresh import Watched
 from rlstash.tree.nodes import no_gc
 
@@ -83,6 +84,7 @@ class CheckpointManager:
         self.fresh = tree.FreshState(settings)
         self._settings = settings
         self._keep = keep
+        self._has_checked_drop = False
         self._config = config
         self._global_rng = global_rng
         self._pid = os.getpid() if writable else None
@@ -115,6 +117,9 @@ class CheckpointManager:
 
     def _capture(self, state: Any) -> dict[str, tree.Snapshot]:
         trees = {"state": fresh_states.capture_against(state, self.fresh)}
+        if not self._has_checked_drop:
+            self._has_checked_drop = True
+            dropped.warn_of_names(self._keep, trees["state"], self.loop_notes["unstored"] if self.loop_notes else ())
         if self._global_rng:
             trees["rng"] = tree.capture_global_rng()
         if self._config is not None:
@@ -206,6 +211,8 @@ class CheckpointManager:
         start.warn_if_named_by_time(self.url)
         if sources.is_source(warm_start):
             parent = sources.reader(warm_start)
+            if parent.stored:
+                dropped.check_whole(parent.stored, "it cannot be a warm start")
             return self._fork(parent, target_for(parent))
         if is_function(warm_start):
             return call_warm_start(warm_start, state), 0
@@ -235,10 +242,13 @@ class CheckpointManager:
             try:
                 with no_gc():  # this decodes the manifest
                     writer.metric_history = checkpoint.metric_history()
-                state = self._restore(reader, target_for(reader), own_run=True)
+                if not checkpoint.head.dropped:
+                    state = self._restore(reader, target_for(reader), own_run=True)
             except CorruptCheckpoint as error:
                 damage.append(str(error))
                 continue
+            if checkpoint.head.dropped:
+                raise dropped.stop_resume(checkpoint, damage)
             if damage:
                 warn(
                     f"Resuming from step {checkpoint.step}: {len(damage)} later checkpoint(s) are damaged, and are "
@@ -292,7 +302,9 @@ class CheckpointManager:
                     f"The run {self.url!r} has no step {step} to rewind to. Its steps: {history.steps()}."
                 )
             checkpoint = StoredCheckpoint(self.storage, manifest, history)
-            writer.metric_history = checkpoint.metric_history()
+            metric_history = checkpoint.metric_history()
+            dropped.check_whole(checkpoint, "the run cannot be rewound to it")
+            writer.metric_history = metric_history
             self._parent = checkpoint.body.parent
             writer.rewind(manifest)
             self.own_step = None
@@ -338,7 +350,7 @@ class CheckpointManager:
             earlier = _latest_writers.get(key)
             if earlier is not None:
                 earlier.join()  # a notebook cell that is run again gets its last save
-            self.writer = Writer(self.storage, self._keep)
+            self.writer = Writer(self.storage, self._keep, dropping.cut)
             _latest_writers[key] = self.writer
         self.signals.activate()
         return self.writer

@@ -13,12 +13,13 @@ from rlstash.errors import CorruptCheckpoint, StorageError, WriterConflict
 from rlstash.storage import Storage
 from rlstash.storage.listing import Allowance
 from rlstash.storage.names import Range
-from rlstash.store import lost_manifests
+from rlstash.store import lost_manifests, thinning
 from rlstash.store.format import Id
-from rlstash.store.history import DELETE_MARKER, PACK, ControlFile, History, control_file, files_from
+from rlstash.store.history import DELETE_MARKER, PACK, THINNING, ControlFile, History, control_file, files_from, thinner
 from rlstash.store.pack_use import PackUse
 from rlstash.store.pins import HOLD_SECONDS, token
 from rlstash.store.retention import DAMAGED, SET_ASIDE, Age, Retention
+from rlstash.store.thin_manifest import Cutter
 from rlstash.threads import parallel
 
 _UNFINISHED_IN_ROOT = re.compile(r"rlstash-(run|probe)\.[0-9a-f]{12}\.tmp")
@@ -35,10 +36,12 @@ class Collected:
     files: list[str] = field(default_factory=list)  # the manifests' too
     sizes: list[int] = field(default_factory=list)  # measured only by `gc`
     failures: list[StorageError] = field(default_factory=list)
+    thinned: list[ControlFile] = field(default_factory=list)  # the manifests that thinner ones have replaced
+    new_bytes: int = 0  # of those thinner ones
 
     @property
     def size(self) -> int:
-        return sum(self.sizes)
+        return max(0, sum(self.sizes) - self.new_bytes)
 
 
 def ages(storage: Storage, now: Callable[[], float] = time.time) -> Callable[[ControlFile], float]:
@@ -55,10 +58,11 @@ def ages(storage: Storage, now: Callable[[], float] = time.time) -> Callable[[Co
     return age
 
 
-def gc(storage: Storage, *, set_aside: bool = False, dry_run: bool = False) -> Collected:
+def gc(storage: Storage, *, set_aside: bool = False, dry_run: bool = False, cutter: Cutter | None = None) -> Collected:
     """Collect a run from outside its writer. It claims no epoch, so it is safe beside a live one."""
     if dry_run:
-        return _Collection(Collector(History(storage)), ages(storage), set_aside, dry_run=True, measure=True).run()
+        collector = Collector(History(storage), cutter)
+        return _Collection(collector, ages(storage), set_aside, dry_run=True, measure=True).run()
     # This write tells the store's time, refreshes an NFS listing, and makes a killed writer's last manifest durable.
     # It is empty, so that it fits on a full disk.
     history = History(storage)
@@ -66,17 +70,22 @@ def gc(storage: Storage, *, set_aside: bool = False, dry_run: bool = False) -> C
     storage.create(probe.name, [])
     try:
         age = ages(storage, lambda: storage.stat(probe.name).time)
-        return _Collection(Collector(history), age, set_aside, measure=True).run(relist=True)
+        return _Collection(Collector(history, cutter), age, set_aside, measure=True).run(relist=True)
     finally:
         with suppress(StorageError):
             storage.delete(probe.name)
 
 
 class Collector:
-    """What a writer remembers from one collection to the next, so that each costs only as much as has changed."""
+    """What a writer remembers from one collection to the next, so that each costs only as much as has changed.
 
-    def __init__(self, history: History) -> None:
+    Args:
+        cutter: carries out `Keep.drop` on a state's structure. Without one, no checkpoint loses parts.
+    """
+
+    def __init__(self, history: History, cutter: Cutter | None = None) -> None:
         self.history = history
+        self.cutter = cutter
         self.retention = Retention(history)
         self.packs = PackUse(history)
         self.maybe_orphaned = history.track()  # the ids that may have pins and no manifest
@@ -96,10 +105,11 @@ class Collector:
         was_complete = self.history.is_complete
         if not (was_complete or self.retention.depends_on_readers()):
             return Collected()
-        first = _Collection(self, age, writer=epoch, retain=retain, sweep=sweep)
+        most_thinned = thinning.PER_SAVE if written.kind == "manifest" else None
+        first = _Collection(self, age, writer=epoch, retain=retain, sweep=sweep, most_thinned=most_thinned)
         done = first.run(relist=not was_complete)
         if first.found_more and not was_complete:
-            _Collection(self, age, writer=epoch, sweep=False, done=done).run()
+            _Collection(self, age, writer=epoch, sweep=False, most_thinned=most_thinned, done=done).run()
         return done
 
     def _near_followers(self) -> list[Range]:
@@ -112,7 +122,7 @@ class Collector:
 
 @dataclass
 class _Collection:
-    """One pass: mark, list again, delete manifests, then their packs, then orphans."""
+    """One pass: write thin manifests, mark, list again, delete manifests, then their packs, then orphans."""
 
     collector: Collector
     age: Age
@@ -122,6 +132,7 @@ class _Collection:
     writer: int | None = None
     retain: bool = True  # False: delete no checkpoint, only orphaned files
     sweep: bool = True  # False: of the packs, look only at those of manifests that have gone
+    most_thinned: int | None = None
     done: Collected = field(default_factory=Collected)
     found_more: bool = False  # the second listing freed checkpoints that were not marked
 
@@ -144,19 +155,24 @@ class _Collection:
         suspects = self._suspects(unwanted)
         manifests = [history.manifests[id] for id in sorted(unwanted)]
         reused = history.manifests.get(history.base.reuses or _PROBE)
-        with self._marked(unwanted) as marked:
+        replaced = self._write_thin_manifests()
+        with self._marked(unwanted | {each.id for each in replaced}) as marked:
             if marked or relist:  # this listing shows every pin whose reader may have missed the markers
                 history.refresh()
                 still_unwanted = self._unwanted()
                 self.found_more = not still_unwanted <= unwanted
                 manifests = [each for each in manifests if each.id in still_unwanted]
+                replaced = list(filter(self._may_be_replaced, replaced))
                 packs.count_new()
             self._check_writer(epochs)
             self._note_metrics(manifests)
-            deleted = [each for each in manifests if self._delete(each.name)]
-        self.done.manifests += deleted
-        packs.release(deleted)
+            deleted = [file for each in manifests for file in self._delete_checkpoint(each)]
+            replaced = [each for each in replaced if self._delete(each.name)]
         ids = {each.id for each in deleted}
+        self.done.manifests += [each for each in manifests if each.id in ids]
+        self.done.thinned += replaced
+        deleted += replaced
+        packs.release(deleted)
         self._delete_packs(self._unneeded_packs(last_commit, self._spared_up_to(last_commit, reused, ids)))
         orphans = [each for each in suspects if self._is_orphan(each, last_commit, ids)]
         cleared = [each for each in orphans if self._delete(each.name)]
@@ -170,6 +186,36 @@ class _Collection:
             why = retention.reasons(self.history.manifests, self.age)
             unwanted = {id for id, rules in why.items() if {SET_ASIDE, DAMAGED}.issuperset(rules)}
         return unwanted if self.retain else set()
+
+    def _write_thin_manifests(self) -> list[ControlFile]:
+        """Return the manifests that they are ready to replace."""
+        collector = self.collector
+        if collector.cutter is None or not self.retain:
+            return []
+        work = thinning.Thinner(self.history, collector.cutter, self.dry_run)
+        for id in sorted(collector.retention.to_thin(self.age, self.most_thinned)):
+            work.prepare(self.history.manifests[id])
+        self.done.failures += work.failures
+        self.done.new_bytes += work.new_bytes
+        if self.dry_run:  # no listing will show them
+            collector.packs.users.update(pack for head in work.ready.values() for pack in head.packs)
+        return list(work.ready)
+
+    def _may_be_replaced(self, manifest: ControlFile) -> bool:
+        listed = self.history.pinned("manifest", manifest.id)
+        return (
+            manifest in listed
+            and thinner(manifest) in listed
+            and self.collector.retention.may_thin(manifest.id, self.age)
+        )
+
+    def _delete_checkpoint(self, manifest: ControlFile) -> list[ControlFile]:
+        """Delete its manifests, and return them. If one stays, the checkpoint is still there, and none is returned."""
+        files = {manifest, *self.history.pinned("manifest", manifest.id)}
+        if self.history.base.drop:  # the listing may have missed both a thin one and its writer's pin
+            files.add(thinner(max(files, key=attrgetter("generation"))))
+        in_order = sorted(files, key=attrgetter("generation"))  # no other collector may trust one that is gone
+        return in_order if all(self._delete(each.name) for each in in_order) else []
 
     @contextmanager
     def _marked(self, ids: set[Id]) -> Iterator[bool]:
@@ -247,13 +293,15 @@ class _Collection:
                 pins += history.pinned("score", id) + history.pinned("tag", id)
         ids.clear()
         ids.update(pin.id for pin in pins)
-        return pins + history.files["hold"] + history.files[DELETE_MARKER] + self._unfinished()
+        return (
+            pins + history.files["hold"] + history.files[THINNING] + history.files[DELETE_MARKER] + self._unfinished()
+        )
 
     def _is_orphan(self, file: ControlFile, last_commit: Id, deleted: set[Id]) -> bool:
         """Orphans are the pins of deleted checkpoints, and the control files that killed processes left."""
         if file.kind == "tmp":
-            of_an_earlier_writer = ".manifest." in file.name and file.id < (self.history.epoch, 0)
-            return of_an_earlier_writer or self.age(file) > HOLD_SECONDS
+            of_a_save = ".manifest." in file.name and not file.generation  # a thin one may be a live collector's
+            return (of_a_save and file.id < (self.history.epoch, 0)) or self.age(file) > HOLD_SECONDS
         is_gone = file.id in deleted or file.id not in self.history.manifests
         if is_gone and _PROBE < file.id <= last_commit:  # a listing can show a pin, and miss its still newer manifest
             return True

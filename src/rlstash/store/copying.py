@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Self
 
-from rlstash.errors import CheckpointNotFound, CorruptCheckpoint, WriterConflict, warn
+from rlstash.errors import CheckpointNotFound, CorruptCheckpoint, DroppedPart, WriterConflict, warn
 from rlstash.storage import Storage
 from rlstash.store import pins, retention
 from rlstash.store.format import Base, Id
@@ -17,6 +17,7 @@ from rlstash.store.marks import kind_at, mark
 from rlstash.store.races import StaleListing, despite_races
 from rlstash.store.stored import StoredCheckpoint
 from rlstash.store.streaming import stream_trees
+from rlstash.store.thin_manifest import Cutter
 from rlstash.store.writer import Notes, Snapshot, Writer
 
 Progress = Callable[[int, int], None]  # hears of how much is done, and how much there is in all
@@ -35,8 +36,9 @@ class Destination:
         keep: the rule that its writer will apply.
     """
 
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, storage: Storage, cutter: Cutter) -> None:
         self.storage = storage
+        self._cutter = cutter
         self.present: dict[int, StoredCheckpoint] = {}
         self.copied: list[int] = []
         self.keep: Keep | None = None
@@ -68,7 +70,7 @@ class Destination:
     def writer(self) -> Writer:
         if self._writer is None:
             mark(self.storage, "run")
-            self._writer = Writer(self.storage, self.keep)
+            self._writer = Writer(self.storage, self.keep, self._cutter)
             expected = self.newest.manifest if self.newest else None
             if self._writer.newest != expected:
                 raise WriterConflict(f"{self.storage.url!r} gained a checkpoint just now: something else writes to it.")
@@ -179,12 +181,16 @@ def _copy_each(
 def _copy(
     original: StoredCheckpoint, destination: Destination, step: int, report: Callable[[int], None], related: bool = True
 ) -> None:
+    metrics = original.metrics()
     body = original.body
     versions = body.versions | {ORIGIN: _origin(original.history, original.manifest.id)}
-    notes = Notes(original.metrics(), versions, body.parent, original.head.time)
+    notes = Notes(metrics, versions, body.parent, original.head.time, original.head)
     if related and step == original.step:
         destination.writer().metric_history |= body.metric_history
-    copy = destination.save(step, stream_trees(original, report), notes)
+    try:
+        copy = destination.save(step, stream_trees(original, report), notes)
+    except DroppedPart:  # the source's Keep rule has thinned it meanwhile
+        return _copy(original, destination, step, report, related)
     _copy_pins(original, copy)  # while it is the newest, which no Keep rule deletes
 
 

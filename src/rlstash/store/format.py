@@ -1,6 +1,7 @@
 """What the files hold. docs/format.md is the specification."""
 
 import struct
+from collections.abc import Sequence
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -18,6 +19,7 @@ _FRAME = struct.Struct("<8s16sIQ")  # magic, checksum of all that follows it, ve
 _CHECKED_FROM = 24
 _MAX_BODY = 1 << 30
 _USUAL_HEAD = 4096  # one request of this size nearly always gets a manifest's head
+_USUAL_MANIFEST = 1 << 20
 
 T = TypeVar("T")
 Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -44,7 +46,7 @@ class Record(msgspec.Struct, array_like=True, gc=False):
 
 
 class Pack(msgspec.Struct, array_like=True, frozen=True, gc=False):
-    name: Annotated[str, msgspec.Meta(pattern=r"\Apacks/[\w.-]+\.pack\Z")]
+    name: Annotated[str, msgspec.Meta(pattern=r"\A(packs/[\w.-]+\.pack|control/[\d.-]+\.manifest)\Z")]
     size: Count
     number: Count
 
@@ -64,12 +66,16 @@ class Base(msgspec.Struct, omit_defaults=True):
     keep: Keep | None
     reuses: Id | None = None  # the checkpoint of an earlier epoch whose packs this one may go on using
 
+    @property
+    def drop(self) -> Sequence[str]:
+        return self.keep.drop if self.keep else ()
+
     def version(self) -> int:
-        """Version 1 would take the reused packs for dead whenever it cannot read the manifests that name them."""
-        return 1 if self.reuses is None else 2
+        """Version 1 would ignore `drop`, and take reused packs for dead if it cannot read the manifests with them."""
+        return 2 if self.reuses is not None or self.drop else 1
 
 
-class Head(msgspec.Struct):
+class Head(msgspec.Struct, omit_defaults=True):
     """The front of a manifest: all that listing and collection need."""
 
     id: Id
@@ -81,6 +87,12 @@ class Head(msgspec.Struct):
     packs: list[str]
     new_bytes: Count  # in the packs that this save wrote
     total_bytes: Count  # of all blobs, before compression
+    drop: list[str] = []  # the names in `Keep.drop` that have been applied to it
+    dropped: list[str] = []  # those of them that matched
+    inside: Count = 0  # the bytes of chunks that lie between the head and the body
+
+    def version(self) -> int:
+        return 2 if self.drop or self.inside else self.base.version()
 
 
 class Tree(msgspec.Struct):
@@ -111,7 +123,7 @@ def decode(data: bytes, kind: type[T], where: str) -> T:
 
 def encode_manifest(head: Head, body: Body) -> list[bytes]:
     version = max((_version_of(tree.structure) for tree in body.trees.values()), default=1)
-    head_version = max(version, head.base.version())  # collection reads no Body, and must not act on a newer one
+    head_version = max(version, head.version())  # collection reads no Body, and must not act on a newer one
     return [encode(head, head_version), _frame(zstandard.compress(msgspec.msgpack.encode(body), 1), version)]
 
 
@@ -128,13 +140,11 @@ def read_head(storage: Storage, name: str) -> Head:
 
 
 def read_body(storage: Storage, name: str) -> Body:
-    data = storage.read(name)
     where = f"{storage.url}/{name}"
-    size = _frame_size(data)
-    _payload(data[:size], where)
+    frame = _body_frame(storage, name, where)
     body = bytearray()
     try:
-        with zstandard.ZstdDecompressor().stream_reader(_payload(data[size:], where)) as stream:
+        with zstandard.ZstdDecompressor().stream_reader(_payload(frame, where)) as stream:
             while piece := stream.read(1 << 20):
                 body += piece
                 if len(body) > _MAX_BODY:
@@ -142,6 +152,17 @@ def read_body(storage: Storage, name: str) -> Body:
     except zstandard.ZstdError as error:
         raise _damaged(where, str(error)) from None
     return _parse(body, Body, where)
+
+
+def _body_frame(storage: Storage, name: str, where: str) -> bytes:
+    """Return what follows a manifest's head and the chunks inside it."""
+    data = storage.read(name, 0, _USUAL_MANIFEST)
+    size = _frame_size(data)
+    head = decode(data[:size], Head, where) if size <= len(data) else read_head(storage, name)
+    start = size + min(head.inside, _MAX_BODY)
+    if len(data) < _USUAL_MANIFEST:
+        return data[start:]
+    return data[start:] + storage.read(name, max(start, len(data)))
 
 
 def _frame(payload: bytes, version: int = 1) -> bytes:

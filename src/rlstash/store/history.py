@@ -21,6 +21,7 @@ T = TypeVar("T")
 
 CONTROL = "control"
 DELETE_MARKER = "doom"  # the kind of file that a collector writes before it deletes a checkpoint
+THINNING = "thinning"  # the kind that pins a checkpoint while its thin manifest is written
 PACK = re.compile(r"(?P<epoch>\d{6,19})-(?P<sequence>\d{8,19})-\d+\.pack(\.[0-9a-f]{12}\.tmp)?", re.ASCII)
 _NAME = re.compile(
     r"(?P<epoch>\d{6,19})-(?P<sequence>\d{8,19})(?P<fields>(?:\.[0-9a-f]+)*)\.(?P<kind>[a-z]+)"
@@ -35,6 +36,7 @@ _FIELD_COUNTS = {
     "score": 1,
     "hold": 1,
     DELETE_MARKER: 1,
+    THINNING: 1,
     "tag": 2,
     "cursor": 2,
 }
@@ -60,6 +62,11 @@ class ControlFile(NamedTuple):
         return int(self.fields[-1])
 
     @property
+    def generation(self) -> int:
+        """How often a manifest has been thinned, which the zeros before its step count."""
+        return len(self.fields[-1]) - len(str(self.number))
+
+    @property
     def key(self) -> str:
         """What stands for the name of a tag, or of a cursor's follower."""
         return self.fields[0]
@@ -79,6 +86,11 @@ def stem(id: Id) -> str:
 def control_file(id: Id, kind: str, *fields: object) -> ControlFile:
     texts = tuple(map(str, fields))
     return ControlFile(id, kind, texts, f"{CONTROL}/" + ".".join((stem(id), *texts, kind)))
+
+
+def thinner(manifest: ControlFile) -> ControlFile:
+    """Return the manifest that takes this one's place when the checkpoint loses parts."""
+    return control_file(manifest.id, "manifest", f"0{manifest.fields[-1]}")
 
 
 def key(name: str) -> str:
@@ -117,6 +129,7 @@ class History:
         self._pinned: dict[tuple[str, Id], list[ControlFile]] = {}
         self._read: dict[ControlFile, Any] = {}  # files never change, so this holds while they are there
         self._trackers: list[set[Id]] = []
+        self._vanished: set[ControlFile] = set()  # manifests whose successors have yet to be looked for
         names = sorted(storage.list(CONTROL) if names is None else names)
         self._listing = Listing(storage, CONTROL, names)
         self._apply(dict.fromkeys(names, True))
@@ -137,7 +150,15 @@ class History:
 
     def refresh(self, ranges: Sequence[Range] | None = None) -> None:
         """List again: everything, or at least the names in `ranges`. `is_complete` then says which."""
-        self._apply(self._listing.refresh(ranges))
+        changes = self._listing.refresh(ranges)
+        self._apply(changes)
+        for file in (_parse(name) for name, is_there in changes.items() if not is_there):
+            if file and file.kind == "manifest" and file.id not in self.manifests:
+                self._vanished.add(file)
+        for manifest in sorted(self._vanished):  # a listing may miss both a manifest and the thin one that replaces it
+            if self.storage.exists(thinner(manifest).name):
+                self.assume([thinner(manifest)], are_there=True)
+            self._vanished.remove(manifest)
 
     @property
     def is_complete(self) -> bool:
@@ -199,7 +220,8 @@ class History:
     def _update_manifest(self, id: Id) -> None:
         listed = self.pinned("manifest", id)
         old = self.manifests.get(id)
-        new = listed[-1] if listed else None
+        # A thinner one counts only once the one before it is gone.
+        new = min(listed, key=lambda each: each.generation, default=None)
         if new is None:
             del self.manifests[id]
         else:

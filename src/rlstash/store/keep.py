@@ -1,5 +1,6 @@
 """`Keep`: the rules that a user gives. retention.py applies them."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from rlstash.arguments import whole_number
@@ -16,6 +17,8 @@ class Keep:
         by: the metric's name.
         mode: whether the best is the "max" or the "min".
         unscored: the newest this many that still lack `by`, for an evaluator that has not started.
+        drop: parts, such as ["replay"], that a checkpoint loses once it is not among the `last`. Training cannot go on
+            from it then. Tagged and held ones stay whole.
     """
 
     last: int = 1
@@ -24,6 +27,7 @@ class Keep:
     by: str | None = None
     mode: str = "max"
     unscored: int = 0
+    drop: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         for name in ("last", "best", "unscored"):
@@ -36,3 +40,18 @@ class Keep:
             raise TypeError(f"Keep's by must be a metric's name, not {self.by!r}.")
         if self.by is None and (self.best or self.unscored):
             raise ValueError("Keep's best and unscored need a metric, as in Keep(best=1, by='return').")
+        object.__setattr__(self, "drop", _part_names(self.drop))
+
+
+def _part_names(drop: object) -> tuple[str, ...]:
+    given = [drop] if isinstance(drop, str) or not isinstance(drop, Iterable) else drop
+    names = []
+    for name in () if drop is None else given:
+        if not isinstance(name, str):
+            raise TypeError(
+                f"Keep's drop takes the names of parts, as in drop=['replay'], not a {type(name).__name__}."
+            )
+        if not name.strip("/"):
+            raise ValueError(f"Keep's drop takes the names of parts, but {name!r} is the whole state.")
+        names.append(name.strip("/"))
+    return tuple(dict.fromkeys(names))

@@ -144,7 +144,7 @@ def _read(storage: Storage, pack: str | None, wanted: list[Wanted]) -> list[Dama
         except FileNotFoundError:
             short = "is missing"
     name = pack or "its pack"
-    checker = _Checker()
+    checker = Checker()
     damage = []
     for each, data in zip(wanted, stored, strict=True):
         chunk = each.chunk
@@ -176,7 +176,7 @@ def _buffers(wanted: list[Wanted]) -> tuple[list[memoryview], list[memoryview], 
     return buffers, stored, end
 
 
-class _Checker:
+class Checker:
     @lazy
     def _decompressor(self) -> zstandard.ZstdDecompressor:
         return zstandard.ZstdDecompressor(max_window_size=1 << 23)

@@ -1,18 +1,21 @@
 """Why each checkpoint stays. The writer, `gc` and `ls` all ask here."""
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from itertools import islice
 
 from rlstash.errors import CorruptCheckpoint
 from rlstash.store.format import Base, Id
-from rlstash.store.history import ControlFile, History, control_file
+from rlstash.store.history import THINNING, ControlFile, History, control_file
 from rlstash.store.pins import CURSOR_SECONDS, HOLD_SECONDS
 from rlstash.store.rules import BY_SCORE, Rules
 
 SET_ASIDE = "set aside"
 DAMAGED = "damaged"
 _BEING_DELETED = "being deleted"
+_BEING_THINNED = "being thinned"
+_NEEDS_NO_PARTS = BY_SCORE | {"every"}  # any other reason to stay keeps a checkpoint whole
 _MAY_END_UNSEEN = BY_SCORE | {"tagged", DAMAGED, _BEING_DELETED}  # by another process's doing
 
 Age = Callable[[ControlFile], float]  # in seconds
@@ -39,6 +42,9 @@ class Retention:
         self._to_judge: set[Id] = set()
         self._unclaimed: list[Id] = []  # in order: those with no reason but, perhaps, one that depends on the time
         self._unsure: set[Id] = set()  # those that no rule keeps for sure
+        self._to_thin: list[
+            Id
+        ] = []  # in order: those that lose parts, unless a reason that depends on the time forbids
 
     def reasons(self, ids: Iterable[Id], age: Age) -> dict[Id, list[str]]:
         """Return these manifests' reasons to stay."""
@@ -54,6 +60,8 @@ class Retention:
             in_a_backlog = cursor is not None and id > cursor
             if in_a_backlog or any(age(hold) < HOLD_SECONDS for hold in history.pinned("hold", id)):
                 found.append("held")
+            if any(age(pin) < HOLD_SECONDS for pin in history.pinned(THINNING, id)):
+                found.append(_BEING_THINNED)
             # A writer that has claimed the run, and has no base yet, may go on from any checkpoint.
             if is_starting and found in ([], [SET_ASIDE]) and self._claim_is_recent(age):
                 found.append("a writer is starting")
@@ -67,10 +75,30 @@ class Retention:
         candidates = self._unclaimed if cursor is None else self._unclaimed[: bisect_right(self._unclaimed, cursor)]
         return {id for id, why in self.reasons(candidates, age).items() if not why}
 
+    def to_thin(self, age: Age, limit: int | None = None) -> list[Id]:
+        """Return the checkpoints that should lose the parts in `Keep.drop` now, or the newest `limit` of them."""
+        self._update()
+        history = self._history
+        if not self._to_thin:
+            return []
+        if history.last_claim > history.epoch and self._claim_is_recent(age):  # that writer may go on from any
+            return []
+        cursor = _slowest_cursor(history, age)
+        stop = len(self._to_thin) if cursor is None else bisect_right(self._to_thin, cursor)
+        candidates = (self._to_thin[place] for place in reversed(range(stop)))
+        return list(islice((id for id in candidates if self.may_thin(id, age)), limit))
+
+    def may_thin(self, id: Id, age: Age) -> bool:
+        why = set(self.reasons([id], age)[id])
+        # A slow collector that set out from a whole manifest can only write the very one that comes next.
+        if id in self._history.manifests and not self._history.manifests[id].generation:
+            why.discard(_BEING_THINNED)
+        return bool(why) and why <= _NEEDS_NO_PARTS
+
     def depends_on_readers(self) -> bool:
         """Say whether a pin or a score that comes or goes could free a checkpoint. Only a listing shows those."""
         self._update()
-        return bool(self._unsure)
+        return bool(self._unsure or self._to_thin)
 
     def _update(self) -> None:
         """It may fail at any read, and then goes on from there the next time."""
@@ -108,17 +136,24 @@ class Retention:
 
     def _judge(self, id: Id) -> None:
         """File a checkpoint by its lasting reasons."""
-        place = bisect_left(self._unclaimed, id)
-        if self._unclaimed[place : place + 1] == [id]:
-            del self._unclaimed[place]
+        for ordered in (self._unclaimed, self._to_thin):
+            place = bisect_left(ordered, id)
+            if ordered[place : place + 1] == [id]:
+                del ordered[place]
         self._unsure.discard(id)
         if id not in self._history.manifests:
             return
         lasting = self._lasting_reasons(id)
         if not lasting:
-            self._unclaimed.insert(place, id)
+            insort(self._unclaimed, id)
+        elif _NEEDS_NO_PARTS.issuperset(lasting) and self._has_parts_to_drop(id):
+            insort(self._to_thin, id)
         if _MAY_END_UNSEEN.issuperset(lasting):
             self._unsure.add(id)
+
+    def _has_parts_to_drop(self, id: Id) -> bool:
+        history = self._history
+        return any(name not in history.head(history.manifests[id]).drop for name in history.base.drop)
 
     def _lasting_reasons(self, id: Id) -> list[str]:
         found = [self._unreadable[id]] if id in self._unreadable else []

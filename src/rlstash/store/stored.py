@@ -1,21 +1,24 @@
 """One checkpoint of a run, as the store has it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-from rlstash.errors import CorruptCheckpoint, about
+from rlstash.errors import CheckpointNotFound, CorruptCheckpoint, DroppedPart, about
 from rlstash.storage import Storage
 from rlstash.store import pins
 from rlstash.store.format import Body, Head, read_body
-from rlstash.store.history import ControlFile, History
+from rlstash.store.history import ControlFile, History, thinner
 from rlstash.store.metric_history import MetricHistory
 from rlstash.store.reading import Fill, Request, reader
 from rlstash.threads import lazy
 
+T = TypeVar("T")
+
 
 class StoredCheckpoint:
     """A manifest, and what is pinned to it. It reads nothing until it is asked.
+
+    If the checkpoint loses parts meanwhile, `manifest` becomes the thin one.
 
     Args:
         history: the listing that showed it, or an excerpt with its files. What is lacking is listed when it is needed.
@@ -31,6 +34,7 @@ class StoredCheckpoint:
         self.where = f"{storage.url}@{self.step}"
         self.ranges_read: set[tuple[int, int, int]] = set()
         self._history = history
+        self._has_been_thinned = False  # since it was opened, so a caller may have the whole one's structure
 
     def __reduce__(self) -> tuple[Any, ...]:
         return StoredCheckpoint, (self.storage, self.manifest)
@@ -50,16 +54,11 @@ class StoredCheckpoint:
 
     @lazy
     def head(self) -> Head:
-        with self._reading():
-            return self._own_files.head(self.manifest)
+        return self._despite_thinning(lambda: self._own_files.head(self.manifest))
 
     @lazy
     def body(self) -> Body:
-        with self._reading():
-            body = read_body(self.storage, self.manifest.name)
-            if "state" not in body.trees:
-                raise CorruptCheckpoint(f"{self.where} is damaged: it holds no state.")
-        return body
+        return self._despite_thinning(self._read_body)
 
     def tree(self, name: str = "state") -> tuple[Any, Fill]:
         """Return the structure of "state", "config" or "rng", and the reader of its blobs."""
@@ -72,15 +71,12 @@ class StoredCheckpoint:
 
     def fill(self, requests: list[Request]) -> None:
         """Read blobs by their numbers in the whole checkpoint."""
-        read = self._read_blobs
-        with self._reading():
-            read(requests)
+        self._despite_thinning(lambda: self._fill(requests))
         self.ranges_read.update((blob, start, start + array.nbytes) for blob, start, array in requests)
 
     def metrics(self) -> dict[str, float]:
         """Return those saved with it, and its late scores."""
-        with self._reading():
-            return self._own_files.metrics(self.manifest)
+        return self._despite_thinning(lambda: self._own_files.metrics(self.manifest))
 
     def metric_history(self) -> MetricHistory:
         """Return its saved metrics, and a sample of those of the checkpoints that led to it."""
@@ -92,27 +88,54 @@ class StoredCheckpoint:
         return self.history.tag_names(self.manifest)
 
     def add_score(self, metrics: dict[str, float]) -> None:
-        with about(self.where):
-            pins.add_score(self.storage, self.manifest, metrics)
+        self._despite_thinning(lambda: pins.add_score(self.storage, self.manifest, metrics))
         self._history = None  # it lacks the new score
 
     def add_tag(self, name: str) -> None:
-        with about(self.where):
-            pins.add_tag(self.storage, self.manifest, name)
+        self._despite_thinning(lambda: pins.add_tag(self.storage, self.manifest, name))
+
+    def _read_body(self) -> Body:
+        body = read_body(self.storage, self.manifest.name)
+        if "state" not in body.trees:
+            raise CorruptCheckpoint(f"{self.where} is damaged: it holds no state.")
+        return body
+
+    def _fill(self, requests: list[Request]) -> None:
+        blobs = self.body.contents.blobs
+        if self._has_been_thinned and any(
+            blob < len(blobs) and blobs[blob].size < start + array.nbytes for blob, start, array in requests
+        ):
+            advice = "That happened after it was opened. Its other parts can still be read. A tag keeps one whole."
+            raise DroppedPart.of(self.head.dropped, advice, self.where)
+        self._read_blobs(requests)
 
     @lazy
     def _read_blobs(self) -> Fill:
         return reader(self.storage, self.body.contents, self.where)
 
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
-        """A missing file is damage only while the manifest is there. Otherwise the checkpoint was deleted."""
+    def _despite_thinning(self, use: Callable[[], T]) -> T:
+        """A missing file is damage only while the manifest is there. Otherwise that was deleted, or replaced."""
         with about(self.where):
-            try:
-                yield
-            except FileNotFoundError:
-                raise pins.deleted(self.storage, self.manifest) from None
-            except CorruptCheckpoint:
-                if self.storage.exists(self.manifest.name):
+            while True:
+                manifest = self.manifest
+                try:
+                    return use()
+                except DroppedPart:
                     raise
-                raise pins.deleted(self.storage, self.manifest) from None
+                except FileNotFoundError:
+                    pass
+                except (CorruptCheckpoint, CheckpointNotFound):
+                    if self.storage.exists(manifest.name):
+                        raise
+                self._take_successor(manifest)
+
+    def _take_successor(self, gone: ControlFile) -> None:
+        successor = thinner(gone)
+        if not self.storage.exists(successor.name):  # the rule may have changed too, and thinned it again
+            successor = History.of_one(self.storage, gone.id).manifests.get(gone.id, gone)
+        if successor.generation <= gone.generation:
+            raise pins.deleted(self.storage, gone)
+        self.manifest = successor
+        self._has_been_thinned = True
+        for name in ("head", "body", "_read_blobs"):
+            vars(self).pop(name, None)

@@ -23,6 +23,7 @@ from rlstash.store.last_save import LastSave
 from rlstash.store.packing import Packer, Save
 from rlstash.store.pins import deleted, protect, token
 from rlstash.store.stored import StoredCheckpoint
+from rlstash.store.thin_manifest import Cutter
 from rlstash.threads import at_exit, spawn
 
 log = logging.getLogger("rlstash")
@@ -42,6 +43,7 @@ class Notes(NamedTuple):
     versions: dict[str, str]
     parent: str | None = None
     time: float | None = None  # now, unless it is a copy
+    original: Head | None = None  # if it is a copy, which lacks the same parts
 
 
 class State(Enum):
@@ -104,6 +106,9 @@ class Writer:
 
     At most one save is in flight. `State` has the table of what may follow what.
 
+    Args:
+        cutter: carries out `keep.drop` on a state's structure.
+
     Attributes:
         history: the run's files, as far as the latest listings and this writer's own work show them.
         newest: the manifest that the next save follows.
@@ -111,7 +116,7 @@ class Writer:
         unlock: lets another process of this host write. It also runs when the writer is freed.
     """
 
-    def __init__(self, storage: Storage, keep: Keep | None) -> None:
+    def __init__(self, storage: Storage, keep: Keep | None, cutter: Cutter | None = None) -> None:
         self.storage = storage
         self.newest: ControlFile | None = None
         self.metric_history: metric_history.MetricHistory = {}
@@ -125,7 +130,7 @@ class Writer:
         at_exit(in_flight.join_at_exit)
         try:
             self.history = History(storage)
-            self._collector = Collector(self.history)
+            self._collector = Collector(self.history, cutter)
             self._check_control_folder()
             self._epoch = self._claim_first_free()
         except BaseException:
@@ -421,6 +426,7 @@ class Writer:
 
     def _head(self, staged: _Staged, contents: Contents) -> Head:
         assert self._epoch.base is not None
+        original = staged.notes.original
         return Head(
             id=staged.manifest.id,
             step=staged.manifest.number,
@@ -431,6 +437,8 @@ class Writer:
             packs=[pack.name for pack in contents.packs],
             new_bytes=sum(pack.size for pack in staged.save.written.values()),
             total_bytes=sum(blob.size for blob in contents.blobs),
+            drop=original.drop if original else [],
+            dropped=original.dropped if original else [],
         )
 
     def _inherited_metrics(self) -> metric_history.MetricHistory:

@@ -9,7 +9,7 @@ from typing import Any
 
 from rlstash.errors import InexactWarning, StateMismatch, UnsupportedState, warn
 from rlstash.text import listed, quoted
-from rlstash.tree import homes, left_out, memory, paths, placement, releases, rings, roots
+from rlstash.tree import dropping, homes, left_out, memory, paths, placement, releases, rings, roots
 from rlstash.tree._capture import capture
 from rlstash.tree.filling import LeftOut
 from rlstash.tree.fresh import FreshState
@@ -39,6 +39,7 @@ class CannotRebuild(StateMismatch, UnsupportedState):
 def load(structure: object, fill: Fill, part: str | None = None, as_stored: bool = False) -> Any:
     """Return plain data, with NumPy arrays that the caller owns. See `load_node` for `as_stored`."""
     found = paths.open_part(structure, part)
+    dropping.check_whole(structure, part, restoring=False)
     with no_gc():
         data = load_node(found.structure, fill, found.node, as_stored)
     if type(data) is SimpleNamespace and not part:
@@ -63,6 +64,7 @@ def restore(
         own_run: the checkpoint is that run's own, so its names may choose among the script's classes and functions.
     """
     found = paths.open_part(structure, part)
+    dropping.check_whole(structure, part, restoring=True)
     with distrust():
         terms = Terms(found.structure, fill, Ownership(found.structure, target, fresh), own_run=own_run)
     token = IN_OWN_RUN.set(own_run)

@@ -163,6 +163,12 @@ class ReferenceNode(Node):
     location: str
 
 
+class DroppedNode(Node):
+    """Stands where `Keep(drop=)` has cut a part out."""
+
+    part: str
+
+
 ItemsNode: TypeAlias = SequenceNode | NamedTupleNode | ObjectArrayNode
 
 _CLASSES: dict[str, type[Node]] = {
@@ -180,6 +186,7 @@ _CLASSES: dict[str, type[Node]] = {
     "code": CodeNode,
     "unsaved": UnsavedNode,
     "reference": ReferenceNode,
+    "dropped": DroppedNode,
 }
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from rlstash import containers
 from rlstash.containers import Children
+from rlstash.errors import DroppedPart
 from rlstash.tree import parts
 from rlstash.tree.dtypes import raw_dtype
 from rlstash.tree.nodes import (
@@ -17,6 +18,7 @@ from rlstash.tree.nodes import (
     ArrayNode,
     BytesNode,
     CodeNode,
+    DroppedNode,
     Encoded,
     EnumNode,
     MapNode,
@@ -150,6 +152,8 @@ def open_part(stored: object, part: str | None) -> Part:
 
     def children(node: Encoded) -> Children | None:
         with distrust():
+            if isinstance(content := structure.content(node), DroppedNode):
+                raise DroppedPart.of([content.part], "Its other parts can still be read: `rlstash show` lists them.")
             return node_children(structure, node)
 
     found = parts.find(structure.root, part, children)
@@ -195,6 +199,8 @@ def _kind_and_text(structure: Structure, node: Node) -> tuple[str, str]:
             return node.tag, node.type_name
         case ReferenceNode():
             return node.tag, node.location
+        case DroppedNode():
+            return node.tag, "by the run's Keep rule"
         case NumpyScalarNode():
             value = node.value()
             return type(value).__name__, str(value)[:_WIDTH]

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from rlstash import tree
+from rlstash.errors import DroppedPart
 from rlstash.readers import Reader
 
 Entries = dict[str, tree.Entry]  # by their names within a part; their own paths start at the root
@@ -65,6 +66,8 @@ class StoredWeights(NamedTuple):
                 return self._read_at_one_go(names)
             except KeyError:
                 pass  # some of its names lie beside it, as "a/y" does beside "a"
+            except DroppedPart:
+                pass  # the weights themselves are all there
         return {name: self.reader.load(self.entries[name].path) for name in names}
 
     def _read_at_one_go(self, names: Collection[str]) -> dict[str, Any]:

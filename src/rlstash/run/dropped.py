@@ -1,0 +1,51 @@
+"""What a `Run` says about `Keep(drop=)`: a name that frees nothing, and a checkpoint that is not whole."""
+
+from collections.abc import Collection
+
+from rlstash import tree
+from rlstash.errors import CorruptCheckpoint, DroppedPart, warn
+from rlstash.store.history import ControlFile, History
+from rlstash.store.keep import Keep
+from rlstash.store.stored import StoredCheckpoint
+from rlstash.text import listed
+from rlstash.tree import dropping
+
+_ERRORS_SHOWN = 3
+_BY_PARTS = "In a new run, take its other parts with rlstash.open(...).restore(target, part=...)."
+
+
+def warn_of_names(keep: Keep | None, state: tree.Snapshot, unstored: Collection[str]) -> None:
+    """`unstored` are a loop's variables that have not joined the state yet."""
+    names = [name for name in keep.drop if name.partition("/")[0] not in unstored] if keep else []
+    if names and (problems := dropping.problems(state, names)):
+        warn(f"In Keep's drop, {' '.join(problems)}")
+
+
+def check_whole(checkpoint: StoredCheckpoint, refusal: str) -> None:
+    """Raise if it has lost parts. `refusal` says what cannot be done then."""
+    if checkpoint.head.dropped:
+        history = checkpoint.history
+        others = [each for each in history.current if each.id != checkpoint.manifest.id]
+        advice = f"So {refusal}. {_BY_PARTS} Or choose a step that is whole: {_whole_steps(history, others)}."
+        raise DroppedPart.of(checkpoint.head.dropped, advice, checkpoint.where)
+
+
+def stop_resume(checkpoint: StoredCheckpoint, damage: list[str]) -> Exception:
+    """Return the error of a resume that has come to one that lost parts. To go further would set milestones aside."""
+    history = checkpoint.history
+    earlier = [each for each in history.current if each.id < checkpoint.manifest.id]
+    advice = (
+        f"So the run cannot resume from it, and nothing was set aside. {_BY_PARTS} Or go back with run.rewind(step), "
+        f"to a step that is whole: {_whole_steps(history, earlier)}."
+    )
+    error = DroppedPart.of(checkpoint.head.dropped, advice, checkpoint.where)
+    if not damage:
+        return error
+    return CorruptCheckpoint(
+        f"{len(damage)} later checkpoint(s) are damaged. {error} {listed(damage, _ERRORS_SHOWN, ' ')}"
+    )
+
+
+def _whole_steps(history: History, manifests: list[ControlFile]) -> str:
+    heads = map(history.head_or_none, reversed(manifests))
+    return listed(str(head.step) for head in heads if head is not None and not head.dropped)
