@@ -218,6 +218,11 @@ class CheckpointManager:
             return call_warm_start(warm_start, state), 0
         return state, 0
 
+    def note_rings(self, state: object) -> None:
+        """Call it when a resume is complete, so that the first save need look only at the rings' new rows."""
+        with self._lock_if_open():
+            self._become_writer().go_on_with_rings(tree.resumed_rings(state, self.fresh))
+
     def caller(self) -> Caller:
         """Return what is resuming the run, as its logs need to know it."""
         if isinstance(self.script_variables, _CallersVariables):

@@ -92,6 +92,7 @@ class LoopState:
         for name, value in restored.items():
             if name in self._carried and self._carried[name].variable.get() is not value:
                 self._rebind(name, value)
+        self._manager.note_rings(restored)  # only now, since a ring may count by a variable
         if self._resumed is None:
             return next_step, []
 

@@ -73,7 +73,9 @@ class Run:
             warm_start: counts only while the run has no checkpoint. A source is restored whole, and its numbering
                 goes on. A function takes the state and returns the one to start from, at step 0.
         """
-        return self._manager.resume(state, warm_start)
+        state, start = self._manager.resume(state, warm_start)
+        self._manager.note_rings(state)
+        return state, start
 
     def steps(
         self,

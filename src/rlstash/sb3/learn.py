@@ -272,7 +272,7 @@ class LearnCall:
         stored_callbacks = set(notes.get("callbacks", live_callbacks))
         changed = sorted(live_callbacks ^ stored_callbacks)
         target = self._state.target(notes, skip_callbacks=changed)
-        resumed, start = self._run.resume(target, warm_start=_returning_the_state(self._warm_start))
+        resumed, start = self._manager.resume(target, _returning_the_state(self._warm_start))
         self._saved_step = self._manager.own_step
         is_fork = start > 0 and self._saved_step is None
         announce(self._manager.url, self._saved_step, f"Its warm start is at step {start - 1}." if is_fork else "")
@@ -288,16 +288,22 @@ class LearnCall:
         self._calls.stored = stored_calls(resumed["learn"])
         self._iterations.go_on_from(resumed["learn"].get("iterations", 0))
         self._model._total_timesteps = self._total
+        self._count_rows()
+        self._manager.note_rings(resumed)
 
     def _advance_progress_bars(self, steps: int) -> None:
         for callback in flatten(self._root):
             if isinstance(callback, ProgressBarCallback):
                 callback.pbar.update(steps)
 
-    def _start_saving(self) -> None:
+    def _count_rows(self) -> None:
+        """Make the replay buffer a ring."""
         buffer = getattr(self._model, "replay_buffer", None)
         if isinstance(buffer, ReplayBuffer):
             self.hooks.add(buffer, "add", RowCount())
+
+    def _start_saving(self) -> None:
+        self._count_rows()
         # This is undone after the workers' shields, since a signal that it delivers may end the process.
         self.hooks.on_removal(self._autosave.stop)
         for env in self._subprocess_envs():

@@ -131,11 +131,9 @@ class Changes:
         """Return the chunks that hold a ring's new rows, or None if its hint cannot be used this time."""
         if not blob.ring or blob.path in self._wrong_hints:
             return None
-        rows, added = blob.ring
         source = _source(blob.data)
         old = self._last.blobs.get(blob.path)
-        memory = source.ctypes.data if isinstance(source, np.ndarray) else source.identity()
-        now = Ring(rows, added, memory, _tail(source, rows, added))
+        now = ring_now(blob)
         self.rings[blob.path] = now
         then = self._last.rings.get(blob.path)
         if old is None or then is None or old.size != source.nbytes or not _goes_on(then, now, source):
@@ -223,6 +221,22 @@ class _ChunkSizes:
             return old.chunk_size
         power_of_two = 1 << max(0, ideal - 1).bit_length()
         return min(MAX_CHUNK, max(MIN_CHUNK, power_of_two))
+
+
+def ring_now(blob: Blob) -> Ring:
+    """Return where a blob that has a ring hint stands."""
+    assert blob.ring is not None
+    rows, added = blob.ring
+    source = _source(blob.data)
+    memory = source.ctypes.data if isinstance(source, np.ndarray) else source.identity()
+    return Ring(rows, added, memory, _tail(source, rows, added))
+
+
+def is_unchanged(blob: Blob, old: Record) -> bool:
+    """Compare all of a blob with a record of its size."""
+    steady = _Steady(0, _source(blob.data), old, hinted=None)
+    _compare([(steady, steady.all_chunks())])
+    return not steady.wanted
 
 
 def _source(data: NDArray[Any] | Windowed) -> Bytes | Windowed:

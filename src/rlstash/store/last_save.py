@@ -69,6 +69,12 @@ class LastSave:
         new._choose_audit(short_lived_packs)
         return new
 
+    def replace_rings(self, rings: dict[str, Ring]) -> None:
+        """Take these for the rings that it saved: they have been restored from it."""
+        for path in rings.keys() - self.steady - self.rings.keys():
+            self._add_residents(path)
+        self.rings = rings
+
     def _add_large_blob(self, path: str, blob: Record, old: Record | None) -> None:
         if old is None:
             is_steady = blob.size >= _PRESUMED_STEADY
@@ -80,8 +86,11 @@ class LastSave:
         if path not in self.rings:
             self.chunk_sizes.setdefault(blob.size, blob.chunk_size)
         if is_steady or path in self.rings:
-            for index, chunk in enumerate(blob.chunks):
-                self.residents.setdefault(chunk.pack, []).append((path, index))
+            self._add_residents(path)
+
+    def _add_residents(self, path: str) -> None:
+        for index, chunk in enumerate(self.blobs[path].chunks):
+            self.residents.setdefault(chunk.pack, []).append((path, index))
 
     def _add_packs(self, packs: list[Pack], distinct_chunks: Iterable[Chunk], damaged: set[int]) -> None:
         self.packs = {pack.number: pack for pack in packs}

@@ -4,9 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from rlstash.errors import CorruptCheckpoint
+from rlstash.store.changes import is_unchanged, ring_now
 from rlstash.store.format import Base, Chunk, Contents, Head, Record, count_chunks
 from rlstash.store.history import ControlFile, History, stem
-from rlstash.store.last_save import LastSave
+from rlstash.store.inputs import Blob
+from rlstash.store.last_save import LastSave, Ring
 from rlstash.store.stored import StoredCheckpoint
 
 _ANOTHER_CHUNK = Chunk(b"", 0, 0, 0)
@@ -36,6 +38,16 @@ def as_last_save(resumed: StoredCheckpoint) -> LastSave:
     last = before.followed_by(contents, [blob.path for blob in contents.blobs], rings={}, damaged_packs=())
     _audit_unread(last, _unread(contents, resumed.ranges_read))
     return last
+
+
+def rings_as_saved(last: LastSave, rings: Iterable[tuple[Blob, bool]]) -> dict[str, Ring]:
+    """Return those of the restored rings that hold what `last` does. Each comes with whether that is known already."""
+    found = {}
+    for blob, is_as_read in rings:
+        old = last.blobs.get(blob.path)
+        if old is not None and old.size == blob.data.nbytes and (is_as_read or is_unchanged(blob, old)):
+            found[blob.path] = ring_now(blob)
+    return found
 
 
 def _blobs_before(head: Head, contents: Contents) -> dict[str, Record]:

@@ -4,7 +4,7 @@ import logging
 import os
 import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -87,7 +87,7 @@ class _Epoch:
     next_claim_path: str | None  # in a folder: the file that a takeover would create
     base: Base | None = None
     saves: int = 0
-    hints_apply: bool = False  # the last save was committed and nothing was restored since, as ring hints assume
+    hints_apply: bool = False  # the rings are known to have been as the last commit has them, as their hints assume
     may_have_orphans: bool = False  # a save or a cleanup has not ended well, so the next save cleans up
 
 
@@ -167,6 +167,13 @@ class Writer:
         elif self._state is State.FINISHED:
             self.storage.delete(self._own_file("done").name, durable=True)
             self._enter(State.WRITING)
+
+    def go_on_with_rings(self, rings: Iterable[tuple[Blob, bool]]) -> None:
+        """Let the next save trust the hints of rings just resumed. Each says whether it surely is as it was read."""
+        last = self._epoch.packer.last
+        if found := reuse.rings_as_saved(last, rings):
+            last.replace_rings(found)
+            self._epoch.hints_apply = True
 
     def rewind(self, latest_kept: ControlFile) -> None:
         """`start` from `latest_kept`, unless a cleanup is about to delete it. The claim serves as the pin."""
