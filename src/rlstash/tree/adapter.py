@@ -30,6 +30,7 @@ class Ring(NamedTuple):
     arrays: Any  # an array, or containers of arrays
     added: int | None  # rows ever added. Without it, the arrays are stored row by row, and a save compares all rows
     axis: int = 0
+    cursor: Any = None  # an integer or an array of them: the next row to be written, which a script's hint must fit
 
 
 class WeightViews(NamedTuple):

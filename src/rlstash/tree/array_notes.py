@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from rlstash.errors import warn
 from rlstash.tree import rings
 from rlstash.tree.adapter import Ring
 from rlstash.tree.array_adapter import ArrayAdapter, overlaps
@@ -32,6 +33,14 @@ class _Found(NamedTuple):
     met: _Met
     axis: int
     added: int | None
+    cursor: Any = None
+
+    def fits(self, known: "_Found") -> bool:
+        """Say whether a script's hint agrees with what an adapter knows of the same array."""
+        if known.cursor is None or self.added is None:
+            return True
+        rows = self.met.array.shape[self.axis]
+        return self.axis == known.axis and bool(np.all(np.asarray(known.cursor) == self.added % max(1, rows)))
 
 
 class ArrayNotes:
@@ -82,13 +91,18 @@ class ArrayNotes:
     def note_rings(self, declared: list[Ring]) -> None:
         """`declared` are those that adapters know of. The script's own hints take precedence."""
         found: dict[int, _Found] = {}  # by blob
-        for arrays, added, axis in declared:
+        for arrays, added, axis, cursor in declared:
             for array in rings.leaves(arrays):
                 if axis < len(array.shape) and (met := self._find_array(array)):
-                    found[met.blob] = _Found(met, axis, added)
+                    found[met.blob] = _Found(met, axis, added, cursor)
         for array, hint, obj in rings.marked(self._met_object):
             if met := self._find_array(array):
-                found[met.blob] = _Found(met, hint.axis_of(array), hint.added(obj))
+                marked = _Found(met, hint.axis_of(array), hint.added(obj))
+                known = found.get(met.blob)
+                if known is None or marked.fits(known):
+                    found[met.blob] = marked
+                else:
+                    _warn_of_misfit(hint, known.axis)
         reordered = {blob: flags for blob, ring in found.items() if (flags := self._mark_ring(ring))}
         if reordered:
             for met in itertools.starmap(_met_array, self._array_nodes()):  # several may name one blob
@@ -128,6 +142,13 @@ class ArrayNotes:
 
 
 _NOTHING = np.empty(0, np.uint8)  # blobs go by number, so a dropped one leaves an empty one in its place
+
+
+def _warn_of_misfit(hint: rings.Hint, axis: int) -> None:
+    warn(
+        f"The ring hint for a {hint.cls.__name__} does not fit the buffer's own cursor, so a save compares all rows. "
+        f"Give axis={axis}, and make `added` count the rows along it that were written since the buffer was made."
+    )
 
 
 def _rows_first(layout: list[int], shape: tuple[int, ...], row_axis: int) -> list[int]:

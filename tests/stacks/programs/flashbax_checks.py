@@ -73,11 +73,23 @@ def an_unmarked_state_is_cheap_in_bytes(folder, init, add, shape):
     assert_equal(rlstash.open(folder).restore({"replay": init(ITEM)})["replay"], replay)
 
 
+def a_hint_that_does_not_fit_the_cursor_is_not_used(folder, buffer):
+    replay = buffer.add(buffer.init(ITEM), rollout(99, 500))
+    with rlstash.Run(folder) as run, warnings.catch_warnings(record=True, action="always") as seen:
+        for update in 1, 2:
+            replay = buffer.add(replay, rollout(update))
+            rlstash.ring(replay, "experience", added=lambda: update * STEPS, axis=1)  # noqa: B023 - it lacks the 500
+            run.save(update, {"replay": replay})
+    assert "does not fit the buffer's own cursor" in str(seen[0].message)
+    assert_equal(rlstash.open(folder).load("replay/experience"), replay.experience)
+
+
 root = Path(sys.argv[1])
 plain = flashbax.make_trajectory_buffer(**SETTINGS)
 queue = flashbax.make_trajectory_queue(ROWS, ENVS, STEPS, 2)
 a_marked_state_is_cheap_and_resumes(root / "loop", in_a_loop, plain, donated=())
 a_marked_state_is_cheap_and_resumes(root / "steps", in_steps, plain, donated=0)
+a_hint_that_does_not_fit_the_cursor_is_not_used(root / "misfit", plain)
 an_unmarked_state_is_cheap_in_bytes(root / "queue", queue.init, queue.add, (ENVS,))
 an_unmarked_state_is_cheap_in_bytes(
     root / "vmap", lambda item: jax.vmap(lambda _: plain.init(item))(np.arange(2)), jax.vmap(plain.add), (2, ENVS)

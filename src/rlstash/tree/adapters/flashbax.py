@@ -10,8 +10,9 @@ class BufferState(jax.Pytree):
     """It has a cursor, which cannot tell a lap and a row from a row. So it takes a `ring` to spare the old rows."""
 
     def rings(self, obj: Any) -> list[Ring]:
-        batch_axes = len(getattr(obj.is_full, "shape", ()))  # which `vmap` and `pmap` put in front
-        return [Ring(obj.experience, added=None, axis=batch_axes + 1)]
+        cursor = obj.write_index if hasattr(obj, "write_index") else obj.current_index
+        batch_axes = len(getattr(cursor, "shape", ()))  # which `vmap` and `pmap` put in front
+        return [Ring(obj.experience, added=None, axis=batch_axes + 1, cursor=cursor)]
 
 
 def adapter_for(cls: type) -> Adapter | None:
