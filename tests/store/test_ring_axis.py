@@ -202,6 +202,12 @@ def test_an_array_that_comes_late_must_have_the_axis():
         tree.capture(buffer)
 
 
+def test_only_a_ring_that_is_stored_in_another_order_needs_version_2():
+    assert Stored(Rollouts(envs=1, rows=3)).structure["version"] == 1
+    assert Stored(Rollouts(envs=2, rows=3, make=LAYOUTS["rows first"])).structure["version"] == 1
+    assert Stored(Rollouts(envs=2, rows=3)).structure["version"] == 2
+
+
 def test_a_malformed_layout_is_damage():
     stored = Stored(Rollouts(envs=2, rows=3))
     node = stored.structure["root"][2][2][0]

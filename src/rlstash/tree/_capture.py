@@ -137,7 +137,8 @@ class Capture:
         notes = ArrayNotes(self.met, self.blobs)
         if self.may_have_views:
             self.note_views(notes)
-        notes.note_rings(self.rings)
+        if notes.note_rings(self.rings):
+            self.version = 2  # an older reader would give the right values, but leave them in the stored order
         return root
 
     def add_the_rest(self, state: object) -> None:

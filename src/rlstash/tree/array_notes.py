@@ -88,8 +88,11 @@ class ArrayNotes:
                 node[_BLOB] = earlier[key]
                 self._blobs[blob] = Blob(self._blobs[blob].path, _NOTHING)
 
-    def note_rings(self, declared: list[Ring]) -> None:
-        """`declared` are those that adapters know of. The script's own hints take precedence."""
+    def note_rings(self, declared: list[Ring]) -> bool:
+        """Mark the ring buffers, and say whether any is stored in another order than it has in memory.
+
+        `declared` are those that adapters know of. The script's own hints take precedence.
+        """
         found: dict[int, _Found] = {}  # by blob
         for arrays, added, axis, cursor in declared:
             for array in rings.leaves(arrays):
@@ -107,6 +110,7 @@ class ArrayNotes:
         if reordered:
             for met in itertools.starmap(_met_array, self._array_nodes()):  # several may name one blob
                 met.flags.update(reordered.get(met.blob, ()))
+        return bool(reordered)
 
     def _met_object(self, key: int) -> object:
         _, value = self._met.get(key, (None, None))
