@@ -25,7 +25,8 @@ class DroppedPart(CheckpointNotFound):
     """The checkpoint is there, but `Keep(drop=)` has deleted a part that is needed."""
 
     @classmethod
-    def of(cls, names: list[str], advice: str, where: str = "it") -> "DroppedPart":
+    def of(cls, names: list[str], advice: str = "", where: str = "it") -> "DroppedPart":
+        advice = advice or "Its other parts can still be read, one `part` at a time. `rlstash show` lists them."
         return cls(f"{where} has lost {', '.join(map(repr, names))} to the run's Keep(drop=...) rule. {advice}")
 
 

@@ -165,6 +165,9 @@ def test_what_needs_the_part_says_why_it_cannot(run_of_21, part):
         with pytest.raises(rlstash.CheckpointNotFound, match=f"run@10: it {LOST}") as raised:
             read(part)
         assert ("part='agent'" if part is None else "other parts can still be read") in str(raised.value)
+    if part is not None:
+        with pytest.raises(rlstash.CheckpointNotFound, match=LOST):
+            rlstash.load_weights(target["replay"], checkpoint, part=part)
     np.testing.assert_equal(target, state_at(0))
 
 
@@ -207,6 +210,7 @@ def test_the_commands_show_it(run_of_21, tmp_path, capsys):
     assert "No damage in 3 checkpoints" in said("verify", run_of_21)
     assert "updates" in said("diff", f"{run_of_21}@10", run_of_21, "--part", "agent", exit=1)
     assert "has lost 'replay'" in said("export", f"{run_of_21}@10", tmp_path / "all.npz", exit=1)
+    assert "run@10: it has lost 'replay'" in said("diff", f"{run_of_21}@10", run_of_21, exit=1)
     said("report", run_of_21, "-o", tmp_path / "report.html")
     assert "dropped replay" in (tmp_path / "report.html").read_text()
 

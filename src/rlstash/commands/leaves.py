@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from rlstash import tree
+from rlstash.errors import about
 from rlstash.readers import Reader
 from rlstash.tree.array_adapter import NUMPY
 from rlstash.tree.spans import dense_axes
@@ -23,7 +24,8 @@ class Leaves:
         if encoded := reader.encoded():
             structure, self._fill = encoded
             self._array_blobs = {entry.blob for entry in reader.outline(part) if entry.kind != "bytes"}
-            data = tree.load(structure, self._fill_small, part, as_stored=True)
+            with about(reader.where):
+                data = tree.load(structure, self._fill_small, part, as_stored=True)
         else:
             data = reader.load(part)
         self.leaves = tree.leaves(data)

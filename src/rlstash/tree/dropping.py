@@ -136,9 +136,7 @@ def _advice(walker: "_Walker", part: str | None, roots: list[Any]) -> str:
     path = (part or "").strip("/")
     children = named_children(walker.structure, roots[0]) if len(roots) == 1 else {}
     whole = [join(path, name) for name, node in children.items() if not walker.has_lost([node])]
-    if not whole:
-        return "Its other parts can still be read: `rlstash show` lists them."
-    return f"Read the rest by parts, as in part={whole[0]!r}. These are whole: {quoted(whole)}."
+    return f"Read the rest by parts, as in part={whole[0]!r}. These are whole: {quoted(whole)}." if whole else ""
 
 
 class _Walker:

@@ -153,7 +153,7 @@ def open_part(stored: object, part: str | None) -> Part:
     def children(node: Encoded) -> Children | None:
         with distrust():
             if isinstance(content := structure.content(node), DroppedNode):
-                raise DroppedPart.of([content.part], "Its other parts can still be read: `rlstash show` lists them.")
+                raise DroppedPart.of([content.part])
             return node_children(structure, node)
 
     found = parts.find(structure.root, part, children)

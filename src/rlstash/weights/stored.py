@@ -28,6 +28,8 @@ class StoredWeights(NamedTuple):
     @classmethod
     def at(cls, reader: Reader, part: str | None) -> "StoredWeights":
         outline = reader.outline(part)
+        if outline and all(entry.kind == "dropped" for entry in outline):
+            reader.load(part)  # it raises, and says why
         part = (part or "").strip("/")
         entries = {}
         for entry in outline:
