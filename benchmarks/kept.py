@@ -23,13 +23,14 @@ def state_at(step):
     return {"weights": np.random.default_rng(step).random(2000)}
 
 
-def write_run(path, count):
+def write_run(path, count, **head_fields):
     """Steps 10, 20 and so on, each with a pack and a late score. They are copies of one save, which is far quicker."""
     with rlstash.Run(path, global_rng=False) as run:
         run.save(10, state_at(0))
     history = History(Folder(str(path)))
     [first] = history.current
     head, body = history.head(first), read_body(history.storage, first.name)
+    head = msgspec.structs.replace(head, **head_fields)
     [pack] = body.contents.packs
     for number in range(1, count + 1):
         id = 1, number
@@ -115,10 +116,10 @@ CASES = {
 }
 
 
-def kept(folder):
+def kept(folder, cases=CASES, **head_fields):
     for count in (FEW, MANY):
-        write_run(folder / f"{count}", count)
-    for figure, case in CASES.items():
+        write_run(folder / f"{count}", count, **head_fields)
+    for figure, case in cases.items():
         times = {FEW: [], MANY: []}
         with ExitStack() as stack:
             calls = {}

@@ -5,6 +5,7 @@ from collections import deque
 import numpy as np
 
 import common
+import kept
 import rlstash
 from common import Row, number
 
@@ -59,9 +60,14 @@ def drop(folder):
     }
     for index, (name, (buffer, parameters)) in enumerate(cases.items()):
         weights = common.weights([(parameters // 2,)] * 2)
-        kept = SAVES // EVERY + LAST - 1
-        needed = (kept * 4 * parameters + buffer.nbytes * (1 + (LAST - 1) / TURNOVER)) / 1e6
+        steps = SAVES // EVERY + LAST - 1
+        needed = (steps * 4 * parameters + buffer.nbytes * (1 + (LAST - 1) / TURNOVER)) / 1e6
         whole = _disk(folder / f"whole{index}", buffer, weights, rlstash.Keep(last=LAST, every=EVERY))
         thin = _disk(folder / f"thin{index}", buffer, weights, rlstash.Keep(last=LAST, every=EVERY, drop=["replay"]))
         figure = f'`Keep(last={LAST}, every={EVERY}, drop=["replay"])`, {name}: disk after {SAVES} saves'
         yield Row(figure, "MB", [thin], "itself, the bytes needed", [needed], 2, f"without `drop` {number(whole)}")
+
+    # Each old manifest says that it has lost the part, so only the new milestones have it to lose.
+    keep = rlstash.Keep(last=LAST, every=EVERY, drop=["weights"])
+    saves = {"a save under `Keep(last=2, every=10, drop=...)`": kept.saves(lambda count: keep)}
+    yield from kept.kept(folder, saves, drop=["weights"], dropped=["weights"])
