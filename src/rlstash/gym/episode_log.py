@@ -337,7 +337,7 @@ def _saves_itself(env: Any, method: str) -> bool:
         if method != "auto":
             raise ValueError(f"{type(env).__name__} is registered with get and set, so method={method!r} cannot apply")
         return True
-    if method != "fresh" and not adapter.opaque and (why := why_inexact(env)):
+    if method != "fresh" and not adapter.opaque and (why := why_inexact(type(env))):
         raise UnsupportedState(why)
     return adapter.opaque
 

@@ -175,6 +175,8 @@ class LogKeeper:
         self._libraries = 0
 
     def warn_of_problems(self) -> None:
+        if not self._site.problems:
+            return
         problems = [problem for problem in dict.fromkeys(self._site.problems) if problem not in self._warned]
         self._site.problems.clear()
         if problems:

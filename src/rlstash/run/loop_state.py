@@ -21,7 +21,7 @@ from rlstash.run.watch import Watch
 from rlstash.script import kinds, wrappers
 from rlstash.script.carried import Analysis, Carried
 from rlstash.script.scopes import CannotTell, Scope
-from rlstash.script.variables import UNBOUND
+from rlstash.script.variables import UNBOUND, values_of
 from rlstash.text import quoted
 from rlstash.tree import paths
 from rlstash.tree.fresh import Watched
@@ -64,7 +64,7 @@ class LoopState:
 
     def values(self) -> dict[str, Any]:
         """Return the variables that have a value, saved or not."""
-        return {name: value for name, each in self._all.items() if (value := each.variable.get()) is not UNBOUND}
+        return values_of({name: each.variable for name, each in self._all.items()})
 
     def _carried_values(self) -> dict[str, Any]:
         return {name: value for name, value in self.values().items() if name in self._carried}
@@ -244,7 +244,9 @@ class LoopState:
         self._warn_of_late_imports()
 
     def _warn_of_late_imports(self) -> None:
-        imported = self._analysis.imports.intersection(sys.modules)
+        imported = {name for name in self._analysis.imports if name in sys.modules}
+        if not imported:
+            return
         self._analysis.imports -= imported
         if not any(is_users_file(getattr(sys.modules[name], "__file__", None) or "") for name in imported):
             return

@@ -1,7 +1,7 @@
 """The places where a script keeps a value under a name. Two `Variable`s are equal if they are the same place."""
 
 from abc import ABC, abstractmethod
-from collections.abc import MutableMapping
+from collections.abc import Mapping, MutableMapping
 from types import CellType, FrameType
 from typing import Any
 
@@ -47,6 +47,18 @@ class Local(Variable):
 
     def set(self, value: object) -> None:
         frames.rebind(self.holder, self.key, value)
+
+
+def values_of(variables: Mapping[str, Variable]) -> dict[str, Any]:
+    """Return those that have a value. It reads each frame once, since that copies all of a frame's variables."""
+    running = {each.holder for each in variables.values() if type(each) is Local}
+    by_frame = {frame: frames.of_frame(frame) for frame in running}
+    values = {}
+    for name, each in variables.items():
+        value = by_frame[each.holder].get(each.key, UNBOUND) if type(each) is Local else each.get()
+        if value is not UNBOUND:
+            values[name] = value
+    return values
 
 
 class Global(Variable):

@@ -15,7 +15,7 @@ from rlstash.errors import UnsupportedState
 from rlstash.text import encodable
 from rlstash.tree import foresight, memory, releases
 from rlstash.tree.adapter import HINT, Adapter, Extra, Ring
-from rlstash.tree.array_adapter import NUMPY, ArrayAdapter
+from rlstash.tree.array_adapter import NUMPY, ArrayAdapter, Bounds
 from rlstash.tree.array_notes import ArrayNotes
 from rlstash.tree.dtypes import DType, DTypeCode, encode_dtype
 from rlstash.tree.general import Code, Value
@@ -109,6 +109,7 @@ class Capture:
         self.shared: dict[int, tuple[int, list[Any]]] = {}  # by the id of each object met twice: its number and node
         self.rings: list[Ring] = []
         self.may_have_views = False
+        self.usual_bounds: dict[int, Bounds] = {}  # by id; see `ArrayAdapter.usual`
         self.memory_maps: list[Any] = []
         self.depth = 0
         self.above: list[Holder] = []
@@ -145,7 +146,7 @@ class Capture:
         pass
 
     def note_views(self, notes: ArrayNotes) -> None:
-        notes.note_views(offsets=False)
+        notes.note_views(self.usual_bounds, offsets=False)
 
     def walk_deeper(self) -> None:
         """Each child becomes a shared node, so that the structure nests no deeper than `MAX_DEPTH` either."""
@@ -349,18 +350,38 @@ class Capture:
         return None
 
     def array(self, adapter: ArrayAdapter, array: Any, path: str) -> Encoded:
+        """A short cut, which gives the same node as `any_array`."""
+        try:
+            usual = None if self.playing else adapter.usual(array)
+        except (RuntimeError, TypeError):  # `any_array` says what is wrong
+            usual = None
+        if usual is None:
+            return self.any_array(adapter, array, path)
+        host, address, flags, grad = usual
+        code = _dtype_codes.get(host.dtype) or _dtype_code(host.dtype)
+        node = ["array", len(self.blobs), code, [*host.shape], flags]
+        self.blobs.append(tuple.__new__(Blob, (path if path.isascii() else encodable(path), host, None)))
+        self.met[id(array)] = node, array
+        self.usual_bounds[id(array)] = address, address + host.nbytes
+        self.may_have_views = True
+        if grad is not None:
+            flags["grad"] = self.node(grad, join(path, "~grad"))
+        return node
+
+    def any_array(self, adapter: ArrayAdapter, array: Any, path: str) -> Encoded:
         if adapter.holds_objects(array):
             return self.object_array(array, path)
         try:
             flags = adapter.flags(array)
-            dtype = adapter.dtype(array)
             host = adapter.host(array)
+            dtype = adapter.dtype(array) if host is None else host.dtype
             code = _dtype_codes.get(dtype) or _dtype_code(dtype)
         except (UnsupportedState, RuntimeError, TypeError) as error:
             return self.refuse(array, path, error)
         contiguous = host is not None and host.flags.c_contiguous
         data = host if contiguous else _in_stored_order(adapter, array, host, flags)
-        node = ["array", len(self.blobs), code, [*adapter.shape(array)], flags]
+        shape = adapter.shape(array) if host is None else host.shape
+        node = ["array", len(self.blobs), code, [*shape], flags]
         self.blobs.append(tuple.__new__(Blob, (encodable(path), data, None)))
         self.met[id(array)] = node, array
         self.may_have_views = True

@@ -267,8 +267,10 @@ def attributes(obj: object, skip: frozenset[str] = frozenset()) -> dict[str, Any
             found[name] = slot.__get__(obj)
         except AttributeError:
             continue
-    for name in (HINT, "__orig_class__", *skip):
-        found.pop(name, None)
+    found.pop(HINT, None)
+    found.pop("__orig_class__", None)
+    for name in skip.intersection(found) if skip else ():
+        del found[name]
     return found
 
 

@@ -2,6 +2,8 @@
 
 import itertools
 import threading
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,6 +15,8 @@ from rlstash.tree.nodes import Flags
 from rlstash.tree.spans import Span, Stretch, blocks_of, span_of
 
 T = TypeVar("T")
+Usual = tuple[np.ndarray, int, Flags, Any]  # what `host`, `address`, `flags` and `grad` give
+Bounds = tuple[int, int]
 
 _scratch = threading.local()
 
@@ -47,6 +51,13 @@ class ArrayAdapter(Adapter):
     def make_room(self, error: Exception, target: Any) -> bool:
         """If `finish` failed for want of device memory, free the array that it replaces. Say whether that was done."""
         return False
+
+    def usual(self, array: Any) -> Usual | None:
+        """Optional, for speed: answer all of a save's questions at once, or return None to be asked one by one.
+
+        Only for a C-contiguous array in host memory that is neither computed nor a view of a larger one.
+        """
+        return None
 
     def dtype(self, array: Any) -> DType:
         return self._view(array).dtype
@@ -124,7 +135,7 @@ class ArrayAdapter(Adapter):
         view = self._view(array)
         return span_of(self.address(array), view.shape, view.strides, view.itemsize)
 
-    def bounds(self, array: Any) -> tuple[int, int]:
+    def bounds(self, array: Any) -> Bounds:
         """Return the start and the end of its span, which are equal if it has none."""
         if self.contiguous(array):
             low = self.address(array)
@@ -243,12 +254,17 @@ class NumpyArrays(ArrayAdapter):
 NUMPY = NumpyArrays()
 
 
-def overlaps(items: list[tuple[ArrayAdapter, Any, T]]) -> list[list[tuple[Span, T]]]:
-    """Of (adapter, array, label), return the groups of two or more whose memory overlaps, each in order of address."""
+def overlaps(
+    items: list[tuple[ArrayAdapter, Any, T]], known: Mapping[int, Bounds] = MappingProxyType({})
+) -> list[list[tuple[Span, T]]]:
+    """Of (adapter, array, label), return the groups of two or more whose memory overlaps, each in order of address.
+
+    `known` has the bounds of some of the arrays, by id.
+    """
     if _have_separate_owners([array for _, array, _ in items]):
         return []
     found = []
-    for indices in _overlapping([adapter.bounds(array) for adapter, array, _ in items]):
+    for indices in _overlapping([known.get(id(array)) or adapter.bounds(array) for adapter, array, _ in items]):
         members = [items[index] for index in indices]
         found.append([(span, label) for adapter, array, label in members if (span := adapter.span(array))])
     return found
@@ -266,7 +282,7 @@ def _have_separate_owners(arrays: list[Any]) -> bool:
     return len(owners) == len(arrays)
 
 
-def _overlapping(bounds: list[tuple[int, int]]) -> list[list[int]]:
+def _overlapping(bounds: list[Bounds]) -> list[list[int]]:
     ordered = sorted(bounds)
     if all(earlier[1] <= later[0] for earlier, later in itertools.pairwise(ordered)):  # the usual case
         return []

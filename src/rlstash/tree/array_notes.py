@@ -9,7 +9,7 @@ import numpy as np
 from rlstash.errors import warn
 from rlstash.tree import rings
 from rlstash.tree.adapter import Ring
-from rlstash.tree.array_adapter import ArrayAdapter, overlaps
+from rlstash.tree.array_adapter import ArrayAdapter, Bounds, overlaps
 from rlstash.tree.memory import RingWindow
 from rlstash.tree.nodes import Blob, Flags, has_tag
 from rlstash.tree.registry import adapter_for
@@ -53,14 +53,15 @@ class ArrayNotes:
     def _array_nodes(self) -> list[tuple[list[Any], Any]]:
         return [(node, value) for node, value in self._met.values() if node[0] == "array"]
 
-    def note_views(self, offsets: bool) -> list[tuple[Flags, Any, int]]:
+    def note_views(self, usual: dict[int, Bounds], offsets: bool) -> list[tuple[Flags, Any, int]]:
         """Record which arrays share memory, and how, so that a restore can tell views from mere aliases.
 
+        `usual` has, by id, the bounds of the arrays that `ArrayAdapter.usual` has answered for.
         Return, for each view that was met before the array that it looks into: its flags, that array, and its blob.
         """
         early_views = []
         items: list[Any] = [(adapter_for(type(array)), array, (node, array)) for node, array in self._array_nodes()]
-        for group in overlaps(items):
+        for group in overlaps(items, usual):
             members = [(span, _met_array(node, array)) for span, (node, array) in group]
             blobs = {met.blob for _, met in members}
             lowest = min(span.low for span, _ in members)
@@ -72,7 +73,7 @@ class ArrayNotes:
                 views = [met for span, met in members if met.blob < base.blob and span.size < largest.size]
                 early_views += [(met.flags, base.array, base.blob) for met in views]
         if offsets:
-            _note_offsets(items)
+            _note_offsets([item for item in items if id(item[1]) not in usual])
         return early_views
 
     def share_blobs(self, first: int) -> None:

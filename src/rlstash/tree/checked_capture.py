@@ -88,7 +88,7 @@ class CheckedCapture(Capture):
         return paths
 
     def note_views(self, notes: ArrayNotes) -> None:
-        for flags, base, blob in notes.note_views(offsets=True):
+        for flags, base, blob in notes.note_views(self.usual_bounds, offsets=True):
             if blob >= self.main_blobs:
                 flags["base"] = self.link(base)
 

@@ -6,8 +6,7 @@ No release is refused for its number alone, since much works on older ones.
 import re
 import sys
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ContextDecorator
 
 from rlstash.errors import UnsupportedState
 
@@ -24,22 +23,24 @@ _ADAPTERS = "rlstash.tree.adapters."
 _LACKS = AttributeError, ImportError
 
 
-@contextmanager
-def explained() -> Iterator[None]:
+class explained(ContextDecorator):
     """If an adapter misses a name in its library, raise an error that names the library's release."""
-    try:
-        yield
-    except Exception as error:
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, cls: object, error: BaseException | None, trace: object) -> None:
+        if not isinstance(error, Exception):
+            return
         lack = error if isinstance(error, _LACKS) else error.__cause__
         package = _package_that_lacks(lack) if isinstance(lack, _LACKS) else None
         if package is None:
-            raise
+            return
         explanation = lacks(package, str(lack))
         if lack is error:
             raise UnsupportedState(explanation) from error
         if is_older(package) and explanation not in str(error):  # these blocks nest
             error.args = (f"{error}\n{explanation}",)
-        raise
 
 
 def lacks(package: str, what: str) -> str:

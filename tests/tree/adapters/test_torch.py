@@ -375,6 +375,7 @@ def test_parameters_inside_an_objects_own_state_dict_are_checked_first():
 def test_a_cuda_checkpoint_loads_without_a_gpu(monkeypatch):
     flags, model = Tensors.flags, mlp()
     with monkeypatch.context() as patch:
+        patch.setattr(Tensors, "usual", lambda self, tensor: None)
         patch.setattr(Tensors, "flags", lambda self, tensor: flags(self, tensor) | {"device": "cuda:0"})
         patch.setattr(torch.cuda, "is_initialized", lambda: True)
         patch.setattr(torch.cuda, "get_rng_state_all", lambda: [torch.zeros(16, dtype=torch.uint8)])
@@ -391,6 +392,7 @@ def test_device_tensors_pass_through_windows(monkeypatch, device):
     tensors = [torch.randn(7, 9).to(device), torch.randn(5, 11).bfloat16().to(device).T, torch.tensor(3, device=device)]
     from_host = Stored([tensor.cpu() for tensor in tensors])
     if device == "cpu":
+        monkeypatch.setattr(Tensors, "usual", lambda self, tensor: None)
         monkeypatch.setattr(Tensors, "host", lambda self, tensor: None)
     stored = Stored(tensors)
     assert all(isinstance(blob.data, memory.Window) for blob in stored.blobs)

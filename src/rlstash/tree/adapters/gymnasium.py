@@ -41,11 +41,11 @@ def comes_from(cls: type, *modules: str) -> bool:
     return any(base.__module__.startswith(modules) for base in cls.__mro__)
 
 
-def why_inexact(env: Any) -> str | None:
-    """Say why neither saving nor replay can bring this environment back, where that is known beforehand."""
-    if comes_from(type(env), "gymnasium.envs.box2d.bipedal_walker", "gymnasium.envs.box2d.car_racing"):
+def why_inexact(cls: type) -> str | None:
+    """Say why neither saving nor replay can bring such an environment back, where that is known beforehand."""
+    if comes_from(cls, "gymnasium.envs.box2d.bipedal_walker", "gymnasium.envs.box2d.car_racing"):
         why = "its Box2D world outlives its episodes, and cannot be saved"
-        return f"an exact resume is not possible for {type(env).__name__}: {why}. {FRESH}"
+        return f"an exact resume is not possible for {cls.__name__}: {why}. {FRESH}"
     return None
 
 
@@ -85,7 +85,8 @@ class Walked(Adapter):
         found = attributes(obj, skip)
         if "pygame" not in sys.modules:
             return found
-        return {name: None if self.is_display(name, value) else value for name, value in found.items()}
+        drawn = [name for name, value in found.items() if type(value) not in SCALARS and self.is_display(name, value)]
+        return found | dict.fromkeys(drawn)
 
     def assign(self, obj: Any, values: dict[str, Any]) -> None:
         own = vars(obj)
@@ -152,6 +153,10 @@ class Env(Walked):
 
     has_episodes = True
 
+    def __init__(self, cls: type) -> None:
+        super().__init__(cls)
+        self.refusal = None if self.methods else why_inexact(cls)
+
     def advice(self, error: str) -> str:
         if "Resumable" in error:  # it has better advice already
             return ""
@@ -167,8 +172,8 @@ class Env(Walked):
     def get(self, obj: Any) -> Any:
         if self.log_in_use(obj):
             return {}
-        if not self.methods and (why := why_inexact(obj)):
-            raise UnsupportedState(why)
+        if self.refusal:
+            raise UnsupportedState(self.refusal)
         return super().get(obj)
 
     def extra(self, obj: Any) -> Extra | None:

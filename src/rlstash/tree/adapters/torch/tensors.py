@@ -12,12 +12,13 @@ from rlstash.errors import UnsupportedState
 from rlstash.tree import releases
 from rlstash.tree.adapter import Saved
 from rlstash.tree.adapters.torch import devices
-from rlstash.tree.array_adapter import NUMPY, ArrayAdapter
+from rlstash.tree.array_adapter import NUMPY, ArrayAdapter, Usual
 from rlstash.tree.dtypes import DType, decode_dtype, is_extension
 from rlstash.tree.nodes import Flags
 from rlstash.tree.spans import Span, Stretch, span_of
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size
+_USUAL_DTYPES = {torch.float16, torch.float32, torch.float64, torch.int32, torch.int64, torch.uint8, torch.bool}
 _MOST_GRAPH_STEPS = 30
 _ROOM_FOR_EACH_HANDLE = 1 << 48
 
@@ -57,6 +58,25 @@ class Tensors(ArrayAdapter):
     kind = "torch"
     training_flags = "parameter", "requires_grad"
     held_by_models = True
+
+    def usual(self, array: Any) -> Usual | None:
+        cls = type(array)
+        is_parameter = cls is torch.nn.Parameter
+        if not (is_parameter or cls is torch.Tensor) or not array.is_cpu or not array.is_leaf:
+            return None
+        if array.dtype not in _USUAL_DTYPES or array.layout is not torch.strided or array.is_nested:
+            return None
+        if not array.is_contiguous() or array._base is not None or array.storage_offset():
+            return None
+        grad = array.grad
+        if grad is not None and grad.is_sparse:
+            return None
+        flags: Flags = {"kind": "torch"}
+        if array.requires_grad:
+            flags["requires_grad"] = True
+        if is_parameter:
+            flags["parameter"] = True
+        return array.numpy(force=True), array.data_ptr(), flags, grad
 
     def shape(self, array: Any) -> tuple[int, ...]:
         return tuple(array.shape)
@@ -103,7 +123,7 @@ class Tensors(ArrayAdapter):
         dtype = _numpy_dtype(array.dtype)
         if is_extension(dtype):
             return array.detach().view(_INTEGERS[dtype.itemsize]).numpy().view(dtype)
-        return array.numpy(force=array.requires_grad or array.is_conj() or array.is_neg())
+        return array.numpy(force=True)  # it copies only what is lazily conjugated or negated
 
     def contiguous(self, array: Any) -> bool:
         return bool(array.is_contiguous())
