@@ -9,11 +9,12 @@ import pytest
 from hypothesis import Phase, settings
 from hypothesis.stateful import run_state_machine_as_test
 
+import rlstash
 from proof import test_faults as faults
 from proof import test_interleaving as interleaving
 from proof import test_power as power
-from proof.disk import SOAK, Disk, mounted
-from proof.model import check_run, open_run, state
+from proof.disk import SOAK, Disk, directly, mounted
+from proof.model import check_run, open_run, resume, state
 from rlstash.store import inputs, staging, writer
 
 pytestmark = [
@@ -69,6 +70,23 @@ def test_each_save_writes_packs_while_its_caller_waits(tmp_path, monkeypatch):
     assert all(commits)
 
 
+def test_a_takeover_that_clears_a_half_written_pack_is_reported_as_a_takeover(tmp_path):
+    def hook(call, path, do):
+        if call == "link" and path.endswith(".pack"):
+            disk.hook = directly
+            with open_run(tmp_path) as successor:
+                resume(successor)
+        return do()
+
+    with mounted(Disk()) as disk:
+        old = open_run(tmp_path)
+        old.save(1, state(1))
+        disk.hook = hook
+        with pytest.raises(rlstash.WriterConflict):
+            old.save(2, state(2))
+        check_run(tmp_path, {"newest": {1}})
+
+
 def sample(*dimensions):
     """Every combination in the soak, and otherwise each value at least once."""
     if SOAK:
@@ -107,7 +125,7 @@ def test_no_interleaving_breaks_a_promise(count):
 
 @pytest.mark.parametrize("other", [name for name in interleaving.RACERS if name not in ("save", "rewind")])
 def test_a_save_may_be_stopped_at_any_call_while_another_task_runs(other, count):
-    stride = 1 if SOAK else 5 if other == "takeover" else 41
+    stride = 1 if SOAK else 23
     for stop in itertools.count(len(other) % stride, stride):
         if not interleaving.race("save", other, stop, caching=stop % 3 == 0):
             break

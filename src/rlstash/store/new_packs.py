@@ -13,6 +13,8 @@ from rlstash.store.staging import SmallBlobs
 
 _PROBE_BYTES = 4096
 _BLOBS_PER_PROBE = 64  # of those that are one chunk each
+_PATIENCE = 8  # after this many probes in a row have failed, the next is made only after `_UNPROBED_BYTES`
+_UNPROBED_BYTES = 256 << 10
 _SMALLEST_COMPRESSED = 1024
 _WORTH_COMPRESSING = 0.8
 _TINY = 512  # bytes this few are quicker to copy than to point at
@@ -65,7 +67,7 @@ class NewPacks:
         self.long_lived = NewPack(next(numbers))
         self._known = known
         self._unusable = unusable
-        self._compressor = zstandard.ZstdCompressor(level=1)
+        self._compressor = _Compressor()
 
     def place(self, stretch: Stretch) -> list[Chunk]:
         """Find each chunk a place: the one that it had in the last commit, or one in a new pack."""
@@ -82,26 +84,39 @@ class NewPacks:
                 pack = pack_for_new if old is None else self.long_lived
                 if len(part) >= _SMALLEST_COMPRESSED and digest not in pack.chunks:
                     if compressible is None:
-                        compressible = self._is_compressible(stretch.data)
+                        compressible = self._compressor.is_worth_trying(stretch.data)
                     if compressible:
-                        part = self._compress(part)
+                        part = self._compressor.compress(part)
                 chunks.append(pack.add(digest, part))
         return chunks
 
     def filled(self) -> list["NewPack"]:
         return [pack for pack in (self.short_lived, self.long_lived) if pack.size]
 
-    def _is_compressible(self, data: memoryview) -> bool:
+
+class _Compressor:
+    def __init__(self) -> None:
+        self._zstd = zstandard.ZstdCompressor(level=1)
+        self._failed_probes = 0  # in a row
+        self._unprobed_bytes = 0
+
+    def is_worth_trying(self, data: memoryview) -> bool:
         """Try a sample from two places: float weights gain too little to be worth the time."""
         if len(data) <= _PROBE_BYTES:
             return True
+        self._unprobed_bytes += len(data)
+        if self._failed_probes >= _PATIENCE and self._unprobed_bytes < _UNPROBED_BYTES:
+            return False
         half = _PROBE_BYTES // 2
         third = len(data) // 3
         sample = b"".join((data[third : third + half], data[-half:]))
-        return len(self._compressor.compress(sample)) < _WORTH_COMPRESSING * len(sample)
+        shrinks = len(self._zstd.compress(sample)) < _WORTH_COMPRESSING * len(sample)
+        self._failed_probes = 0 if shrinks else self._failed_probes + 1
+        self._unprobed_bytes = 0
+        return shrinks
 
-    def _compress(self, data: _Part) -> _Part:
-        packed = self._compressor.compress(data)
+    def compress(self, data: _Part) -> _Part:
+        packed = self._zstd.compress(data)
         if len(packed) >= _WORTH_COMPRESSING * len(data):
             return data
         if isinstance(data, bytes) or data.readonly:
