@@ -100,7 +100,7 @@ def held(source: Source) -> Iterator[Reader]:
         def find_and_hold() -> Reader:
             found = reader_of(named) if isinstance(named, Checkpoint) else _find(named, None)
             if found.stored is not None:
-                holds.enter_context(pins.holding(found.stored.history, [found.stored.manifest]))
+                holds.enter_context(pins.holding(found.stored.own_files, [found.stored.manifest]))
             return found
 
         yield despite_races(find_and_hold, named)

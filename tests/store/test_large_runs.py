@@ -2,13 +2,16 @@
 
 import errno
 import itertools
+import linecache
 import math
 import os
 import random
 import shutil
+import sys
 import tempfile
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -131,15 +134,47 @@ def test_whatever_files_come_and_go_an_updated_history_is_a_fresh_one(tmp_path, 
         assert packs.users == Counter(name for head in heads.values() if head for name in head.packs)
 
 
+@pytest.mark.parametrize("way", ["reports", "full listings"])
+def test_ctrl_c_at_any_line_of_a_refresh_loses_no_file(tmp_path, way):
+    def interrupt(frame, event, argument):
+        # Unlike a signal, a tracer can strike between the end of a `with` block and the release of its lock.
+        unlocks = "_lock:" in linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+        if event == "line" and not unlocks and not next(lines_left):
+            raise KeyboardInterrupt
+        return interrupt if frame.f_globals["__name__"].startswith("rlstash.") else None
+
+    storage = Folder(str(tmp_path))
+    storage.create(control_file((1, 0), "base").name, [encode(Base([], None))])
+    (tmp_path / control_file((1, 1), "manifest", 1).name).touch()
+    history = History(storage)
+    with kept_up_by(way, few=0):
+        for line in itertools.count(1):
+            history.refresh()
+            assert history.current == [control_file((1, line), "manifest", line)]
+            assert history.files["manifest"] == history.current
+            new = control_file((1, line + 1), "manifest", line + 1)
+            (tmp_path / history.current[0].name).rename(tmp_path / new.name)
+            lines_left, tracer = itertools.count(line, -1), sys.gettrace()
+            try:
+                with suppress(KeyboardInterrupt):
+                    sys.settrace(interrupt)
+                    history.refresh()
+                    break
+            finally:
+                sys.settrace(tracer)
+            history.refresh()
+    assert line > 50
+
+
 def state_at(step):
     """Half of it changes each time, so that checkpoints share packs."""
-    return {name: np.random.default_rng([name, (step + name) // 2]).random(1500) for name in range(2)}
+    return {str(name): np.random.default_rng([name, (step + name) // 2]).random(1500) for name in range(2)}
 
 
 def what_users_see(path, seed):
     """Train, follow, score, tag and rewind at random. Yield what each follower is given, and what is stored."""
     rng = random.Random(seed)
-    keep, step = random_keep(rng), 0
+    keep, step = replace(random_keep(rng), drop=["1"] * (seed % 2)), 0
     run = rlstash.Run(path, keep=keep, global_rng=False)
     followers = [rlstash.follow(path, name=name) for name in (None, "eval")]
     for action in ["save", *rng.choices(["save", "poll", "score", "tag", "restart"], [12, 12, 3, 1, 1], k=70)]:
@@ -233,6 +268,7 @@ def test_a_follower_that_scores_never_lists_all_of_a_large_run(tmp_path, way, na
                 checkpoint = follower.poll()
                 checkpoint.record({"return": 1})
                 assert checkpoint.metrics == {"return": 1}
+                rlstash.load_weights(state_at(0), checkpoint)
                 follower.poll()
         assert not calls["control"]
 

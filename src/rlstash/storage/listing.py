@@ -40,6 +40,10 @@ class Listing:
         self._mirror: Mirror | None = None
         self._count: int | None = None  # how far the mirror's changes have been taken
 
+    @property
+    def names(self) -> list[str]:
+        return self._names.ordered
+
     def refresh(self, ranges: Sequence[Range] | None = None) -> dict[str, bool]:
         """List again, and return what changed. With `ranges`, the other names are left for later if they are costly."""
         changes = self._ask_mirror()

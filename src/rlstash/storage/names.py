@@ -9,7 +9,7 @@ Range = tuple[str, str]  # the names that sort strictly between these two
 class Names:
     def __init__(self, names: Iterable[str]) -> None:
         self.all = set(names)
-        self._sorted = sorted(self.all)
+        self.ordered = sorted(self.all)
 
     def put(self, name: str, is_there: bool) -> bool:
         """Add or remove a name, and say whether that changed anything."""
@@ -17,14 +17,14 @@ class Names:
             return False
         if is_there:
             self.all.add(name)
-            insort(self._sorted, name)
+            insort(self.ordered, name)
         else:
             self.all.remove(name)
-            del self._sorted[bisect_left(self._sorted, name)]
+            del self.ordered[bisect_left(self.ordered, name)]
         return True
 
     def within(self, ranges: Sequence[Range]) -> set[str]:
         found: set[str] = set()
         for start, stop in ranges:
-            found.update(self._sorted[bisect_right(self._sorted, start) : bisect_left(self._sorted, stop)])
+            found.update(self.ordered[bisect_right(self.ordered, start) : bisect_left(self.ordered, stop)])
         return found

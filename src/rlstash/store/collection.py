@@ -86,10 +86,14 @@ class Collector:
     def __init__(self, history: History, cutter: Cutter | None = None) -> None:
         self.history = history
         self.cutter = cutter
-        self.retention = Retention(history)
-        self.packs = PackUse(history)
-        self.maybe_orphaned = history.track()  # the ids that may have pins and no manifest
         self._sweeps = Allowance()
+        self._start_anew()
+
+    def _start_anew(self) -> None:
+        self.retention = Retention(self.history)
+        self.packs = PackUse(self.history)
+        self.maybe_orphaned = self.history.track()  # the ids that may have pins and no manifest
+        self._is_torn = False
 
     def collect(self, epoch: int, written: ControlFile, *, retain: bool, thorough: bool) -> Collected:
         """Collect for the writer of `epoch`, which has just `written` a file.
@@ -97,6 +101,14 @@ class Collector:
         Unless it is `thorough`, the history must know the writer's earlier manifests. A large run is then listed only
         if a checkpoint may have to go, and searched for orphaned packs only now and then.
         """
+        if self._is_torn:  # the last call was cut short, perhaps by Ctrl-C in the middle of an update
+            self._start_anew()
+        self._is_torn = True
+        done = self._collect(epoch, written, retain, thorough)
+        self._is_torn = False
+        return done
+
+    def _collect(self, epoch: int, written: ControlFile, retain: bool, thorough: bool) -> Collected:
         storage = self.history.storage
         age = ages(storage, lambda: storage.stat(written.name).time)
         sweep = thorough or self._sweeps.covers(len(self.packs.users))
@@ -117,7 +129,8 @@ class Collector:
         files = self.history.files
         if not (files["cursor"] or files["hold"]) or not self.retention.depends_on_readers():
             return []
-        return [files_from(each.id) for each in files["manifest"][-_RECENT:][:1]]
+        recent = files["manifest"][-_RECENT:]
+        return [files_from(recent[0].id)]
 
 
 @dataclass
@@ -134,7 +147,7 @@ class _Collection:
     sweep: bool = True  # False: of the packs, look only at those of manifests that have gone
     most_thinned: int | None = None
     done: Collected = field(default_factory=Collected)
-    found_more: bool = False  # the second listing freed checkpoints that were not marked
+    found_more: bool = False  # the second listing freed checkpoints, or their parts, that the first did not
 
     @property
     def history(self) -> History:
@@ -155,12 +168,13 @@ class _Collection:
         suspects = self._suspects(unwanted)
         manifests = [history.manifests[id] for id in sorted(unwanted)]
         reused = history.manifests.get(history.base.reuses or _PROBE)
-        replaced = self._write_thin_manifests()
+        to_thin = self._to_thin()
+        replaced = self._write_thin_manifests(to_thin)
         with self._marked(unwanted | {each.id for each in replaced}) as marked:
             if marked or relist:  # this listing shows every pin whose reader may have missed the markers
                 history.refresh()
                 still_unwanted = self._unwanted()
-                self.found_more = not still_unwanted <= unwanted
+                self.found_more = not still_unwanted <= unwanted or not self._to_thin() <= to_thin
                 manifests = [each for each in manifests if each.id in still_unwanted]
                 replaced = list(filter(self._may_be_replaced, replaced))
                 packs.count_new()
@@ -187,13 +201,16 @@ class _Collection:
             unwanted = {id for id, rules in why.items() if {SET_ASIDE, DAMAGED}.issuperset(rules)}
         return unwanted if self.retain else set()
 
-    def _write_thin_manifests(self) -> list[ControlFile]:
+    def _to_thin(self) -> set[Id]:
+        return set(self.collector.retention.to_thin(self.age, self.most_thinned)) if self.retain else set()
+
+    def _write_thin_manifests(self, ids: set[Id]) -> list[ControlFile]:
         """Return the manifests that they are ready to replace."""
         collector = self.collector
-        if collector.cutter is None or not self.retain:
+        if collector.cutter is None:
             return []
         work = thinning.Thinner(self.history, collector.cutter, self.dry_run)
-        for id in sorted(collector.retention.to_thin(self.age, self.most_thinned)):
+        for id in sorted(ids):
             work.prepare(self.history.manifests[id])
         self.done.failures += work.failures
         self.done.new_bytes += work.new_bytes

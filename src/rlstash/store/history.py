@@ -1,10 +1,12 @@
 """What a listing of a run's control folder says: its checkpoints, their lineage, and what is pinned to them."""
 
 import re
+import weakref
 from bisect import bisect_left, insort
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from xxhash import xxh3_64_hexdigest
@@ -121,23 +123,29 @@ class History:
         manifests: by id, oldest first.
     """
 
-    def __init__(self, storage: Storage, names: Iterable[str] | None = None) -> None:
+    def __init__(self, storage: Storage, names: list[str] | None = None) -> None:
         self.storage = storage
         self.is_excerpt = names is not None
-        self.files: dict[str, list[ControlFile]] = defaultdict(list)
-        self.manifests: dict[Id, ControlFile] = {}
-        self._pinned: dict[tuple[str, Id], list[ControlFile]] = {}
         self._read: dict[ControlFile, Any] = {}  # files never change, so this holds while they are there
-        self._trackers: list[set[Id]] = []
+        self._trackers: list[weakref.ref[set[Id]]] = []
         self._vanished: set[ControlFile] = set()  # manifests whose successors have yet to be looked for
-        names = sorted(storage.list(CONTROL) if names is None else names)
-        self._listing = Listing(storage, CONTROL, names)
-        self._apply(dict.fromkeys(names, True))
+        self._load(storage.list(CONTROL) if names is None else names)
+
+    def _load(self, names: list[str]) -> None:
+        self._listing = Listing(self.storage, CONTROL, names)
+        self.files: dict[str, list[ControlFile]] = defaultdict(list)
+        self._pinned: dict[tuple[str, Id], list[ControlFile]] = {}
+        for file in sorted(filter(None, map(_parse, self._listing.names))):
+            self.files[file.kind].append(file)
+            self._pinned.setdefault((file.kind, file.id), []).append(file)
+        self._forget("_start", "_lineage", "tags")
+        self.manifests: dict[Id, ControlFile] = {each.id: self._manifest_of(each.id) for each in self.files["manifest"]}
+        self._is_torn = False
 
     @classmethod
     def of_one(cls, storage: Storage, id: Id) -> "History":
         """List just one checkpoint's manifest and pins."""
-        return cls(storage, storage.list_within(CONTROL, [files_of(id)]))
+        return cls(storage, list(storage.list_within(CONTROL, [files_of(id)])))
 
     def excerpt(self, id: Id) -> "History":
         """Return what is known of one checkpoint, as a history that a `refresh` of this one leaves alone."""
@@ -150,28 +158,31 @@ class History:
 
     def refresh(self, ranges: Sequence[Range] | None = None) -> None:
         """List again: everything, or at least the names in `ranges`. `is_complete` then says which."""
-        changes = self._listing.refresh(ranges)
-        self._apply(changes)
-        for file in (_parse(name) for name, is_there in changes.items() if not is_there):
-            if file and file.kind == "manifest" and file.id not in self.manifests:
-                self._vanished.add(file)
+        if self._is_torn:
+            self._reload()
+        else:
+            self._apply(partial(self._listing.refresh, ranges))
         for manifest in sorted(self._vanished):  # a listing may miss both a manifest and the thin one that replaces it
-            if self.storage.exists(thinner(manifest).name):
+            if manifest.id not in self.manifests and self.storage.exists(thinner(manifest).name):
                 self.assume([thinner(manifest)], are_there=True)
-            self._vanished.remove(manifest)
+            self._vanished.discard(manifest)
 
     @property
     def is_complete(self) -> bool:
         return self._listing.is_complete
 
-    def assume(self, files: Iterable[ControlFile], are_there: bool) -> None:
+    def assume(self, files: list[ControlFile], are_there: bool) -> None:
         """Have the next `refresh` know of files that the caller has written or deleted, even if it lists nothing."""
-        self._apply(self._listing.assume({each.name.removeprefix(f"{CONTROL}/"): are_there for each in files}))
+        if not self._is_torn:
+            changes = {each.name.removeprefix(f"{CONTROL}/"): are_there for each in files}
+            self._apply(partial(self._listing.assume, changes))
+            self._vanished.difference_update(files)
 
     def track(self) -> set[Id]:
         """Return a set of all ids, which gains each id whose files change. The caller removes those it has seen."""
         changed = {id for _, id in self._pinned}
-        self._trackers.append(changed)
+        self._trackers = [each for each in self._trackers if each() is not None]
+        self._trackers.append(weakref.ref(changed))
         return changed
 
     def again(self) -> "History":
@@ -182,12 +193,25 @@ class History:
         }
         return history
 
-    def _apply(self, changes: dict[str, bool]) -> None:
-        for name, is_there in changes.items():
+    def _apply(self, get_changes: Callable[[], dict[str, bool]]) -> None:
+        self._is_torn = True  # until the end: a listing gives each change only once, and Ctrl-C can come anywhere
+        for name, is_there in get_changes().items():
             if file := _parse(name):
                 self._put(file, is_there)
         if not self._start_holds():
             self._forget("_start", "_lineage")
+        self._is_torn = False
+
+    def _reload(self) -> None:
+        names = self.storage.list(CONTROL)
+        self._tell_trackers([*self.manifests, *(file.id for file in map(_parse, names) if file)])
+        self._vanished.update(self.manifests.values())
+        self._load(names)
+
+    def _tell_trackers(self, ids: list[Id]) -> None:
+        for tracker in self._trackers:
+            if (changed := tracker()) is not None:
+                changed.update(ids)
 
     def _start_holds(self) -> bool:
         """It does not if a later epoch has begun, or if it was a guess, for want of a base."""
@@ -200,6 +224,7 @@ class History:
         return max((self.files[kind][-1].epoch for kind in kinds if self.files[kind]), default=0)
 
     def _put(self, file: ControlFile, is_there: bool) -> None:
+        self._tell_trackers([file.id])
         key = file.kind, file.id
         for files in (self.files[file.kind], self._pinned.setdefault(key, [])):
             if is_there:
@@ -210,20 +235,16 @@ class History:
             del self._pinned[key]
         if not is_there:
             self._read.pop(file, None)
-        for changed in self._trackers:
-            changed.add(file.id)
         if file.kind in ("manifest", "tag"):
             self._forget("tags")
         if file.kind == "manifest":
             self._update_manifest(file.id)
 
     def _update_manifest(self, id: Id) -> None:
-        listed = self.pinned("manifest", id)
         old = self.manifests.get(id)
-        # A thinner one counts only once the one before it is gone.
-        new = min(listed, key=lambda each: each.generation, default=None)
+        new = self._manifest_of(id) if self.pinned("manifest", id) else None
         if new is None:
-            del self.manifests[id]
+            self._vanished.add(self.manifests.pop(id))
         else:
             self.manifests[id] = new
             if old is None and id < self.files["manifest"][-1].id:  # an earlier listing missed it, or it came late
@@ -233,6 +254,11 @@ class History:
                 self._lineage.discard(old)
             if new is not None and self.counts(id):
                 self._lineage.add(new)
+
+    def _manifest_of(self, id: Id) -> ControlFile:
+        """A thinner one counts only once the one before it is gone."""
+        listed = self.pinned("manifest", id)
+        return listed[0] if len(listed) == 1 else min(listed, key=lambda each: each.generation)
 
     def _forget(self, *lazy_values: str) -> None:
         for name in lazy_values:
@@ -285,11 +311,7 @@ class History:
 
     @lazy
     def _lineage(self) -> Lineage:
-        lineage = Lineage()
-        for id, manifest in self.manifests.items():
-            if self.counts(id):
-                lineage.add(manifest)
-        return lineage
+        return Lineage([manifest for id, manifest in self.manifests.items() if self.counts(id)])
 
     @property
     def lineage(self) -> list[ControlFile]:

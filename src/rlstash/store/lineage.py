@@ -21,9 +21,9 @@ class Lineage:
         current: those that no later one with the same or a lower step has replaced. So their steps rise.
     """
 
-    def __init__(self) -> None:
-        self.manifests: list[ControlFile] = []
-        self.current: list[ControlFile] = []
+    def __init__(self, manifests: list[ControlFile]) -> None:
+        self.manifests = manifests
+        self.current = _not_replaced(manifests, math.inf)
 
     def add(self, manifest: ControlFile) -> list[ControlFile]:
         insort(self.manifests, manifest)
@@ -44,13 +44,8 @@ class Lineage:
             return []
         place = bisect_left(self.current, manifest)
         start = bisect_left(self.manifests, self.current[place - 1]) + 1 if place else 0
-        lowest_later_step = self._step_at(place + 1)
-        uncovered = []  # those that only this one had replaced
-        for each in reversed(self.manifests[start:stop]):
-            if each.number < lowest_later_step:
-                uncovered.append(each)
-                lowest_later_step = each.number
-        self.current[place : place + 1] = reversed(uncovered)
+        uncovered = _not_replaced(self.manifests[start:stop], self._step_at(place + 1))
+        self.current[place : place + 1] = uncovered
         return [*uncovered, manifest]
 
     def is_current(self, manifest: ControlFile) -> bool:
@@ -58,6 +53,15 @@ class Lineage:
 
     def _step_at(self, place: int) -> float:
         return self.current[place].number if place < len(self.current) else math.inf
+
+
+def _not_replaced(manifests: list[ControlFile], lowest_later_step: float) -> list[ControlFile]:
+    found = []
+    for manifest in reversed(manifests):
+        if manifest.number < lowest_later_step:
+            found.append(manifest)
+            lowest_later_step = manifest.number
+    return found[::-1]
 
 
 def _has(ordered: list[ControlFile], manifest: ControlFile) -> bool:

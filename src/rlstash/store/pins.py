@@ -66,7 +66,7 @@ def holding(history: History, manifests: list[ControlFile]) -> Iterator[None]:
                 leases.callback(lease.close)
                 lease.move(manifest.id)
 
-        if manifests and not history.finished:
+        if manifests and (history.is_excerpt or not history.finished):
             in_time = protect(history.storage, manifests[-1], hold_all, BRIEF_PATIENCE_SECONDS)
             if not in_time and not history.storage.exists(manifests[-1].name):  # else its collector was killed
                 raise StaleListing

@@ -18,7 +18,7 @@ class Rules:
 
     def __init__(self, keep: Keep | None) -> None:
         self._keep = keep
-        self._lineage = Lineage()
+        self._lineage = Lineage([])
         self._added: dict[Id, tuple[ControlFile, dict[str, float]]] = {}
         self._newest = _Ranking(1)
         self._last = _Ranking(keep.last if keep else 0)

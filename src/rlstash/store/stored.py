@@ -47,14 +47,15 @@ class StoredCheckpoint:
         return self._history
 
     @property
-    def _own_files(self) -> History:
+    def own_files(self) -> History:
+        """A history that has at least its manifest and pins."""
         if self._history is None:
             self._history = History.of_one(self.storage, self.manifest.id)
         return self._history
 
     @lazy
     def head(self) -> Head:
-        return self._despite_thinning(lambda: self._own_files.head(self.manifest))
+        return self._despite_thinning(lambda: self.own_files.head(self.manifest))
 
     @lazy
     def body(self) -> Body:
@@ -76,14 +77,14 @@ class StoredCheckpoint:
 
     def metrics(self) -> dict[str, float]:
         """Return those saved with it, and its late scores."""
-        return self._despite_thinning(lambda: self._own_files.metrics(self.manifest))
+        return self._despite_thinning(lambda: self.own_files.metrics(self.manifest))
 
     def metric_history(self) -> MetricHistory:
         """Return its saved metrics, and a sample of those of the checkpoints that led to it."""
         return self.body.metric_history | {self.step: self.head.metrics}
 
     def tags(self) -> list[str]:
-        if not self._own_files.pinned("tag", self.manifest.id):
+        if not self.own_files.pinned("tag", self.manifest.id):
             return []
         return self.history.tag_names(self.manifest)
 
