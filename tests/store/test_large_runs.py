@@ -10,6 +10,7 @@ import shutil
 import sys
 import tempfile
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from unittest import mock
@@ -154,14 +155,13 @@ def test_ctrl_c_at_any_line_of_a_refresh_loses_no_file(tmp_path, way):
             assert history.files["manifest"] == history.current
             new = control_file((1, line + 1), "manifest", line + 1)
             (tmp_path / history.current[0].name).rename(tmp_path / new.name)
-            lines_left, tracer = itertools.count(line, -1), sys.gettrace()
-            try:
-                with suppress(KeyboardInterrupt):
-                    sys.settrace(interrupt)
-                    history.refresh()
-                    break
-            finally:
-                sys.settrace(tracer)
+            lines_left = itertools.count(line, -1)
+            with (
+                ThreadPoolExecutor(1, initializer=sys.settrace, initargs=[interrupt]) as one,
+                suppress(KeyboardInterrupt),
+            ):
+                one.submit(history.refresh).result()
+                break
             history.refresh()
     assert line > 50
 
@@ -202,7 +202,7 @@ def what_users_see(path, seed):
     yield [[each.step for each in follower] for follower in followers]
 
 
-@pytest.mark.filterwarnings("ignore:The follower 'eval' has missed")
+@pytest.mark.filterwarnings("ignore:The follower 'eval' has missed", "ignore:.* had already lost")
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_large_run_keeps_deletes_and_gives_the_same_at_the_same_moments(tmp_path, seed):
     seen = {}
