@@ -66,6 +66,11 @@ class Delays:
             return [each for each in before if name_of(each) in after]
 
 
+def collect(path):
+    with suppress(rlstash.WriterConflict, rlstash.UnsupportedFormat):
+        gc(Folder(path), set_aside=True)
+
+
 class Old:
     """A writer that has saved steps 0 to 4. With `restarted`, another made the first three."""
 
@@ -96,7 +101,7 @@ class Old:
         self.run.finish()
 
     def gc(self):
-        gc(Folder(self.path), set_aside=True)
+        collect(self.path)
 
     def attempt(self, task):
         with suppress(rlstash.Error):  # it is taken over, or finds a format that it does not know

@@ -36,7 +36,7 @@ TASKS = ["save", "resume", "save_unresumed", "rewind", "finish", "gc"]
 def old(request):
     source = todays_source() if request.param == "today" else request.getfixturevalue("released_source")
     with process_of(source) as process:
-        assert process.run("from proof.slow_collector import Delays, Old; delays = Delays(pause)") is None
+        assert process.run("from proof.slow_collector import Delays, Old, collect; delays = Delays(pause)") is None
         yield process
 
 
@@ -122,3 +122,28 @@ def test_a_slow_collection_spares_what_successors_reuse(old, successors, tmp_pat
     assert any(reused) or "rewind" in successors or successors == "fallback"
     count("handovers", len(reused))
     count("handovers that reused packs", sum(reused))
+
+
+@pytest.mark.parametrize("drop", [[], ["replay"]])
+@pytest.mark.parametrize("saves_at_first", [0, 3])
+def test_a_gc_whose_listings_miss_the_newest_checkpoints_spares_their_packs(old, saves_at_first, drop, tmp_path):
+    """It sees only milestones: one from before the restart, and perhaps a later one, which `drop` may have thinned."""
+
+    def save():
+        step = next(steps)
+        run.save(step, state(8 if step else 0) | {"step": step})
+        run.flush()
+
+    steps = itertools.chain([0, 1], [2, 10, 11][:saves_at_first], itertools.count(21, 2))
+    with mounted(Disk()):
+        with rlstash.Run(tmp_path, keep=rlstash.Keep(every=10), global_rng=False) as run:
+            save()
+            save()
+        with rlstash.Run(tmp_path, keep=rlstash.Keep(every=10, drop=drop), global_rng=False) as run:
+            run.resume(state(0))
+            for _ in range(saves_at_first):
+                save()
+            code = "delays.count_down(0, True); collect(path); delays.count_down(None, True)"
+            assert old.run(code, save, path=tmp_path) is None
+    assert rlstash.open(tmp_path).step > 20
+    assert verify(History(Folder(str(tmp_path)))) == []

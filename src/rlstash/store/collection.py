@@ -167,7 +167,8 @@ class _Collection:
         last_commit = self._last_commit()
         suspects = self._suspects(unwanted)
         manifests = [history.manifests[id] for id in sorted(unwanted)]
-        reused = history.manifests.get(history.base.reuses or _PROBE)
+        anchor = self._anchor(last_commit)
+        is_anchor_whole = self._is_whole(anchor)
         to_thin = self._to_thin()
         replaced = self._write_thin_manifests(to_thin)
         with self._marked(unwanted | {each.id for each in replaced}) as marked:
@@ -187,7 +188,8 @@ class _Collection:
         self.done.thinned += replaced
         deleted += replaced
         packs.release(deleted)
-        self._delete_packs(self._unneeded_packs(last_commit, self._spared_up_to(last_commit, reused, ids)))
+        has_anchor = is_anchor_whole and anchor not in ids  # a damaged one may go, while its writer uses its packs
+        self._delete_packs(self._unneeded_packs(last_commit, self._spared_up_to(anchor, has_anchor)))
         orphans = [each for each in suspects if self._is_orphan(each, last_commit, ids)]
         cleared = [each for each in orphans if self._delete(each.name)]
         history.assume(deleted + cleared, are_there=False)
@@ -267,19 +269,25 @@ class _Collection:
         stop = bisect_left(manifests, (epoch + 1, 0), key=attrgetter("id"))
         return max(manifests[stop - 1].id, (epoch, 0)) if stop else (epoch, 0)
 
-    def _spared_up_to(self, last_commit: Id, reused: ControlFile | None, deleted: set[Id]) -> Id:
+    def _anchor(self, last_commit: Id) -> Id:
+        """Return the checkpoint that stands for all later ones, which use no earlier pack that it does not."""
+        if last_commit > (self.history.epoch, 0):
+            return last_commit
+        return self.history.base.reuses or _PROBE
+
+    def _is_whole(self, id: Id) -> bool:
+        """A listing that misses the newest checkpoints may end with a thin one, or lack the reused one."""
+        manifest = self.history.manifests.get(id)
+        return manifest is not None and not manifest.generation
+
+    def _spared_up_to(self, anchor: Id, has_anchor: bool) -> Id:
         """Return the latest save whose packs are not known. It may need any pack so far."""
         unknown = [each.id for each in self.collector.packs.unreadable]
-        if last_commit in deleted:  # it was damaged, and its writer may go on using its packs
-            unknown.append(last_commit)
-        reuses = self.history.base.reuses
-        has_saved = last_commit > (self.history.epoch, 0)
-        if reuses is not None and not has_saved and (reused is None or reuses in deleted):
-            unknown.append(reuses)  # it stands in for the last commit, and the listing missed that one too
+        if not has_anchor:
+            unknown.append(anchor)
         return max(unknown, default=_PROBE)
 
     def _unneeded_packs(self, last_commit: Id, spared_up_to: Id) -> list[str]:
-        # A pack of an earlier save that one in flight uses, the last commit uses too. So it is for a successor's.
         packs = self.collector.packs
         unused = packs.take_freed()
         if self.sweep:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
+import numpy as np
+
 from rlstash.errors import StorageError
 from rlstash.storage import Buffer, Storage
 from rlstash.store.changes import Changes
@@ -13,7 +15,7 @@ from rlstash.store.inputs import Blob, Copied, Live, copy_if_small
 from rlstash.store.last_save import MIN_CHUNK, LastSave
 from rlstash.store.new_packs import NewPacks, Stretch, cut_piece, cut_small_blobs
 from rlstash.store.reading import Wanted, fetch
-from rlstash.store.staging import Batch, Bytes, Piece, Staging
+from rlstash.store.staging import SLAB_BYTES, Batch, Bytes, Piece, Staging
 from rlstash.text import encodable
 from rlstash.threads import parallel
 
@@ -34,6 +36,12 @@ class Packer:
         """Build on another writer's save. New packs are numbered after its own."""
         self.last = last
         self.pack_numbers = itertools.count(max(last.packs, default=0) + 1)
+
+    def prepare_staging(self, size: int) -> None:
+        """Touch up to a slab's worth of memory now. Its page faults would double the stall of a save of new rows."""
+        slab = np.empty(SLAB_BYTES, np.uint8)
+        slab[:size] = 0
+        self.spare_slabs.append(slab)
 
     def stage(self, prefix: str, blobs: Sequence[Blob], trust_hints: bool = False) -> "Save":
         """Copy what is needed of `blobs`. The caller may change them once this returns."""

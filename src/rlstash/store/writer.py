@@ -170,9 +170,10 @@ class Writer:
 
     def go_on_with_rings(self, rings: Iterable[tuple[Blob, bool]]) -> None:
         """Let the next save trust the hints of rings just resumed. Each says whether it surely is as it was read."""
-        last = self._epoch.packer.last
-        if found := reuse.rings_as_saved(last, rings):
-            last.replace_rings(found)
+        packer = self._epoch.packer
+        if found := reuse.rings_as_saved(packer.last, rings):
+            packer.last.replace_rings(found)
+            packer.prepare_staging(sum(packer.last.blobs[path].size for path in found))
             self._epoch.hints_apply = True
 
     def rewind(self, latest_kept: ControlFile) -> None:
@@ -366,8 +367,8 @@ class Writer:
 
     def _reuse(self, resumed: StoredCheckpoint) -> None:
         """Decide on a listing made after the base, since an old writer's last file may have landed in between."""
-        is_listed_anew = self._own_file("base") in self.history.files["base"]
-        if is_listed_anew and reuse.is_safe(self.history, resumed.manifest, self.epoch):
+        self.history.refresh()
+        if reuse.is_safe(self.history, resumed.manifest, self.epoch):
             self._epoch.packer.go_on_from(reuse.as_last_save(resumed))
 
     def _check_epoch(self) -> None:
