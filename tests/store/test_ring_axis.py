@@ -168,6 +168,23 @@ def test_a_changed_axis_has_all_rows_saved(tmp_path):
     assert np.array_equal(rlstash.open(tmp_path).load("x"), state["x"])
 
 
+@pytest.mark.parametrize(("before", "after"), [(None, 1), (1, None), (1, 1)])
+def test_a_restart_may_add_or_remove_the_hint(tmp_path, hashed, before, after):
+    old, new = Rollouts(envs=256, axis=before), Rollouts(envs=256, axis=after)
+    old.add(1000)
+    with rlstash.Run(tmp_path) as run:
+        run.save(0, {"buffer": old})
+    with rlstash.Run(tmp_path) as run:
+        run.resume({"buffer": new})
+        for buffer in old, new:
+            buffer.add(10)
+        run.save(1, {"buffer": new})
+    assert_saved(tmp_path, old)
+    if before == after:
+        assert share_written(tmp_path) < 0.03
+        assert sum(hashed) < old.obs.nbytes / 2
+
+
 def test_a_wrong_axis_is_caught_and_dropped(tmp_path):
     state = {"x": np.random.default_rng(0).random((1000, 64, 16)), "added": 1000}
     rlstash.ring(state, "x", added="added", axis=1)
@@ -270,6 +287,17 @@ def test_what_a_jax_update_returns_goes_on_from_the_last_save(tmp_path, hashed, 
     assert 0 < sum(hashed) < second.rows["obs"].nbytes / 5
     assert share_written(tmp_path) < 0.03
     assert_jax_saved(tmp_path, second)
+
+
+def test_a_holder_of_a_jax_buffer_is_marked_once():
+    class Agent:
+        pass
+
+    agent = Agent()
+    agent.replay = AsTuple({"obs": jnp.zeros((2, 1000))}, jnp.int32(0))
+    rlstash.ring(agent, "replay.rows", added="replay.added", axis=1)
+    agent.replay = add(agent.replay)
+    assert [blob.ring for blob in tree.capture(agent).blobs] == [(1000, 10), None]
 
 
 def test_another_jax_buffer_is_not_taken_for_the_last_one(tmp_path):

@@ -244,11 +244,11 @@ class NumpyArrays(ArrayAdapter):
 
     def read_stretches(self, stretches: list[Stretch], out: np.ndarray) -> None:
         for array, block, share in blocks_of(stretches, out):
-            strided.copy(share, np.asarray(array)[*block, ...])
+            strided.copy(share, self._view(array)[*block, ...])
 
     def write_stretches(self, stretches: list[Stretch], data: np.ndarray) -> None:
         for array, block, share in blocks_of(stretches, data):
-            strided.copy(np.asarray(array)[*block, ...], share)
+            strided.copy(self._view(array)[*block, ...], share)
 
 
 NUMPY = NumpyArrays()

@@ -23,7 +23,7 @@ def copy(target: np.ndarray, source: np.ndarray) -> None:
     tiles = _tiles(target, source)
 
     def copy_tile(tile: tuple[slice, ...]) -> None:
-        target[*tile, ...] = source[*tile, ...]
+        target[tile] = source[tile]
 
     parallel(copy_tile, tiles, min(CORES, target.nbytes // _THREAD_BYTES))
 
