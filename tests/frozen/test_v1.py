@@ -4,6 +4,7 @@
 """
 
 import enum
+import os
 import random
 import shutil
 import subprocess
@@ -22,6 +23,7 @@ import pytest
 import torch
 
 import rlstash
+from rlstash.cli import main
 
 # Today's libraries and processor need not be those of the checkpoint.
 pytestmark = pytest.mark.filterwarnings("ignore:.*was saved under other conditions")
@@ -143,6 +145,23 @@ def test_the_run_resumes_and_goes_on(frozen):
     assert (legacy.rand(), modern.random()) == (np.random.RandomState(2).rand(), np.random.default_rng(3).random())
     assert tensors.initial_seed() == 4
     assert (state["jax"][0].tolist(), jax.random.key_data(state["jax"][1]).tolist()) == ([1, 2], [0, 5])
+
+
+def test_the_run_reuses_its_packs_and_is_collected_in_place(frozen):
+    before = {pack.name for pack in frozen.glob("run/packs/*")}
+    with rlstash.Run(frozen / "run", keep=rlstash.Keep(last=1)) as run:
+        tree, start = run.resume({"data": data(0), "arrays": None, "live": live()})
+        run.save(start, tree)
+    head = rlstash.open(run)._reader.stored.head
+    assert "packs/000002-00000001-1.pack" in head.packs
+    assert head.new_bytes < 1000
+    for cursor in frozen.glob("run/control/*.cursor"):  # the follower's backlog lapses
+        os.utime(cursor, (0, 0))
+    for command in (["gc", "--set-aside"], ["verify"]):
+        assert main([*command, str(frozen / "run")]) == 0
+    assert [each.step for each in rlstash.checkpoints(run)] == [2, 5]  # 2 is tagged
+    assert before - {pack.name for pack in frozen.glob("run/packs/*")} == {"000001-00000003-5.pack"}
+    np.testing.assert_equal(rlstash.open(run).load("arrays"), arrays(4))
 
 
 def test_the_pool_is_whole_and_goes_on(frozen):
