@@ -11,7 +11,7 @@ from hypothesis.stateful import invariant, run_state_machine_as_test
 import rlstash
 from large_runs import kept_up_by
 from proof import model, test_faults, test_interleaving, test_power
-from proof.disk import SOAK, Disk, directly, mounted
+from proof.disk import SOAK, Disk, dead, directly, mounted
 from proof.model import User, check_run, emptied, grow_old, open_run, serial_of, state
 from rlstash import Keep
 from rlstash.commands.listing import list_checkpoints
@@ -64,22 +64,33 @@ def test_no_fault_costs_a_checkpoint_more_than_its_dropped_parts(rule, fault, la
     count("faults while thinning", test_faults.sweep(test_faults.play("thinning", tmp_path / "run"), fault, lasting))
 
 
+def is_thin(path):
+    return path.endswith(".manifest") and ".0" in os.path.basename(path)
+
+
+def save_beside_a_dying_gc(user, step):
+    """It is killed when its thin manifest has a name, and no sync has followed. The writer goes on with that one."""
+
+    def until_the_link(call, path, do):
+        user.disk.hook = dead if call == "link" and is_thin(path) else until_the_link
+        return do()
+
+    def before_the_listing(call, path, do):
+        if (call, os.path.basename(path)) == ("list", "control"):
+            user.disk.hook = until_the_link
+            with pytest.raises(rlstash.StorageError):
+                user.gc()
+            user.disk.hook = directly
+        return do()
+
+    user.disk.hook = before_the_listing
+    user.save(step)
+
+
 @pytest.fixture
 def recording(rule, tmp_path, monkeypatch):
-    """A collector is killed just after its thin manifest got its name, and `gc` goes on with that one."""
-
-    def die_thinning(user, step):
-        def hook(call, path, do):
-            is_thin = call == "link" and path.endswith(".manifest") and ".0" in os.path.basename(path)
-            user.disk.hook = test_power.dead if is_thin else hook
-            return do()
-
-        user.disk.hook = hook
-        user.save(step)
-        user.disk.hook = directly
-
-    monkeypatch.setattr(test_power.Unlucky, "die_thinning", die_thinning, raising=False)
-    script = "start, save 1, score 1, save 2, die_thinning 3, start, save 4"
+    monkeypatch.setattr(test_power.Unlucky, "save_beside_gc", save_beside_a_dying_gc, raising=False)
+    script = "start, save 1, score 1, save 2, save_beside_gc 3, start, save 4"
     return test_power.Recording(emptied(tmp_path / "recorded"), None, script, check_thinned)
 
 
@@ -135,11 +146,15 @@ class Machine(test_interleaving.Machine):
         test_interleaving.seen["turns with a thin checkpoint"] += bool(thin)
 
 
-@pytest.fixture
-def interleaved(rule, monkeypatch):
+def interleave(monkeypatch):
     monkeypatch.setattr(test_interleaving, "Machine", Machine)
     monkeypatch.setattr(test_interleaving, "gc", lambda storage, set_aside: gc(storage.url, set_aside=set_aside))
     test_interleaving.seen.clear()
+
+
+@pytest.fixture
+def interleaved(rule, monkeypatch):
+    interleave(monkeypatch)
 
 
 @pytest.mark.timeout(1800)
@@ -189,3 +204,30 @@ def test_a_listing_that_misses_both_manifests_costs_no_pack_and_no_score(tmp_pat
         run.save(3, state(3))
     assert serial_of(rlstash.open(tmp_path, "best")) == 1
     assert [serial_of(each) for each in rlstash.checkpoints(tmp_path)] == [1, 2, 3]
+
+
+def test_a_thin_manifest_that_comes_late_brings_no_deleted_checkpoint_back(monkeypatch):
+    monkeypatch.setattr(model, "KEEP", RULES["deleted later"])
+    interleave(monkeypatch)
+    for stop in itertools.count(0, 1 if SOAK else 2):
+        if not test_interleaving.race("gc", "save", stop, caching=False):
+            break
+
+
+def test_nor_does_one_that_the_listings_miss(tmp_path, monkeypatch):
+    def refusing_to_delete(call, path, do):
+        return dead(call, path, do) if call == "unlink" and path.endswith(".manifest") else do()
+
+    def blind(call, path, do):
+        return [entry for entry in do() if not is_thin(entry.path)] if call == "list" else do()
+
+    monkeypatch.setattr(model, "KEEP", Keep(best=1, by="return", drop="weights"))
+    with mounted(Disk()) as disk, open_run(tmp_path) as run:
+        run.save(1, state(1), metrics={"return": 1})
+        disk.hook = refusing_to_delete
+        run.save(2, state(2))
+        rlstash.open(tmp_path).record({"return": 2})
+        assert any(is_thin(name) for name in os.listdir(tmp_path / "control"))
+        disk.hook = blind
+        gc(str(tmp_path))
+    assert [each.step for each in rlstash.checkpoints(tmp_path)] == [2]
