@@ -5,6 +5,7 @@ import threading
 from random import Random
 
 from proof.disk import WRITES, dead
+from rlstash.storage import inotify
 
 _here = threading.local()
 
@@ -12,6 +13,11 @@ _here = threading.local()
 def hook(call, path, do):
     """For `Disk.hook`. The test's own thread sees the folder as it truly is."""
     return _here.actor.perform(call, path, do) if hasattr(_here, "actor") else do()
+
+
+def is_local(path, truly=inotify.is_local):
+    """For `inotify.is_local`. An actor that caches is on NFS, and the others are on its server."""
+    return truly(path) and not (hasattr(_here, "actor") and _here.actor.caching)
 
 
 class Actor:

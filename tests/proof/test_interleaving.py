@@ -7,19 +7,21 @@ from collections import Counter
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from unittest import mock
 
 import pytest
-from hypothesis import Phase, settings
+from hypothesis import Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 import rlstash
+from large_runs import kept_up_by
 from proof import actors
 from proof.disk import SOAK, Disk, directly, mounted
 from proof.model import check_run, open_run, resume, state, whole
 from rlstash.checkpoint import checkpoint_of
 from rlstash.readers import RunReader
-from rlstash.storage import Folder
+from rlstash.storage import Folder, inotify
 from rlstash.store.collection import gc
 from rlstash.store.history import History
 from rlstash.store.stored import StoredCheckpoint
@@ -46,6 +48,7 @@ class Machine(RuleBasedStateMachine):
         self.stack = ExitStack()
         self.path = self.stack.enter_context(tempfile.TemporaryDirectory())
         self.stack.enter_context(mounted(Disk())).hook = actors.hook
+        self.stack.enter_context(mock.patch.object(inotify, "is_local", actors.is_local))
         self.actors = {name: actors.Actor(name in caching) for name in ACTORS}
         self.history = History(Folder(self.path))
         self.serials, self.ids, self.known = itertools.count(1), {}, []
@@ -317,10 +320,14 @@ def strictly(task):
 
 @pytest.mark.timeout(1800)
 @pytest.mark.filterwarnings("ignore:The follower 'eval' has missed")  # the model says which gaps are allowed
-def test_no_interleaving_breaks_a_promise(count):
+@pytest.mark.parametrize("seeds", [range(first, first + 3) for first in range(0, 60 if SOAK else 3, 3)], ids=str)
+def test_no_interleaving_breaks_a_promise(seeds, count):
     seen.clear()
-    options = settings(max_examples=300 if SOAK else 50, stateful_step_count=60, phases=[Phase.generate])
-    run_state_machine_as_test(Machine, settings=options)  # shrinking would take many minutes
+    # Shrinking would take many minutes.
+    options = settings(max_examples=60 if SOAK else 20, stateful_step_count=60, phases=[Phase.generate])
+    for number, way in zip(seeds, ["full listings", "ranges", "reports"], strict=True):
+        with kept_up_by(way, few=1):
+            run_state_machine_as_test(seed(number)(lambda: Machine()), settings=options)
     assert all(seen[name] for name in ("takeovers", "rewinds", "kills", "tags", "scores", "checkpoints collected"))
     for name, number in seen.items():
         count(f"{name}, interleaved", number)
@@ -377,15 +384,17 @@ def race(first, second, stop, caching):
 
 @pytest.mark.timeout(1800)
 @pytest.mark.filterwarnings("ignore:The follower 'eval' has missed")
+@pytest.mark.parametrize("way", ["full listings", "ranges", *["reports"] * SOAK])
 @pytest.mark.parametrize("first", RACERS)
-def test_any_task_may_be_stopped_at_any_call_while_another_runs(first, count):
-    stride = 1 if SOAK else 13
+def test_any_task_may_be_stopped_at_any_call_while_another_runs(first, way, count):
+    stride = 1 if SOAK else 13 if way == "full listings" else 37
     for offset, second in enumerate(RACERS):
         if not any({first, second} <= tasks for tasks in [*_SAME_PROCESS, {first}]):
             for stop in itertools.count(offset * 5 % stride, stride):
                 try:
-                    if not race(first, second, stop, caching=(stop + offset) % 2):
-                        break
+                    with kept_up_by(way, few=1):
+                        if not race(first, second, stop, caching=(stop + offset) % 2):
+                            break
                 except Exception as error:
                     error.add_note(f"{first!r} was stopped at call {stop} while {second!r} ran.")
                     raise
