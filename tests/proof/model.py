@@ -46,6 +46,11 @@ def serial_of(checkpoint):
     return whole({name: value if name in lost else checkpoint.load(name) for name, value in expected.items()})
 
 
+def reuses(head):
+    """Say whether a checkpoint has a pack from before its writer's start."""
+    return any(not pack.startswith(f"packs/{head.id[0]:06}") for pack in head.packs)
+
+
 def open_run(path):
     return rlstash.Run(path, keep=KEEP, global_rng=False)
 
@@ -104,8 +109,9 @@ def check_run(path, facts):
     with open_run(path) as run:
         serial, start = resume(run)
         assert serial == newest
-        run.save(start, state(99))
-    assert whole(rlstash.open(path).load()) == 99
+        following = (newest or 0) + 1  # it has three of the same rows, so it reuses packs if it may
+        run.save(start, state(following))
+    assert whole(rlstash.open(path).load()) == following
     history = History(storage)
     needed = {pack for manifest in history.manifests.values() for pack in history.head(manifest).packs}
     assert {f"packs/{name}" for name in storage.list("packs")} == needed

@@ -8,7 +8,7 @@ import pytest
 
 import rlstash
 from proof.disk import SOAK, WRITES, Disk, directly, mounted
-from proof.model import User, check_pool, check_run, check_stored, emptied, state, write_source
+from proof.model import User, check_pool, check_run, check_stored, emptied, reuses, state, write_source
 
 STRIDE = 1 if SOAK else 11  # a prime, so that the sample does not fall in step with the five calls that make a file
 
@@ -20,6 +20,8 @@ SCENARIOS = {
     "rewind": ("start, save 1, tag 1, save 2", "rewind 1, resume, save 2 3, gc"),
     "pool": ("", "open_pool, add 1, play 1, add 2, play 2, close_pool, clear_pool"),
 }
+if SOAK:
+    SCENARIOS["restarts"] = ("start, save 1, save 2", "start, start, gc, save 3, start, save 4")
 # Which calls can fail so, with what, and whether they take effect all the same.
 FAULTS = {
     "full disk": (WRITES - {"unlink"}, errno.ENOSPC, False),
@@ -86,6 +88,8 @@ def play(scenario, path):
         if scenario == "takeover" and (not stuck or fault.at % 2):
             with pytest.raises(rlstash.WriterConflict):
                 old.save(9, state(9)) or old.flush()
+        if scenario in ("takeover", "restarts") and fault.first is None:
+            assert reuses(rlstash.open(path)._reader.stored.head)
         (check_pool if scenario == "pool" else check_run)(path, user.owed.facts)
 
     return case

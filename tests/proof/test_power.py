@@ -9,7 +9,7 @@ import pytest
 import rlstash
 from proof import power
 from proof.disk import SOAK, Disk, dead, directly, kind, mounted
-from proof.model import User, check_pool, check_run, emptied, write_source
+from proof.model import User, check_pool, check_run, emptied, reuses, write_source
 
 
 class Unlucky(User):
@@ -35,6 +35,9 @@ class Unlucky(User):
     def fail_playing(self, match):
         self._unsynced("results", lambda: self.play(match))
 
+    def check_reuse(self):
+        assert reuses(rlstash.open(self.path)._reader.stored.head)
+
     def follow(self):
         with rlstash.follow(self.path, name="eval") as follower:
             place = follower.poll()._reader.stored.manifest.id
@@ -56,8 +59,9 @@ class Explained(Disk):
         self._change("fsync", self._paths[descriptor], lambda: None, purpose)
 
 
-RUN = """start, die_saving 1, start, tag 1, save 2, score 2, finish, resume, tag 2, save 3, die_saving 4, gc, start,
-    save 5, rewind 2, resume, save 3 6, follow"""
+RUN = """start, die_saving 1, start, tag 1, save 2, check_reuse, score 2, finish, resume, tag 2, save 3,
+    die_saving 4, gc, start, save 5, rewind 2, resume, save 3 6, follow"""
+RESTARTS = "start, save 1, start, save 2, check_reuse, start, start, gc, die_saving 3, start, save 4, check_reuse"
 POOL = "open_pool, add 1, play 1, fail_playing 2, play 2, add 2, close_pool"
 # One line syncs the folder of every new file. For these few, the very next write syncs that folder anyway.
 SYNCED_AGAIN = {"run": ["rlstash-run"], "pool": ["rlstash-pool", "pack", "players"]}
@@ -103,11 +107,13 @@ def _frozen(facts):
 @pytest.fixture(scope="module")
 def recordings(tmp_path_factory):
     scripts = {"run": (RUN, check_run), "pool": (POOL, check_pool), "cp": ("copy", check_run)}
+    if SOAK:
+        scripts["restarts"] = RESTARTS, check_run
     source = write_source(tmp_path_factory.mktemp("source")).path
     return {name: Recording(tmp_path_factory.mktemp(name), source, *each) for name, each in scripts.items()}
 
 
-@pytest.mark.parametrize("script", ["run", "pool", "cp"])
+@pytest.mark.parametrize("script", ["run", "pool", "cp", *["restarts"] * SOAK])
 def test_every_power_cut_leaves_what_was_acknowledged(script, recordings, tmp_path, count):
     recording = recordings[script]
     cuts = recording.cuts() + recording.cuts(draws=2)[:: 1 if SOAK else 40]
