@@ -13,7 +13,7 @@ import numpy as np
 
 from rlstash.errors import UnsupportedState
 from rlstash.text import encodable
-from rlstash.tree import foresight, memory, releases
+from rlstash.tree import foresight, memory, releases, rings
 from rlstash.tree.adapter import HINT, Adapter, Extra, Ring
 from rlstash.tree.array_adapter import NUMPY, ArrayAdapter, Bounds
 from rlstash.tree.array_notes import ArrayNotes
@@ -60,10 +60,13 @@ def capture(state: object, *, playing: bool = False) -> Snapshot:
     return Capture(playing).snapshot(state)
 
 
-@releases.explained()
 def capture_global_rng() -> Snapshot:
     """Like `capture(global_rng())`, but in the usual case it only copies, and a function gives the structure later."""
-    states = read_globals()
+    try:
+        states = read_globals()
+    except Exception as error:
+        releases.explain(error)
+        raise
     if not states.has_default_numpy():
         structure, blobs = capture(global_rng())
         return Snapshot(structure, [Blob(f"(global rng)/{blob.path}", blob.data) for blob in blobs])
@@ -118,12 +121,14 @@ class Capture:
         self.refusals = Refusals()
         self.version = 1
 
-    @releases.explained()
     def snapshot(self, state: object) -> Snapshot:
         try:
             root = self.whole(state)
         except RecursionError:
             raise UnsupportedState("the state is too deep for this call stack: raise sys.setrecursionlimit") from None
+        except Exception as error:
+            releases.explain(error)
+            raise
         shared = []
         for index, node in self.shared.values():
             shared.append(node.copy())
@@ -138,7 +143,7 @@ class Capture:
         notes = ArrayNotes(self.met, self.blobs)
         if self.may_have_views:
             self.note_views(notes)
-        if notes.note_rings(self.rings):
+        if (self.rings or rings.are_any_marked()) and notes.note_rings(self.rings):
             self.version = 2  # an older reader would give the right values, but leave them in the stored order
         return root
 

@@ -267,10 +267,8 @@ def distrust() -> Iterator[None]:
 class no_gc:
     """A walk makes many containers and no garbage. Collections would double its time on a long list of transitions."""
 
-    def __init__(self) -> None:
-        self._was_enabled = gc.isenabled()
-
     def __enter__(self) -> None:
+        self._was_enabled = gc.isenabled()
         gc.disable()
 
     def __exit__(self, *exception: object) -> None:

@@ -38,9 +38,10 @@ class Refusals:
         self._first_cause = self._first_cause or error.__cause__ or error
 
     def raise_if_any(self) -> None:
+        if not self._paths:
+            return
         lines = [f"cannot save {listed(map(show, paths), _PATHS_SHOWN)}: {why}" for why, paths in self._paths.items()]
-        if lines:
-            raise UnsupportedState("\n".join(lines)) from self._first_cause
+        raise UnsupportedState("\n".join(lines)) from self._first_cause
 
 
 def _how_to_skip(holder: Holder, value: object, path: str) -> str:

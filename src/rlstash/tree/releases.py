@@ -6,7 +6,8 @@ No release is refused for its number alone, since much works on older ones.
 import re
 import sys
 import traceback
-from contextlib import ContextDecorator
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from rlstash.errors import UnsupportedState
 
@@ -23,24 +24,29 @@ _ADAPTERS = "rlstash.tree.adapters."
 _LACKS = AttributeError, ImportError
 
 
-class explained(ContextDecorator):
-    """If an adapter misses a name in its library, raise an error that names the library's release."""
+@contextmanager
+def explained() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        explain(error)
+        raise
 
-    def __enter__(self) -> None:
-        pass
 
-    def __exit__(self, cls: object, error: BaseException | None, trace: object) -> None:
-        if not isinstance(error, Exception):
-            return
-        lack = error if isinstance(error, _LACKS) else error.__cause__
-        package = _package_that_lacks(lack) if isinstance(lack, _LACKS) else None
-        if package is None:
-            return
-        explanation = lacks(package, str(lack))
-        if lack is error:
-            raise UnsupportedState(explanation) from error
-        if is_older(package) and explanation not in str(error):  # these blocks nest
-            error.args = (f"{error}\n{explanation}",)
+def explain(error: Exception) -> None:
+    """If an adapter missed a name in its library, make the error name the library's release, or raise one that does.
+
+    What runs at each save calls this from an `except` of its own, which costs nothing until then.
+    """
+    lack = error if isinstance(error, _LACKS) else error.__cause__
+    package = _package_that_lacks(lack) if isinstance(lack, _LACKS) else None
+    if package is None:
+        return
+    explanation = lacks(package, str(lack))
+    if lack is error:
+        raise UnsupportedState(explanation) from error
+    if is_older(package) and explanation not in str(error):  # these blocks nest
+        error.args = (f"{error}\n{explanation}",)
 
 
 def lacks(package: str, what: str) -> str:

@@ -180,6 +180,10 @@ def leaves(value: object) -> Iterator[Any]:
     return filter(_has_rows, _values(value))
 
 
+def are_any_marked() -> bool:
+    return bool(_hints)
+
+
 def marked(met: Callable[[int], object]) -> Iterator[tuple[Any, Hint, object]]:
     """Yield (array, hint, object) for each marked array. `met(id)` gives the object if it is in the tree, else None."""
     for key, hints in list(_hints.items()):
