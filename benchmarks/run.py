@@ -23,6 +23,7 @@ BENCHMARKS = {
     "resumed": "loops",
     **dict.fromkeys(["small_durable", "leaves_durable"], "durable"),
     **dict.fromkeys(["follow", "huge", "arrays", "many", "turn", "importing"], "limits"),
+    **dict.fromkeys(["transitions", "q_table"], "records"),
     "restart": "restarts",
     "axis": "rings",
     "kept": "kept",

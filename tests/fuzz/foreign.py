@@ -136,7 +136,7 @@ class AnyChecksum:
 
 
 def outline(result):
-    return tree.outline(tree.capture(result.sketch(result.data)).structure)
+    return tree.outline(tree.capture(result.sketch(result.data)).structure, tree.fill_from([]))
 
 
 def load(result):

@@ -109,7 +109,9 @@ def test_any_tree_comes_back_with_its_types_whatever_the_target_held(value, othe
         warnings.filterwarnings("ignore", ".*(so it is removed|its saved capacity)")  # of what `other` held
         assert_same(stored.restore({"x": copy.deepcopy(other)})["x"], value)
     assert_same(stored.restore({"x": stored.load("x")})["x"], value)
-    assert {entry.blob for entry in tree.outline(stored.structure)} - {None} == set(range(len(stored.blobs)))
+    assert {entry.blob for entry in tree.outline(stored.structure, stored.fill)} - {None} == set(
+        range(len(stored.blobs))
+    )
 
 
 @pytest.mark.parametrize(
@@ -150,7 +152,7 @@ def test_any_tree_comes_back_with_its_types_whatever_the_target_held(value, othe
 def test_kinds_of_data(value):
     assert_same(again(value), value)
     assert_same(tree.plain([value])[0], value)
-    assert tree.outline(Stored([value]).structure)
+    assert tree.outline(Stored([value]).structure, tree.fill_from([]))
 
 
 def test_integers_have_no_limit():
@@ -233,7 +235,7 @@ def test_heavy_sharing_stays_small():
     for _ in range(60):
         value = [value, value]
     stored = Stored(value)
-    assert len(tree.outline(stored.structure)) < 5000
+    assert len(tree.outline(stored.structure, stored.fill)) < 5000
     assert 0 < len(tree.arrays(stored.load())) < 5000
 
 
@@ -242,7 +244,7 @@ def test_parts():
     assert_same(stored.load("a/b/c"), np.ones(2))
     assert [out.shape for batch in stored.batches for _, _, out in batch] == [(2,)]
     assert stored.load("a/7") == tree.select(stored.load(), "a/7") == "x"
-    assert [entry[:3] for entry in tree.outline(stored.structure, "a")] == [
+    assert [entry[:3] for entry in tree.outline(stored.structure, stored.fill, "a")] == [
         ("d/0", "int", None),
         ("d/1", "float64", (3,)),
         ("7", "str", None),
@@ -355,7 +357,10 @@ def test_any_edit_of_a_structure_gives_data_or_an_rlstash_error(data):
     node[data.draw(st.integers(0, len(node) - 1))] = data.draw(
         st.sampled_from([None, -1, 0, "x", "dict", [], {}, ["shared", 0]])
     )
-    for read in lambda: tree.load(stored.structure, lambda _: None), lambda: tree.outline(stored.structure):
+    for read in (
+        lambda: tree.load(stored.structure, lambda _: None),
+        lambda: tree.outline(stored.structure, stored.fill),
+    ):
         try:
             read()
         except Exception as error:

@@ -71,8 +71,6 @@ def _stored_bytes(stored: StoredCheckpoint, entries: list[tree.Entry]) -> int:
     """A chunk that several arrays share counts once."""
     first_blob = stored.body.trees["state"].first_blob
     blobs = stored.body.contents.blobs[first_blob:]
-    chunks = set()
-    for entry in entries:
-        if entry.blob is not None:
-            chunks.update(blobs[entry.blob].chunks)
+    used = {blob for entry in entries for blob in entry.lies_in}
+    chunks = {chunk for blob in used for chunk in blobs[blob].chunks}
     return sum(chunk.length for chunk in chunks)

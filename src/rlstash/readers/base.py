@@ -71,5 +71,4 @@ class TreeReader(Reader):
 
     def outline(self, part: str | None = None) -> list[tree.Entry]:
         with about(self.where):
-            structure, _ = self.encoded()
-            return tree.outline(structure, part)
+            return tree.outline(*self.encoded(), part)

@@ -67,7 +67,7 @@ class ForeignReader(Reader):
     def outline(self, part: str | None = None) -> list[tree.Entry]:
         with about(self.where):
             sketch = self._file.sketch(self._select(part))
-            return tree.outline(tree.capture(sketch).structure)
+            return tree.outline(tree.capture(sketch).structure, tree.fill_from([]))
 
     def _select(self, part: str | None) -> Any:
         return tree.select(self._file.data, part)

@@ -339,7 +339,7 @@ def _parts_of(checkpoint: Reader) -> list[str]:
     if encoded is None:
         return list(dict.fromkeys(entry.path.partition("/")[0] for entry in checkpoint.outline()))
     with about(checkpoint.where), tree.distrust():
-        root = paths.open_part(encoded[0], None)
+        root = paths.open_part(*encoded, None)
         return list(paths.named_children(root.structure, root.node))
 
 

@@ -22,7 +22,6 @@ from rlstash.tree.general import Code, Value
 from rlstash.tree.generators import GlobalRandom, global_rng, pack_globals, read_globals
 from rlstash.tree.memory import Window
 from rlstash.tree.nodes import (
-    FACTORIES,
     MAPS,
     MAX_DEPTH,
     NAMESPACES,
@@ -34,6 +33,7 @@ from rlstash.tree.nodes import (
     Flags,
     Snapshot,
     class_name,
+    factory_name,
     has_tag,
     join,
     shortened,
@@ -47,8 +47,9 @@ INLINE_BYTES = 16 << 10
 _LOW = -(1 << 63)  # MessagePack's integers
 _HIGH = 1 << 64
 _AS_IS = frozenset({NoneType, bool, float})
-_LOWEST_ID = 1 << 20
+LOWEST_ID = 1 << 20
 _MOST_GETTERS = 10_000
+_FEWEST_RECORDS = 8  # or episodes of them
 _TEXT = frozenset({str})
 _dtype_codes: dict[DType, str] = {}
 
@@ -249,6 +250,13 @@ class Capture:
         else:
             limit = getattr(value, "maxlen", None)
             items = list(value)
+        is_mutable = tag not in ("tuple", "frozenset")
+        if (
+            len(items) >= _FEWEST_RECORDS
+            and is_mutable
+            and (node := self.records(value, [tag, limit, []], items, path))
+        ):
+            return node
         if _need_no_nodes(items):
             node = [tag, limit, items]
             if tag != "tuple":
@@ -262,6 +270,12 @@ class Capture:
             self.note_records(items[-1], tag, path)
         return node
 
+    def records(
+        self, container: Any, empty: list[Any], items: list[Any], path: str, keys: list[Any] | None = None
+    ) -> list[Any] | None:
+        """Return the container's node, if its children go by columns. `empty` is the node that it has without any."""
+        return None
+
     def note_records(self, item: object, tag: str, path: str) -> None:
         foresight.warn_of_records(item, tag, path)
 
@@ -274,17 +288,20 @@ class Capture:
             entries = dict.copy(vars(value) if tag in NAMESPACES else value)
         entries.pop(HINT, None)
         keys = [*entries]
-        factory = _factory_name(value.default_factory) if tag == "defaultdict" else None
+        factory = factory_name(value.default_factory) if tag == "defaultdict" else None
+        values = [*entries.values()]
+        if len(keys) >= _FEWEST_RECORDS and (node := self.records(value, [tag, factory, [], []], values, path, keys)):
+            return node
         value_nodes: list[Encoded] = []
         key_nodes: list[Encoded] = keys if _need_no_nodes(keys) else []
         node = [tag, factory, value_nodes, key_nodes]
         self.met[id(value)] = node, value
         if key_nodes is keys:
-            self.add_children(value_nodes, keys, [*entries.values()], path)
-            if keys and type(keys[0]) is int and keys[0] > _LOWEST_ID:
+            self.add_children(value_nodes, keys, values, path)
+            if keys and type(keys[0]) is int and keys[0] > LOWEST_ID:
                 self.note_large_keys(node, value, path)
         else:
-            self.add_children(value_nodes, map(key_label, keys), [*entries.values()], path)
+            self.add_children(value_nodes, map(key_label, keys), values, path)
             self.add_children(key_nodes, map("<key {}>".format, range(len(keys))), keys, path)
         if tag in ("OrderedDict", "Counter") and vars(value):
             self.add_attributes(node, value, path)
@@ -402,10 +419,13 @@ class Capture:
         return node
 
     def object_array(self, array: np.ndarray, path: str) -> Encoded:
+        items = list(array.flat)
+        if node := self.records(array, ["objects", list(array.shape), []], items, path):
+            return node
         nodes: list[Encoded] = []
         node = ["objects", list(array.shape), nodes]
         self.met[id(array)] = node, array
-        self.add_children(nodes, range(array.size), array.flat, path)
+        self.add_children(nodes, range(array.size), items, path)
         return node
 
 
@@ -481,9 +501,3 @@ def _need_no_nodes(items: list[Any]) -> bool:
     if types == _TEXT:
         return "".join(items).isascii()
     return types <= _AS_IS or (types == {int} and min(items) >= _LOW and max(items) < _HIGH)
-
-
-def _factory_name(factory: Any) -> str | None:
-    if not factory:
-        return None
-    return factory.__name__ if factory in FACTORIES.values() else "code"

@@ -38,10 +38,10 @@ class CannotRebuild(StateMismatch, UnsupportedState):
 
 def load(structure: object, fill: Fill, part: str | None = None, as_stored: bool = False) -> Any:
     """Return plain data, with NumPy arrays that the caller owns. See `load_node` for `as_stored`."""
-    found = paths.open_part(structure, part)
+    found = paths.open_part(structure, fill, part)
     dropping.check_whole(structure, part, restoring=False)
     with no_gc():
-        data = load_node(found.structure, fill, found.node, as_stored)
+        data = load_node(found.structure, found.node, as_stored)
     if type(data) is SimpleNamespace and not part:
         return vars(data)  # as a dataclass root would be
     return data
@@ -63,10 +63,10 @@ def restore(
         fresh: what is known of the target, if it is the state of a run that is about to go on.
         own_run: the checkpoint is that run's own, so its names may choose among the script's classes and functions.
     """
-    found = paths.open_part(structure, part)
+    found = paths.open_part(structure, fill, part)
     dropping.check_whole(structure, part, restoring=True)
     with distrust():
-        terms = Terms(found.structure, fill, Ownership(found.structure, target, fresh), own_run=own_run)
+        terms = Terms(found.structure, Ownership(found.structure, target, fresh), own_run=own_run)
     token = IN_OWN_RUN.set(own_run)
     try:
         return _restore(found, terms, target, (part or "").strip("/"), checks_unchanged=fresh is not None)
@@ -84,8 +84,8 @@ def plain(obj: object) -> Any:
 def restore_plain(data: object, target: Any) -> Any:
     """`restore` for plain data: dicts go into live objects, and arrays take the kind of those they replace."""
     snapshot = capture(data)
-    found = paths.open_part(snapshot.structure, None)
-    terms = Terms(found.structure, _fill_of(snapshot), Ownership(found.structure, target, None), foreign=True)
+    found = paths.open_part(snapshot.structure, _fill_of(snapshot), None)
+    terms = Terms(found.structure, Ownership(found.structure, target, None), foreign=True)
     return _restore(found, terms, target, "", checks_unchanged=False)
 
 
@@ -159,10 +159,10 @@ def _round(terms: Terms, walk: Walk, earlier: RestorePlanner | None) -> tuple[Re
         for prepare in planner.plan.preparations:
             prepare()
         planner, result = make_plan(prepared=True)
-    lent_arrays_survived = _carry_out(planner.plan, terms.fill)
+    lent_arrays_survived = _carry_out(planner.plan, terms.structure.fill)
     if not lent_arrays_survived:  # a `load_state_dict` wiped its own array before copying from it: give it copies
         planner, result = make_plan(prepared=True, copy_budget=math.inf)
-        _carry_out(planner.plan, terms.fill)
+        _carry_out(planner.plan, terms.structure.fill)
     return planner, result
 
 
@@ -182,7 +182,7 @@ def _walk(terms: Terms, walk: Walk, prepared: bool, earlier: RestorePlanner | No
 def _carry_out(plan: Plan, fill: Fill) -> bool:
     """Read the arrays and run the steps. Say whether the arrays that objects lent us still hold what was read."""
     places = list(plan.places.values())
-    placement.read(places, fill)
+    plan.read(fill)
     digests = placement.lent_digests(places)
     plan.run()
     return digests == placement.lent_digests(places)

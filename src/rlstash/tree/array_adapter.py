@@ -1,8 +1,10 @@
 """The interface through which the engine knows a framework's arrays, and NumPy's own adapter."""
 
 import itertools
+import math
+import operator
 import threading
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, TypeVar
 
@@ -12,7 +14,7 @@ from rlstash.tree import strided
 from rlstash.tree.adapter import Adapter
 from rlstash.tree.dtypes import DType
 from rlstash.tree.nodes import Flags
-from rlstash.tree.spans import Span, Stretch, blocks_of, span_of
+from rlstash.tree.spans import Span, Stretch, blocks_of, inverse, span_of
 
 T = TypeVar("T")
 Usual = tuple[np.ndarray, int, Flags, Any]  # what `host`, `address`, `flags` and `grad` give
@@ -170,6 +172,33 @@ class ArrayAdapter(Adapter):
         for array, block, share in blocks_of(stretches, data):
             self.write_block(array[*block, ...], share)
 
+    # Many small arrays at once, for records.
+
+    def likeness(self, array: Any) -> Hashable:
+        """Return a value that is equal for arrays with the same dtype, shape, strides and `flags`.
+
+        None keeps it out of records' columns. It is called for each of very many arrays.
+        """
+        return None
+
+    def bytes_of_each(self, arrays: list[Any], axes: Sequence[int] | None) -> Iterable[Any]:
+        """Return the bytes of each in the C order of its `transpose(axes)`. They share a dtype and a device."""
+        sizes = [math.prod(array.shape) for array in arrays]
+        flat = np.empty(sum(sizes), self.dtype(arrays[0]))
+        if flat.size:
+            self.read_stretches(_whole(arrays, sizes, axes), flat)
+        data = flat.view(np.uint8).data
+        bounds = itertools.accumulate((size * flat.itemsize for size in sizes), initial=0)
+        return [data[start:stop] for start, stop in itertools.pairwise(bounds)]
+
+    def each_from(self, flat: np.ndarray, shapes: np.ndarray, flags: Flags) -> list[Any]:
+        """Return new arrays, one for each row of `shapes`, whose elements lie end to end in `flat`."""
+        arrays = [self.empty(flat.dtype, tuple(shape), flags, None) for shape in shapes.tolist()]
+        if flat.size:
+            stretches = _whole(arrays, shapes.prod(axis=1).tolist(), flags.get("axes"))
+            (NUMPY if self.immutable else self).write_stretches(stretches, flat)
+        return [self.finish(array, flags, None, None) for array in arrays]
+
     def sample(self, array: Any, count: int) -> np.ndarray | None:
         """Return about `count` elements from all over the array, or None if that takes long."""
         host = self.host(array)
@@ -199,13 +228,34 @@ class ArrayAdapter(Adapter):
         return host
 
 
+def _whole(arrays: list[Any], sizes: list[int], axes: Sequence[int] | None) -> list[Stretch]:
+    return [Stretch(array, 0, size, axes) for array, size in zip(arrays, sizes, strict=True) if size]
+
+
 class NumpyArrays(ArrayAdapter):
     kind = "numpy"
     _SUBCLASSES = {"recarray": np.recarray, "matrix": np.matrix}  # noqa: RUF012
     _view: Any = staticmethod(np.asarray)  # no Python call, since a state may have very many arrays
+    likeness: Any = operator.attrgetter("dtype", "shape", "strides")
 
     def host(self, array: Any) -> np.ndarray:
         return np.asarray(array)
+
+    def bytes_of_each(self, arrays: list[Any], axes: Sequence[int] | None) -> Iterable[Any]:
+        return map(np.ndarray.tobytes, map(operator.methodcaller("transpose", axes), arrays) if axes else arrays)
+
+    def each_from(self, flat: np.ndarray, shapes: np.ndarray, flags: Flags) -> list[Any]:
+        axes = flags.get("axes")
+        stored_shapes = shapes[:, axes] if axes else shapes
+        views: Iterable[np.ndarray]
+        if shapes.size and (shapes == shapes[0]).all():
+            views = flat.reshape(len(shapes), *stored_shapes[0])
+        else:
+            bounds = [0, *shapes.prod(axis=1).cumsum().tolist()]
+            pieces = map(flat.__getitem__, map(slice, bounds, bounds[1:]))
+            views = map(np.ndarray.reshape, pieces, stored_shapes.tolist())
+        arrays = map(np.ndarray.copy, views)  # each owns its memory, and so frees it when it leaves the replay
+        return list(map(operator.methodcaller("transpose", inverse(axes)), arrays) if axes else arrays)
 
     def empty(self, dtype: DType, shape: tuple[int, ...], flags: Flags, target: Any) -> np.ndarray:
         axes = flags.get("axes")

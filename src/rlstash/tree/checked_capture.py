@@ -9,18 +9,21 @@ from typing import Any
 from rlstash.errors import UnsupportedState
 from rlstash.text import encodable
 from rlstash.tree import constants, digests, foresight, functions, memory, plugins, ties
-from rlstash.tree._capture import Capture
+from rlstash.tree._capture import LOWEST_ID, Capture
 from rlstash.tree.adapter import Adapter, Extra, attributes
 from rlstash.tree.array_notes import ArrayNotes
 from rlstash.tree.fresh import FreshState
 from rlstash.tree.nodes import (
+    NAMESPACES,
+    QUEUES,
     Encoded,
     Snapshot,
     join,
     shortened,
 )
 from rlstash.tree.own_classes import OwnClasses
-from rlstash.tree.registry import holds_no_state, is_service
+from rlstash.tree.records.recorder import Recorder, are_many
+from rlstash.tree.registry import adapter_for, holds_no_state, is_record_class, is_service
 from rlstash.tree.targets import adapter_of, children_of
 
 _MOST_GRAPHS = 8
@@ -44,18 +47,23 @@ class CheckedCapture(Capture):
         self.main_blobs = sys.maxsize  # how many belong to the state itself, and not to left-out parts
         self.unstored: set[int] = set()  # see `ties.record`
         self.in_left_out = False  # here nothing fails the save
+        self.recorder: Recorder | None = None  # made for the first long container
+        self.held_by_others: dict[int, Any] = {}  # by id: what needs a node even if it is among records
 
     def snapshot(self, state: object) -> Snapshot:
         snapshot = super().snapshot(state)
         snapshot.structure["ties"] = self.ties
+        if self.recorder and self.recorder.columns:
+            snapshot.structure["columns"] = self.recorder.columns
         return snapshot
 
     def add_the_rest(self, state: object) -> None:
         foresight.warn_of_root(self.fresh, state)
         foresight.warn_of_frameworks(self.fresh)
-        if self.objects or self.has_code or self.in_graph or self.large_keys:
+        if self.objects or self.has_code or self.in_graph or self.large_keys or self.recorder:
             main_objects = len(self.objects)
             self.add_left_out()
+            self.finish_records()
             for node, owner in self.methods:
                 if id(owner) in self.met:
                     node[3] = self.link(owner)
@@ -75,17 +83,76 @@ class CheckedCapture(Capture):
         if len(self.blobs) > self.main_blobs:
             ArrayNotes(self.met, self.blobs).share_blobs(self.main_blobs)
 
+    def records(
+        self, container: Any, empty: list[Any], items: list[Any], path: str, keys: list[Any] | None = None
+    ) -> list[Any] | None:
+        if not are_many(items, keys) or not self.may_be_records(container, path):
+            return None
+        if self.recorder is None:
+            self.recorder = Recorder(
+                self, [self.met.keys(), self.fresh.tracker.by_id.keys(), self.held_by_others.keys()]
+            )
+            self.held_by_others |= self.fresh.living_constants() | self.fresh.config | self.fresh.arguments
+            self.held_by_others |= self.fresh.tracker.successors()
+        node: list[Any] = ["records", empty, []]
+        self.met[id(container)] = node, container
+        splitter = self.recorder.add(container, items, keys, path)
+        if splitter is None:
+            return None
+        node[-1] += splitter.top
+        self.version = 2
+        for values in splitter.objects:
+            self.note_many_objects(values.items, values.path_of(len(values.items) - 1))
+        if keys is None and is_record_class(type(items[-1])):
+            self.note_records(items[-1], "list" if empty[0] == "objects" else empty[0], path)
+        if keys and type(keys[0]) is int and keys[0] > LOWEST_ID:
+            self.note_large_keys(node, container, path)
+        return node
+
+    def may_be_records(self, container: object, path: str) -> bool:
+        """Not the root's entries, which are its parts, nor a model's or an optimizer's, which are read by name."""
+        if isinstance(container, tuple(NAMESPACES.values())) or getattr(container, "__dict__", None):
+            return type(container) in QUEUES.values()
+        if not self.above:
+            return bool(path) or not isinstance(container, dict)
+        adapter, _, holder_path = self.above[-1]
+        is_its_state = not path.startswith(join(holder_path, "~"))
+        is_its_attributes = path == holder_path and adapter.is_ordinary
+        return not (is_its_attributes or (is_its_state and (adapter.strict or adapter.is_model or adapter.wiring)))
+
+    def note_many_objects(self, objects: list[Any], last_path: str) -> None:
+        """Like `note_object`, for those of one class in a column. The last stands for them all."""
+        cls = type(objects[-1])
+        self.note_object(adapter_for(cls), objects[-1], [], last_path)
+        if cls in self.counts:
+            count, new_path = self.counts[cls]
+            self.counts[cls] = count + len(objects) - 1, new_path
+
+    def finish_records(self) -> None:
+        if self.recorder is None:
+            return
+        self.held_by_others |= {id(owner): owner for _, owner in self.methods}
+        if not self.fresh.known:
+            self.held_by_others |= self.possible_constants()
+        unstored = [array for array, _ in self.fresh.tracker.unstored_arrays(self.met)] if self.unstored else []
+        self.recorder.finish([array for array in unstored if ties.is_dense(array)])
+
     def keyed_by_id(self) -> list[str]:
         """Return the paths of the dicts whose keys mean nothing in another process. Left-out ones are not stored."""
         paths = []
         for node, table, path, is_left_out in self.large_keys:
-            if not all(key in self.met or key in self.unstored for key in table):
+            if not all(map(self.is_id_in_state, table)):
                 continue
             if is_left_out:
                 node[:] = "unsaved", type(table).__name__, digests.of_unsavable(table)
             else:
                 paths.append(path)
         return paths
+
+    def is_id_in_state(self, key: object) -> bool:
+        if key in self.met or key in self.unstored:
+            return True
+        return type(key) is int and self.recorder is not None and self.recorder.holds(key)
 
     def note_views(self, notes: ArrayNotes) -> None:
         for flags, base, blob in notes.note_views(self.usual_bounds, offsets=True):
@@ -126,11 +193,14 @@ class CheckedCapture(Capture):
             return [value for key, value in self.fresh.living_constants().items() if key in self.met]
         if not self.objects:
             return []
-        possible = constants.of_classes({type(obj) for _, obj, _, _ in self.objects}) | self.fresh.config_values()
-        possible |= {id(data): data for data in self.memory_maps if constants.is_reopened_file(data)}
-        found = [value for key, value in possible.items() if key in self.met]
+        found = [value for key, value in self.possible_constants().items() if key in self.met]
         entries = {id(child) for _, child in children_of(state) or ()} if found else set()
         return [value for value in found if id(value) not in entries and value is not state]
+
+    def possible_constants(self) -> dict[int, Any]:
+        """By id, for a save that has not seen the fresh state."""
+        possible = constants.of_classes({type(obj) for _, obj, _, _ in self.objects}) | self.fresh.config_values()
+        return possible | {id(data): data for data in self.memory_maps if constants.is_reopened_file(data)}
 
     def note_object(self, adapter: Adapter, obj: object, node: list[Any], path: str) -> None:
         self.objects.append((adapter, obj, node, path))

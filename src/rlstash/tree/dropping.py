@@ -11,8 +11,10 @@ from rlstash.containers import Children
 from rlstash.errors import DroppedPart
 from rlstash.text import quoted
 from rlstash.tree import parts
+from rlstash.tree.memory import fill_from
 from rlstash.tree.nodes import MAPS, MAX_DEPTH, SEQUENCES, Snapshot, Structure, distrust, has_tag, join, no_gc
 from rlstash.tree.paths import label, named_children
+from rlstash.tree.records import columns
 
 _WITH_ITEMS = frozenset({*SEQUENCES, "namedtuple", "objects"})
 _WITH_A_BLOB = frozenset({"array", "bytes"})
@@ -70,12 +72,20 @@ def cut(stored: Any, names: Sequence[str]) -> Cut:
         kept_ids = set(map(id, kept))
         shared = [node if id(node) in kept_ids else None for node in stored["shared"]]
         thin = stored | {"version": 2, "shared": shared, "ties": _kept_ties(stored.get("ties"), shared)}
+        if "columns" in stored:
+            thin["columns"] = [column if id(column) in kept_ids else None for column in stored["columns"]]
         thin["dropped"] = [*stored.get("dropped", ()), *found]
         return Cut(thin, list(found), _blobs(kept))
 
 
 def _blobs(nodes: Iterable[Stored]) -> set[int]:
-    return {node[_BLOB] for node in nodes if node[0] in _WITH_A_BLOB}
+    blobs = set()
+    for node in nodes:
+        if node[0] in _WITH_A_BLOB:
+            blobs.add(node[_BLOB])
+        elif node[0] in columns.TAGS:
+            blobs.update(columns.read(node).blobs())
+    return blobs
 
 
 def _kept_ties(ties: dict[str, Any] | None, shared: list[Stored | None]) -> dict[str, Any] | None:
@@ -109,10 +119,11 @@ def _also_at(walker: "_Walker", slots: list[_Slot], kept: dict[int, str], snapsh
     for slot in slots:
         if (node := id(walker.follow(slot.node))) in kept:
             return kept[node]
-    arrays = [node for node in walker.reached(slot.node for slot in slots) if node[0] in _WITH_A_BLOB]
+    reached = walker.reached(slot.node for slot in slots)
+    arrays = [node for node in reached if node[0] in _WITH_A_BLOB or node[0] in columns.TAGS]
 
     def size(node: Stored) -> int:
-        return int(snapshot.blobs[node[_BLOB]].data.nbytes)
+        return sum(snapshot.blobs[blob].data.nbytes for blob in _blobs([node]))
 
     staying = [node for node in arrays if id(node) in kept]
     if sum(map(size, staying)) <= max(_WORTH_A_WARNING, sum(map(size, arrays)) // 2):
@@ -134,7 +145,8 @@ def check_whole(stored: Any, part: str | None, *, restoring: bool) -> None:
 
 def _advice(walker: "_Walker", part: str | None, roots: list[Any]) -> str:
     path = (part or "").strip("/")
-    children = named_children(walker.structure, roots[0]) if len(roots) == 1 else {}
+    has_parts = len(roots) == 1 and not has_tag(walker.follow(roots[0]), "records")
+    children = named_children(walker.structure, roots[0]) if has_parts else {}
     whole = [join(path, name) for name, node in children.items() if not walker.has_lost([node])]
     return f"Read the rest by parts, as in part={whole[0]!r}. These are whole: {quoted(whole)}." if whole else ""
 
@@ -148,9 +160,10 @@ class _Walker:
     """
 
     def __init__(self, stored: Any, only_states: bool = False, wiring: bool = True) -> None:
-        self.structure = Structure(stored)
+        self.structure = Structure(stored, fill_from([]))  # it does not look among records
         self._root = _Slot([stored["root"]], 0)
         self._shared = stored["shared"]
+        self._columns = stored.get("columns")
         self._only_states = only_states
         self._wiring = wiring
 
@@ -213,17 +226,13 @@ class _Walker:
     def reached(self, roots: Iterable[Any]) -> Iterator[Stored]:
         """Yield each node that the roots lead to, once."""
         todo = list(roots)
-        met: set[int] = set()  # the numbers of the shared ones
+        met: set[int] = set()
         while todo:
-            node = todo.pop()
-            if type(node) is not list:
-                continue
-            if node[0] != "shared":
+            node = self.follow(todo.pop())
+            if type(node) is list and id(node) not in met:
+                met.add(id(node))
                 yield node
                 todo += self._inner(node)
-            elif node[1] not in met:
-                met.add(node[1])
-                todo.append(self._shared[node[1]])
 
     def paths_without(self, cuts: set[tuple[int, int]]) -> dict[int, str]:
         """Return a path for each node that would stay after these cuts, by its id."""
@@ -234,8 +243,8 @@ class _Walker:
             if type(node) is list and slot.key not in cuts and id(node) not in paths:
                 paths[id(node)] = path
                 todo += [(join(path, name), each) for name, each in self._named_slots(slot) if type(each.node) is list]
-                if node[0] == "code":
-                    todo += [(path, _Slot([owner], 0)) for owner in self._inner(node)]
+                if node[0] in ("code", "records") or node[0] in columns.TAGS:
+                    todo += [(path, _Slot([inner], 0)) for inner in self._inner(node)]
         return paths
 
     def _inner(self, node: Stored) -> list[Any]:
@@ -249,6 +258,15 @@ class _Walker:
             return [*node[_CHILDREN], *node[_KEYS], *([] if self._only_states else node[_KEYS + 1 :])]
         if tag == "value":
             return [node[_CHILDREN]]
+        if tag == "records":
+            return [self._columns[number] for number in node[_CHILDREN]]
+        if tag in columns.TAGS:
+            column = columns.read(node)
+            return [*(self._columns[number] for number in column.children()), *column.nodes()]
+        return self._inner_of_live(node)
+
+    def _inner_of_live(self, node: Stored) -> list[Any]:
+        tag = node[0]
         if self._only_states:
             return [node[_STATE]] if tag == "object" else []
         if tag == "object":

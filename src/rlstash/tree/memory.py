@@ -156,8 +156,10 @@ def flat_bytes(array: np.ndarray) -> np.ndarray:
     return array.reshape(-1).view(np.uint8)
 
 
-def to_bytes(data: np.ndarray | Window) -> bytes:
+def to_bytes(data: bytes | np.ndarray | Window) -> bytes:
     """Return a copy of a blob's data."""
+    if isinstance(data, bytes):
+        return data
     if isinstance(data, np.ndarray):
         return data.tobytes()
     return b"".join(data.read(start, start + WINDOW).tobytes() for start in range(0, data.nbytes, WINDOW))
@@ -180,7 +182,7 @@ def fill_from(blobs: Sequence[BlobData] | dict[int, Any]) -> Fill:
                     pieces.append(raw[start : start + WINDOW])
                     ranges.append((data, offset + start, offset + start + len(pieces[-1])))
             elif len(raw) or offset:  # to read nothing at an offset checks the blob's size
-                source = flat_bytes(data) if isinstance(data, np.ndarray) else data
+                source = flat_bytes(data) if isinstance(data, np.ndarray) else to_bytes(data)
                 raw[:] = np.frombuffer(source, np.uint8, len(raw), offset)
         for piece, read in zip(pieces, Window.read_all(ranges), strict=True):
             piece[:] = read

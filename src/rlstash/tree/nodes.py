@@ -20,6 +20,8 @@ import numpy as np
 
 from rlstash.errors import CorruptCheckpoint, Error, StateMismatch, UnsupportedFormat, UnsupportedState
 from rlstash.tree.dtypes import DTypeCode, raw_dtype
+from rlstash.tree.records.cells import CellMaker
+from rlstash.tree.records.reader import ColumnReader
 
 VERSION = 2  # the newest. A structure is written with the lowest that it needs.
 # Deeper levels are walked in a later turn: a level takes up to three Python frames, and the default limit is 1,000.
@@ -169,6 +171,14 @@ class DroppedNode(Node):
     part: str
 
 
+class RecordsNode(Node):
+    """A container whose children lie in columns. `Structure.read` gives the container, with `Cells` for its lists."""
+
+    container: list[Any]  # its node, with no children
+    columns: list[int]  # of its items or values, and of its keys
+    span: tuple[int, int] | None = None  # for a container that lies in a column itself
+
+
 ItemsNode: TypeAlias = SequenceNode | NamedTupleNode | ObjectArrayNode
 
 _CLASSES: dict[str, type[Node]] = {
@@ -187,19 +197,27 @@ _CLASSES: dict[str, type[Node]] = {
     "unsaved": UnsavedNode,
     "reference": ReferenceNode,
     "dropped": DroppedNode,
+    "records": RecordsNode,
 }
 
 
 class Structure:
-    """A stored structure, which is not trusted: use it inside `distrust`."""
+    """A stored structure, which is not trusted: use it inside `distrust`.
 
-    def __init__(self, stored: Any) -> None:
+    Attributes:
+        fill: reads its blobs, and the arrays that lie in its columns.
+    """
+
+    def __init__(self, stored: Any, fill: Fill) -> None:
         version = stored["version"]
         if version > VERSION:
             raise UnsupportedFormat(f"the state tree has format {version}, newer than {VERSION}: upgrade rlstash")
         self.root: Encoded = stored["root"]
         self.ties = stored.get("ties")  # see ties.py
-        self._shared = stored["shared"]
+        self._shared = list(stored["shared"])
+        self.columns = ColumnReader(stored.get("columns", []), fill)
+        self.cells = CellMaker(self.columns, self._shared)
+        self.fill: Fill = self.columns.streams.fill
         self._nodes: dict[int, Node] = {}  # by the id of the stored list
 
     def read(self, encoded: Any) -> Node | Scalar:
@@ -215,8 +233,23 @@ class Structure:
             encoded = self._shared[index]
         node = self._nodes.get(id(encoded))
         if node is None:
-            node = self._nodes[id(encoded)] = msgspec.convert(encoded, _CLASSES[encoded[0]])
+            node = self._nodes[id(encoded)] = self.read_anew(encoded)
         return node
+
+    def read_anew(self, encoded: list[Any]) -> Node:
+        """Like `read`, for a node that is no link and need not outlive the call."""
+        node = msgspec.convert(encoded, _CLASSES[encoded[0]])
+        if type(node) is not RecordsNode:
+            return node
+        container = msgspec.convert(node.container, _CLASSES[node.container[0]])
+        children: Any = [self.cells.cells(column, node.span) for column in node.columns]
+        if isinstance(container, MapNode):
+            container.values, container.keys = children
+        elif isinstance(container, SequenceNode | ObjectArrayNode):
+            (container.items,) = children
+        else:
+            raise ValueError(f"a {container.tag} holds no records")
+        return container
 
     def shared(self, number: int) -> Node:
         node = self.read(["shared", number])
@@ -294,6 +327,13 @@ def show(path: str) -> str:
 def class_name(cls: type) -> str:
     """Return the name under which a class is stored."""
     return f"{getattr(cls, '__module__', '')}:{cls.__qualname__}"
+
+
+def factory_name(factory: Any) -> str | None:
+    """Return the name under which a defaultdict's factory is stored."""
+    if not factory:
+        return None
+    return factory.__name__ if factory in FACTORIES.values() else "code"
 
 
 def short_name(name: str) -> str:

@@ -1,5 +1,6 @@
 """Paths into a stored structure and into plain data: parts, outlines and flat arrays."""
 
+import math
 import reprlib
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -21,6 +22,7 @@ from rlstash.tree.nodes import (
     DroppedNode,
     Encoded,
     EnumNode,
+    Fill,
     MapNode,
     NamedTupleNode,
     Node,
@@ -53,8 +55,9 @@ class Entry(NamedTuple):
     path: str
     kind: str
     shape: tuple[int, ...] | None
-    blob: int | None
+    blob: int | None  # equal for one array at several paths
     value: str
+    lies_in: range = range(0)  # the blobs that hold its bytes
 
 
 def _leaves(root: object, children: parts.ChildrenOf, identity: Callable[[Any], int]) -> Iterator[tuple[str, Any]]:
@@ -146,9 +149,9 @@ class Part(NamedTuple):
     group: parts.Group | None  # if the part is a group of flat names; `node` is then a dict of them
 
 
-def open_part(stored: object, part: str | None) -> Part:
+def open_part(stored: object, fill: Fill, part: str | None) -> Part:
     with distrust():
-        structure = Structure(stored)
+        structure = Structure(stored, fill)
 
     def children(node: Encoded) -> Children | None:
         with distrust():
@@ -162,15 +165,15 @@ def open_part(stored: object, part: str | None) -> Part:
     return Part(structure, found, None)
 
 
-def is_plain_dict(stored: object) -> bool:
+def is_plain_dict(stored: Any) -> bool:
     """Say whether a structure was captured from a dict, and not from an object that loads as one."""
     with distrust():
-        return has_tag(Structure(stored).root, "dict")
+        return has_tag(stored["root"], "dict")
 
 
-def outline(stored: object, part: str | None = None) -> list[Entry]:
-    """Return every leaf, without reading any blob. Paths start at the part."""
-    structure, root, _ = open_part(stored, part)
+def outline(stored: object, fill: Fill, part: str | None = None) -> list[Entry]:
+    """Return every leaf, without reading any array. Paths start at the part."""
+    structure, root, _ = open_part(stored, fill, part)
     with distrust(), no_gc():
         found = _leaves(root, lambda node: node_children(structure, node), lambda node: id(structure.read(node)))
         return [_entry(structure, path, node) for path, node in found]
@@ -180,10 +183,12 @@ def _entry(structure: Structure, path: str, encoded: Encoded) -> Entry:
     node = structure.content(encoded)
     if not isinstance(node, Node):
         return Entry(path, type(node).__name__, None, None, _SHORT.repr(node))
+    blobs_of = structure.columns.streams.blobs
     if isinstance(node, ArrayNode):
-        return Entry(path, _dtype_name(node), node.shape, node.blob, "")
+        size = math.prod(node.shape) * raw_dtype(node.dtype).itemsize
+        return Entry(path, _dtype_name(node), node.shape, node.blob, "", blobs_of(node.blob, size))
     if isinstance(node, BytesNode):
-        return Entry(path, node.tag, (node.length,), node.blob, "")
+        return Entry(path, node.tag, (node.length,), node.blob, "", blobs_of(node.blob, node.length))
     kind, text = _kind_and_text(structure, node)
     return Entry(path, kind, None, None, text)
 

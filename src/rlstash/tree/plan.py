@@ -7,7 +7,8 @@ If it finds no problem, the arrays are read and the steps run, children before p
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
-from rlstash.tree.nodes import SCALARS, ArrayNode, Node, distrust, join, show
+from rlstash.tree import placement
+from rlstash.tree.nodes import SCALARS, ArrayNode, Fill, Node, distrust, join, show
 from rlstash.tree.placement import Place
 from rlstash.tree.targets import ABSENT
 
@@ -48,6 +49,7 @@ class Plan:
     def __init__(self) -> None:
         self.preparations: list[Callable[[], Any]] = []  # they change the target, which then needs a new plan
         self.places: dict[ArrayNode, Place] = {}
+        self.readings: list[Callable[[], Any]] = []  # of records' columns
         self.steps: list[Later | Node] = []  # a node stands for its `postponed_steps`
         self.postponed_steps: dict[Node, slice] = {}  # of the nodes that were planned after their parents
         self.checks: list[Callable[[], None]] = []  # they look at the result, and add notes
@@ -58,6 +60,12 @@ class Plan:
         step = Later(make)
         self.steps.append(step)
         return step
+
+    def read(self, fill: Fill) -> None:
+        """Read all that is stored, so that damage shows before any step has run."""
+        for reading in self.readings:
+            reading()
+        placement.read(list(self.places.values()), fill)
 
     def run(self) -> None:
         """Run each step once. It keeps a stack of its own, since a graph may be of any depth."""
@@ -88,9 +96,9 @@ def now(value: Any) -> Any:
     return value() if type(value) is Later else value
 
 
-def as_dict(entries: Entries) -> dict[Any, Any]:
-    """An entry is left out if it was code, which the target lacks."""
-    made = {}
+def as_dict(entries: Entries, made: dict[Any, Any] | None = None) -> dict[Any, Any]:
+    """Return the entries, added to those that are `made`. One is left out if it was code, which the target lacks."""
+    made = made or {}
     try:
         for key, value in entries:
             key = now(key)

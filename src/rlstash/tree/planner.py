@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from rlstash.tree import adapters, losses, paths, placement
+from rlstash.tree import adapters, losses, paths
 from rlstash.tree.array_adapter import NUMPY, ArrayAdapter
 from rlstash.tree.classes import ClassFinder, look_alike
 from rlstash.tree.nodes import (
@@ -24,7 +24,6 @@ from rlstash.tree.nodes import (
     CodeNode,
     Encoded,
     EnumNode,
-    Fill,
     ItemsNode,
     MapNode,
     NamedTupleNode,
@@ -46,6 +45,8 @@ from rlstash.tree.nodes import (
 )
 from rlstash.tree.placement import Place
 from rlstash.tree.plan import DEFAULT_MODE, Entries, Later, Mode, Plan, as_dict, as_list, as_members, now
+from rlstash.tree.records.builder import Builder
+from rlstash.tree.records.cells import Cells
 from rlstash.tree.registry import data_tag
 from rlstash.tree.targets import (
     ABSENT,
@@ -68,18 +69,17 @@ _SETS = "set", "frozenset"
 Method = Callable[[Any, Any, str, Mode], Any]
 
 
-def load_node(structure: Structure, fill: Fill, node: Encoded, as_stored: bool = False) -> Any:
+def load_node(structure: Structure, node: Encoded, as_stored: bool = False) -> Any:
     """Return a node as plain data. With `as_stored`, each array lies in memory as it does in its blob."""
-    planner = Planner(structure, fill)
+    planner = Planner(structure)
     with distrust():
         result = planner.visit(node, ABSENT, "", DEFAULT_MODE)
         planner.visit_postponed()
-        places = list(planner.plan.places.values())
         for array_node, place in planner.plan.places.items():
             if as_stored:
                 place.flags = array_node.flags
             place.allocate()
-    placement.read(places, fill)
+    planner.plan.read(structure.fill)
     with distrust():
         planner.plan.run()
         result = now(result)
@@ -94,10 +94,12 @@ class Planner:
 
     loading = True  # nothing is rebuilt or compared: objects give way to their state, and arrays are NumPy's
     checked = False  # see `Ownership`
+    is_later_round = False  # see left_out.py
 
-    def __init__(self, structure: Structure, fill: Fill) -> None:
+    def __init__(self, structure: Structure) -> None:
         self.structure = structure
-        self.fill = fill
+        self.fill = structure.fill
+        self.records = Builder(self)
         self.plan = Plan()
         self.classes = ClassFinder()
         self.results: dict[Node, Any] = {}  # set before a node's children are visited, since they may lead back to it
@@ -189,6 +191,10 @@ class Planner:
             self.results[node] = self.plan.add_step(place.finish)
         return self.results[node]
 
+    def record_class(self, node: ObjectNode) -> type | None:
+        """Return the class of which to make such objects by columns, if they may be made so."""
+        return dict
+
     def live_object(self, node: ObjectNode, target: Any, path: str, mode: Mode) -> Any:
         self.results[node] = Later(lambda: now(state))
         state = self.visit(node.state, ABSENT, path, mode)
@@ -238,7 +244,7 @@ class Planner:
         return node.member if value is None else value
 
     def value(self, node: ValueNode, target: Any, path: str, mode: Mode) -> Any:
-        value = VALUES[node.kind].make(load_node(self.structure, self.fill, node.simpler))
+        value = VALUES[node.kind].make(load_node(self.structure, node.simpler))
         if node.kind not in MUTABLE_VALUES or getattr(target, "typecode", None) != getattr(value, "typecode", None):
             return value
         if not self.claim(target, type(value), path, mode):
@@ -252,6 +258,10 @@ class Planner:
         items: list[Any] = []
         container = self.results[node] = self.container_for(node, items, target, path, mode)
         own_items = self.own_items(node, target, path, mode)
+        records = None if type(container) is Later else self.records.items(node, own_items, path, mode)
+        if records is not None:
+            self.plan.add_step(lambda: refill_items(container, records(), getattr(node, "limit", None)))
+            return container
         if SCALARS.issuperset(map(type, node.items)) and SCALARS.issuperset(map(type, own_items)):
             items += node.items
         else:
@@ -274,7 +284,8 @@ class Planner:
             return self.object_array(node, target, path, mode)
         if node.tag == "tuple":
             return Later(lambda: tuple(as_list(items)))
-        if self.loading and node.tag in _SETS and any(map(self.holds_objects, node.items)):
+        may_hold_objects = self.loading and node.tag in _SETS and not isinstance(node.items, Cells)
+        if may_hold_objects and any(map(self.holds_objects, node.items)):
             return []
         if node.tag == "frozenset":
             return Later(lambda: frozenset(as_members(items)))
@@ -353,13 +364,16 @@ class Planner:
         if cls is collections.OrderedDict and _is_model_state(target):
             mode = mode._replace(strict=True)
             vars(result).update(vars(target))
-        entries, unstored = self.entries(node, own, path, mode, factory)
+        entries: Entries = []
+        records, unstored = self.records.entries(node, own, path, mode)
+        if records is None:
+            entries, unstored = self.entries(node, own, path, mode, factory)
         if own:
             entries += self.kept_code(unstored)
             self.note_losses(lambda: losses.of_names(unstored, path), mode)
             if mode.inside:
                 self.note_losses(lambda: losses.of_arguments(node, target, path), mode)
-        self.plan.add_step(lambda: refill_entries(result, as_dict(entries)))
+        self.plan.add_step(lambda: refill_entries(result, as_dict(entries, now(records))))
         if node.attributes is not None and not self.loading and hasattr(result, "__dict__"):
             own_attributes = getattr(target, "__dict__", {}) if isinstance(target, dict) else {}
             side_mode = mode._replace(strict=False, opaque=True)  # they may be the target's own, which stay as they are
@@ -413,7 +427,9 @@ class Planner:
         return key, key
 
     def lacks_factory(self, encoded: Encoded) -> bool:
-        return has_tag(encoded, "defaultdict") and self.structure.read_map(encoded).factory == "code"
+        if not (has_tag(encoded, "defaultdict") or has_tag(encoded, "records")):
+            return False
+        return getattr(self.structure.read(encoded), "factory", None) == "code"
 
     def unstored(self, own: Mapping[Any, Any], matched: dict[Any, Any], path: str, mode: Mode) -> dict[Any, Any]:
         if not own:

@@ -225,6 +225,13 @@ def is_namedtuple(cls: type) -> bool:
     return issubclass(cls, tuple) and isinstance(getattr(cls, "_fields", None), tuple) and hasattr(cls, "_make")
 
 
+def is_record_class(cls: type) -> bool:
+    """Say whether its instances are their attributes and no more."""
+    if data_tag(cls) is not None or hasattr(cls, "__rlstash_reference__") or is_service(cls):
+        return False
+    return type(adapter_for(cls)) in (Adapter, FrozenDataclass)
+
+
 def adapter_for(cls: type) -> Adapter:
     adapter = _adapters.get(cls)
     if adapter is None:

@@ -17,7 +17,6 @@ from rlstash.tree.nodes import (
     ArrayNode,
     CodeNode,
     Encoded,
-    Fill,
     LeftOutNode,
     MapNode,
     NamedTupleNode,
@@ -38,7 +37,7 @@ from rlstash.tree.placement import Offer, Place
 from rlstash.tree.plan import Entries, Later, Mode, as_dict, now
 from rlstash.tree.planner import Method, Planner, is_own_code, load_node
 from rlstash.tree.rebuilding import Rebuilder, why_not_rebuilt
-from rlstash.tree.registry import adapter_for, data_tag
+from rlstash.tree.registry import adapter_for, data_tag, is_record_class
 from rlstash.tree.targets import ABSENT, adapter_of, is_blank, is_code, live_adapter
 
 
@@ -47,7 +46,6 @@ class Terms:
     """What holds for all the plans of one restore."""
 
     structure: Structure
-    fill: Fill
     ownership: Ownership
     foreign: bool = False  # the data came from another tool
     own_run: bool = False  # it is a resume of the run's own checkpoint, whose names may choose classes and functions
@@ -61,7 +59,7 @@ class RestorePlanner(Planner):
     loading = False
 
     def __init__(self, terms: Terms, prepared: bool, earlier: "RestorePlanner | None" = None) -> None:
-        super().__init__(terms.structure, terms.fill)
+        super().__init__(terms.structure)
         self.terms = terms
         self.ownership = terms.ownership
         self.checked = terms.ownership.checked
@@ -89,6 +87,7 @@ class RestorePlanner(Planner):
         again = earlier.lent - in_place
         self.results.update({node: result for node, result in earlier.results.items() if node not in again})
         self.claimed.update(earlier.claimed)
+        self.records.carry_on_from(earlier.records)
         self.earlier_places = earlier.earlier_places + [place for node, place in places.items() if node not in again]
 
     def method_for(self, node: Node, target: Any) -> Method:
@@ -311,6 +310,10 @@ class RestorePlanner(Planner):
             self.left_out.append(LeftOut(filling, left_out, path, _unchanged_parts(filling, left_out)))
         return self.fill_object(node, filling, node.state, node.extra, path, mode)
 
+    def record_class(self, node: ObjectNode) -> type | None:
+        cls = self.rebuilder.class_to_make(node)
+        return cls if cls is not None and is_record_class(cls) else None
+
     def dict_into_object(self, node: Node, target: Any, path: str, mode: Mode) -> Any:
         """Plan a stored dict as the state of the target's object, whatever that dict was saved from."""
         state = self.structure.content(node)
@@ -328,8 +331,8 @@ class RestorePlanner(Planner):
         return Saved(
             name=short_name(header.class_name) if header else "",
             info=header.info if header else None,
-            state=lambda: load_node(structure, self.fill, state),
-            extra=lambda key: load_node(structure, self.fill, paths.named_children(structure, extra).get(key)),
+            state=lambda: load_node(structure, state),
+            extra=lambda key: load_node(structure, paths.named_children(structure, extra).get(key)),
             keys=[paths.label(structure, key) for key in state.keys] if isinstance(state, MapNode) else [],
         )
 

@@ -1,6 +1,6 @@
 """Looking into a restore's target, and refilling its plain containers."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
@@ -125,8 +125,7 @@ def refill_entries(container: Any, entries: Mapping[Any, Any]) -> None:
     """Replace what a dict or namespace holds."""
     own = vars(container) if type(container) in _NAMESPACES else container
     own.clear()
-    if type(own) is dict:
+    if isinstance(own, Counter):  # its own `update` adds
+        dict.update(own, entries)
+    else:
         own.update(entries)
-    else:  # a Counter's `update` adds
-        for key, value in entries.items():
-            own[key] = value

@@ -75,7 +75,7 @@ def record(
 
 def _views_of_unstored(fresh: FreshState, met: Mapping[int, tuple[Any, Any]]) -> Iterator[tuple[Any, ...]]:
     bases = [
-        (*_adapter(array).bounds(array), path) for array, path in fresh.tracker.unstored_arrays(met) if _is_dense(array)
+        (*_adapter(array).bounds(array), path) for array, path in fresh.tracker.unstored_arrays(met) if is_dense(array)
     ]
     if not bases:
         return
@@ -93,6 +93,6 @@ def _adapter(array: object) -> ArrayAdapter:
     return cast(ArrayAdapter, adapter_for(type(array)))
 
 
-def _is_dense(array: Any) -> bool:
+def is_dense(array: Any) -> bool:
     adapter = _adapter(array)
     return adapter.has_plain_memory(array) and adapter.contiguous(array)

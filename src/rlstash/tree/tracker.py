@@ -73,6 +73,10 @@ class Tracker:
         finally:
             self._successors.clear()
 
+    def successors(self) -> dict[int, Any]:
+        """During a save: what those variables hold now, by id."""
+        return {id(value): value for value in self._successors.values()}
+
     def _rebound(self, variables: dict[Any, Any]) -> Iterator[tuple[str, Any]]:
         for path, names in self.variables.items():
             first = self.at(path)

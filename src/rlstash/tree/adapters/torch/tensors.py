@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -212,6 +213,12 @@ class Tensors(ArrayAdapter):
 
     def write_stretches(self, stretches: list[Stretch], data: np.ndarray) -> None:
         devices.upload(stretches, as_tensor(data))
+
+    def likeness(self, array: Any) -> Hashable:
+        is_plain = type(array) is torch.Tensor and self.has_plain_memory(array)
+        if not is_plain or array.requires_grad or array.grad is not None:
+            return None
+        return array.dtype, array.shape, array.stride(), array.device
 
     def sample(self, array: Any, count: int) -> np.ndarray | None:
         if array.is_cpu or not (self.has_plain_memory(array) and array.is_contiguous()):

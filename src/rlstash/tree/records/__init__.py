@@ -1,0 +1,9 @@
+"""Long containers of small things, such as a replay's transitions, stored by columns.
+
+A column holds like values: all the rewards, say, or all the rows that they belong to. Its bytes are cut into pages by
+their content, so a deque that has turned has the same pages but for its ends. docs/format-tree.md has the encoding.
+
+    Saving     splitter.py makes columns of a container's items, and recorder.py ties them to the rest of the state.
+    Reading    cells.py shows any value as the node that it would have been, so that paths and parts work as ever.
+    Restoring  builder.py makes a whole column's values at once, where the target has none of its own to fill.
+"""

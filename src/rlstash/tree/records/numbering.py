@@ -1,0 +1,51 @@
+"""Telling which of very many objects have been seen before. A dict of their ids would take as much memory as they."""
+
+import copy
+
+import numpy as np
+
+UNSEEN = -1
+
+
+class Numbering:
+    """Numbers ids from 0, in the order in which they are first seen."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        # Sorted ids with their numbers. Each run is over twice as long as the next, so there are few.
+        self._runs: tuple[tuple[np.ndarray, np.ndarray], ...] = ()
+
+    def copy(self) -> "Numbering":
+        return copy.copy(self)
+
+    def find(self, ids: np.ndarray) -> np.ndarray:
+        """Return the number of each, or `UNSEEN`."""
+        found = np.full(len(ids), UNSEEN)
+        for known, numbers in self._runs:
+            nearest = np.minimum(known.searchsorted(ids), len(known) - 1)
+            is_known = known[nearest] == ids
+            found[is_known] = numbers[nearest[is_known]]
+        return found
+
+    def add(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the number of each, and whether it is seen for the first time."""
+        unique, first_seen, which = np.unique(ids, return_index=True, return_inverse=True)
+        numbers = self.find(unique)
+        unseen = numbers == UNSEEN
+        is_new = np.zeros(len(ids), bool)
+        is_new[first_seen[unseen]] = True
+        if unseen.any():
+            numbers[unseen] = self.count + np.cumsum(is_new)[first_seen[unseen]] - 1
+            self._add_run(unique[unseen], numbers[unseen])
+        return numbers[which], is_new
+
+    def _add_run(self, ids: np.ndarray, numbers: np.ndarray) -> None:
+        self.count += len(ids)
+        runs = list(self._runs)
+        while runs and len(runs[-1][0]) <= 2 * len(ids):
+            earlier_ids, earlier_numbers = runs.pop()
+            ids = np.concatenate((earlier_ids, ids))
+            order = np.argsort(ids, kind="stable")
+            ids = ids[order]
+            numbers = np.concatenate((earlier_numbers, numbers))[order]
+        self._runs = (*runs, (ids, numbers))

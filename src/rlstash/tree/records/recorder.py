@@ -1,0 +1,165 @@
+"""A save's records: which containers go by columns, and how their values are tied to the rest of the state."""
+
+import itertools
+from collections import deque
+from collections.abc import KeysView, Sequence
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+
+from rlstash.text import encodable
+from rlstash.tree.adapter import attributes
+from rlstash.tree.array_adapter import ArrayAdapter
+from rlstash.tree.nodes import SCALARS, join
+from rlstash.tree.records import overlaps
+from rlstash.tree.records.arrays import Waiting
+from rlstash.tree.records.numbering import UNSEEN, Numbering
+from rlstash.tree.records.splitter import Source, Splitter, Unsuitable
+from rlstash.tree.records.writing import Stored, Values, Writer
+from rlstash.tree.registry import adapter_for, is_record_class, key_label
+
+if TYPE_CHECKING:
+    from rlstash.tree._capture import Capture
+
+ENOUGH_ROWS = 512  # fewer are quicker to walk
+_ROWS_IN_A_SCALAR = 1 / 8
+_SAMPLES = 4
+_FIELDS_SAMPLED = 12
+_LINKS = 2  # in a stored column
+
+
+def are_many(items: Sequence[Any], keys: Sequence[Any] | None) -> bool:
+    """Say whether a container may be worth columns: it is long, or holds episodes that are, taken together."""
+    if len(items) < ENOUGH_ROWS and ((keys and type(keys[0]) is str) or len(set(map(type, items))) > 1):
+        return False
+    rows = _rows_in(items, levels=2)
+    return (max(rows, _rows_in(keys, levels=0)) if keys else rows) >= ENOUGH_ROWS
+
+
+def _rows_in(items: Sequence[Any], levels: int) -> float:
+    if not items:
+        return 0
+    samples = [items[index] for index in range(len(items) - 1, -1, -1 - len(items) // _SAMPLES)]
+    return len(items) * sum(_rows_of(sample, levels) for sample in samples) / len(samples)
+
+
+def _rows_of(value: Any, levels: int) -> float:
+    cls = type(value)
+    if cls in SCALARS:
+        return _ROWS_IN_A_SCALAR
+    if not levels:
+        return 1
+    if cls is list or cls is deque:
+        return max(1, _rows_in(list(value), levels - 1))
+    if isinstance(value, tuple):
+        fields = list(tuple.__iter__(value))
+    elif cls is dict:
+        fields = list(value.values())
+    else:
+        fields = list(attributes(value).values()) if is_record_class(cls) else []
+    lists = [field for field in fields[:_FIELDS_SAMPLED] if type(field) is list]
+    return max([1, *(len(field) for field in lists)])
+
+
+class Recorder:
+    """`known` has the ids of the objects that need nodes: those that the walk has met, and those that others hold."""
+
+    def __init__(self, walk: "Capture", known: list[KeysView[int]]) -> None:
+        self._walk = walk
+        self._known = known
+        self._writer = Writer(walk.blobs)
+        self._seen = Numbering()
+        self._sources: list[Source] = []
+        self._waiting: list[Waiting] = []
+        self._with_nodes: set[int] = set()  # the ids of those in `_seen` that a column names a node for
+        self._links: list[tuple[int, int, Any]] = []  # a column, an index in it, and that value's node
+
+    @property
+    def columns(self) -> list[Stored]:
+        return self._writer.columns
+
+    def holds(self, key: int) -> bool:
+        """Say whether an id is that of an object in a column."""
+        return 0 < key < 1 << 63 and bool(self._seen.find(np.array([key]))[0] != UNSEEN)
+
+    def add(self, container: object, items: list[Any], keys: list[Any] | None, path: str) -> Splitter | None:
+        """Split a container's items, and its keys, if they are records. `Splitter.top` then has their columns."""
+        writer = self._writer
+        writer.path = encodable(path)
+        columns_before = len(writer.columns)
+        blobs_before = len(writer.blobs)
+        splitter = Splitter(writer, self._seen, self._sources, self._known, lambda member: self._walk.node(member, ""))
+        try:
+            splitter.split(container, items, keys, lambda index: join(path, key_label(keys[index]) if keys else index))
+        except Unsuitable:
+            del writer.columns[columns_before:]
+            del writer.blobs[blobs_before:]
+            return None
+        self._seen = splitter.seen
+        self._sources = splitter.sources
+        self._waiting += splitter.waiting
+        for nodes, values in splitter.others:
+            self._with_nodes.update(map(id, values.items))
+            self._walk.add_children(nodes, map(values.path_of, range(len(values.items))), values.items, "")
+        return splitter
+
+    def finish(self, unstored_arrays: list[Any]) -> None:
+        """Call it once the walk has met everything else. Arrays in columns may be views of `unstored_arrays`."""
+        self._link_known()
+        if self._waiting:
+            self._write_arrays(unstored_arrays)
+        for column, index, node in self._links:
+            self.columns[column][_LINKS].append([index, node])
+
+    def _link_known(self) -> None:
+        """An object that was met after its column was made gets a node too. So, in turn, do its parts."""
+        looked_at = 0
+        while looked_at < (count := sum(map(len, self._known))):
+            looked_at = count
+            ids = np.fromiter(itertools.chain(*self._known), np.intp)
+            numbers = self._seen.find(ids)
+            firsts = np.array([source.first for source in self._sources])
+            for number in np.unique(numbers[numbers != UNSEEN]).tolist():
+                source = self._sources[firsts.searchsorted(number, "right") - 1]
+                self._link(cast(int, source.column), source.values, number - source.first)
+            self._walk.walk_deeper()
+
+    def _link(self, column: int, values: Values, index: int) -> None:
+        value = values.items[index]
+        if id(value) not in self._with_nodes:
+            self._with_nodes.add(id(value))
+            node = self._walk.node(value, values.path_of(index))
+            self._links.append((column, index, self._walk.link(value) if id(value) in self._walk.met else node))
+
+    def _write_arrays(self, unstored_arrays: list[Any]) -> None:
+        columns = self._waiting
+        stored_arrays = [value for node, value in self._walk.met.values() if node[0] == "array"]
+        outside = [(cast(ArrayAdapter, adapter_for(type(each))), each) for each in stored_arrays + unstored_arrays]
+        firsts = np.cumsum([0, *(len(column.picks) for column in columns)])
+        originals = np.arange(firsts[-1])
+        if overlaps.may_overlap(columns, outside, self._seen):
+            originals, entangled = overlaps.find(columns, outside)
+            for position in entangled.tolist():
+                which = firsts.searchsorted(position, "right") - 1
+                self._link(columns[which].number, columns[which].values, position - int(firsts[which]))
+        self._write_once_each(firsts, originals)
+
+    def _write_once_each(self, firsts: np.ndarray, originals: np.ndarray) -> None:
+        """Store the bytes of each piece of memory once. Another array that is just that memory refers to the first."""
+        writer = self._writer
+        is_original = originals == np.arange(len(originals))
+        originals_before = np.concatenate(([0], np.cumsum(is_original)))
+        sources: list[int] = []
+        for column, first, end in zip(self._waiting, firsts, firsts[1:], strict=False):
+            writer.path = column.path
+            is_own = is_original[first:end]
+            if is_own.all():
+                self.columns[column.number] = column.written(writer)
+                sources.append(column.number)
+                continue
+            variants = [writer.add(column.subset(np.flatnonzero(is_own)).written(writer))] if is_own.any() else []
+            sources.append(variants[0] if variants else UNSEEN)
+            positions = originals_before[originals[first:end][~is_own]]
+            variants.append(writer.repeats(positions, originals_before[firsts[: len(sources)]], sources, True))
+            picks = ~is_own & is_own.any()
+            self.columns[column.number] = ["choice", len(picks), [], writer.integers(picks), [], variants]

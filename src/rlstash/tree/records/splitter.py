@@ -1,0 +1,407 @@
+"""From a container's items to columns. There may be millions, so no Python code runs for each."""
+
+import collections
+import enum
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Hashable, Iterable, KeysView
+from dataclasses import dataclass
+from types import NoneType, SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlstash.tree.adapter import HINT, slots
+from rlstash.tree.array_adapter import ArrayAdapter
+from rlstash.tree.nodes import SCALARS, Encoded, class_name, factory_name, join
+from rlstash.tree.records import arrays, pages
+from rlstash.tree.records.numbering import Numbering
+from rlstash.tree.records.writing import Values, Writer, by_pick, classify
+from rlstash.tree.registry import adapter_for, data_tag, is_record_class, key_label
+
+_DEEPEST = 12
+_MOST_COLUMNS = 2000  # of one container
+_MOST_FORMS = 16  # of the tuples or dicts at one place; with more, their lengths and keys are data
+_MOST_FIELDS = 64
+_NOT_ATTRIBUTES = frozenset({HINT, "__orig_class__"})
+_KEY_TAGS = frozenset({"", "scalar", "enum", "tuple", "namedtuple", "frozenset"})
+_SEQUENCES = list, tuple, collections.deque, set, frozenset
+_DICTS = dict, collections.OrderedDict, collections.defaultdict
+
+Split = Callable[[Values], int]  # returns the column's number
+
+
+class Unsuitable(Exception):
+    """The items are no records: they point at each other, say, or have little in common."""
+
+
+@dataclass
+class Source:
+    """Objects that were seen for the first time. Others may repeat them."""
+
+    first: int  # the number of its first object
+    values: Values
+    column: int | None = None  # None while their parts are being split
+
+
+class Others(NamedTuple):
+    """Values that the walk has yet to give nodes."""
+
+    nodes: list[Encoded]
+    values: Values
+
+
+class Splitter:
+    """It serves one container, and changes only `writer`.
+
+    Args:
+        seen: the objects in all columns so far, and `sources`, where those lie. It works on copies.
+        known: the ids of the objects that need nodes, since the rest of the state or the script holds them.
+        constant: gives the node of an enum's member.
+    """
+
+    def __init__(
+        self,
+        writer: Writer,
+        seen: Numbering,
+        sources: list[Source],
+        known: list[KeysView[int]],
+        constant: Callable[[Any], Encoded],
+    ) -> None:
+        self.seen = seen.copy()
+        self.sources = sources.copy()
+        self.top: list[int] = []  # the columns of the container's items, and of its keys
+        self.others: list[Others] = []
+        self.waiting: list[arrays.Waiting] = []
+        self.objects: list[Values] = []  # each of one class
+        self._writer = writer
+        self._known = known
+        self._constant = constant
+        self._last_column = len(writer.columns) + _MOST_COLUMNS
+        self._depth = 0
+        self._in_keys = False
+        self._items_with_nodes = 0
+
+    def split(self, container: object, items: list[Any], keys: list[Any] | None, path_of: Callable[[int], str]) -> None:
+        key_columns = [] if keys is None else [self._keys(Values(keys, path_of))]
+        split = self._keys if isinstance(container, set) else self._column
+        self.top = [split(Values(items, path_of)), *key_columns]
+        if 2 * self._items_with_nodes > len(items):
+            raise Unsuitable
+
+    def _column(self, values: Values) -> int:
+        if self._depth > _DEEPEST or len(self._writer.columns) > self._last_column:
+            raise Unsuitable
+        if not values.items:
+            return self._nodes(values)
+        self._depth += 1
+        types = set(map(type, values.items))
+        if len(types) == 1 and NoneType not in types:
+            number = self._of_one_type(values)
+        else:
+            number = self._of_several_types(values)
+        self._depth -= 1
+        return number
+
+    def _keys(self, values: Values) -> int:
+        """Like `_column`, for keys or a set's items. They must be plain values, which a restore can make at once."""
+        was_in_keys = self._in_keys
+        self._in_keys = True
+        number = self._column(values)
+        self._in_keys = was_in_keys
+        return number
+
+    # Sorting values into like ones
+
+    def _of_several_types(self, values: Values) -> int:
+        examples, picks = classify(values.items, type)
+        constants = [None] if NoneType in examples else []
+        types = list(examples)
+        variants: list[int] = []
+        choices = np.zeros(len(picks), np.intp)
+        for pick, indices in by_pick(picks):
+            if types[pick] is not NoneType:
+                choices[indices] = len(constants) + len(variants)
+                variants.append(self._of_one_type(values.subset(indices)))
+        return self._writer.choice(choices, variants, constants)
+
+    def _either(self, values: Values, tests: np.ndarray, if_false: Split, if_true: Split) -> int:
+        splits = if_false, if_true
+        variants = [splits[test](values.subset(indices)) for test, indices in by_pick(tests)]
+        return self._writer.choice(tests, variants)
+
+    def _by_form(self, values: Values, picks: np.ndarray, split: Split) -> int:
+        return self._writer.choice(picks, [split(values.subset(indices)) for _, indices in by_pick(picks)])
+
+    def _of_one_type(self, values: Values) -> int:
+        first = values.items[0]
+        cls = type(first)
+        tag = data_tag(cls)
+        if self._in_keys and tag not in _KEY_TAGS:
+            raise Unsuitable
+        if cls in (bool, int, float):
+            return self._numbers(values)
+        if cls is str or (cls is bytes and self._in_keys):
+            return self._strings(values)
+        if tag == "scalar" and first.dtype.kind in "biufc" and first.dtype.char not in "gG":
+            return self._numpy_scalars(values)
+        if tag == "enum":
+            return self._members(values)
+        split = self._split_for(cls)
+        if split is None:
+            return self._nodes(values)
+        if self._in_keys or (cls is tuple and SCALARS.issuperset(map(type, first))):  # Python shares those by chance
+            return split(values)
+        return self._once_each(values, split)
+
+    def _split_for(self, cls: type) -> Split | None:
+        """For the objects that have an identity."""
+        if cls is bytes:
+            return self._strings
+        if cls in _SEQUENCES:
+            return self._sequences
+        if cls in _DICTS:
+            return self._dicts
+        if cls is SimpleNamespace:
+            return self._objects
+        if tag := data_tag(cls):
+            return self._namedtuples if tag == "namedtuple" else None
+        if isinstance(adapter_for(cls), ArrayAdapter):
+            return self._arrays
+        return self._objects if is_record_class(cls) else None
+
+    def _once_each(self, values: Values, split: Split) -> int:
+        """Split the objects that are in no column yet, and refer to the others."""
+        source = Source(self.seen.count, values)
+        numbers, is_new = self.seen.add(_ids(values))
+        variants = []
+        if is_new.any():
+            source.values = values.subset(np.flatnonzero(is_new))
+            self.sources.append(source)
+            source.column = self._unless_known(source.values, split)
+            variants.append(source.column)
+        if not is_new.all():
+            variants.append(self._repeats(numbers[~is_new]))
+        return self._writer.choice(~is_new, variants)
+
+    def _repeats(self, numbers: np.ndarray) -> int:
+        firsts = np.array([source.first for source in self.sources])
+        used = [self.sources[index] for index in np.unique(firsts.searchsorted(numbers, "right") - 1)]
+        columns = [source.column for source in used if source.column is not None]
+        if len(columns) < len(used):  # a value lies inside one of its own kind
+            raise Unsuitable
+        return self._writer.repeats(numbers, np.array([source.first for source in used]), columns, are_views=False)
+
+    def _unless_known(self, values: Values, split: Split) -> int:
+        held = [each for known in self._known if known for each in known & map(id, values.items)]
+        if not held:
+            return split(values)
+        return self._either(values, np.isin(_ids(values), held), split, self._nodes)
+
+    # Leaves
+
+    def _nodes(self, values: Values) -> int:
+        if self._depth == 1 and not self._in_keys:
+            self._items_with_nodes += len(values.items)
+        nodes: list[Encoded] = []
+        self.others.append(Others(nodes, values))
+        return self._writer.add(["nodes", len(values.items), [], nodes])
+
+    def _numbers(self, values: Values) -> int:
+        cls = type(values.items[0])
+        try:
+            numbers = np.fromiter(values.items, np.int64 if cls is int else cls, len(values.items))
+        except OverflowError:
+            return self._nodes(values)
+        stream = self._writer.integers(numbers) if cls is int else self._writer.numbers(numbers)
+        return self._writer.add(["numbers", len(numbers), [], stream, False])
+
+    def _numpy_scalars(self, values: Values) -> int:
+        numbers = np.array(values.items, values.items[0].dtype)
+        return self._writer.add(["numbers", len(numbers), [], self._writer.numbers(numbers), True])
+
+    def _strings(self, values: Values) -> int:
+        are_text = type(values.items[0]) is str
+        to_bytes: Callable[[list[Any]], Iterable[bytes]] = _encoded if are_text else iter
+        lengths = np.fromiter(map(len, to_bytes(values.items)), np.int64, len(values.items))
+        is_long = lengths > arrays.LARGEST_ITEM
+        if is_long.any():
+            return self._either(values, is_long, self._strings, self._nodes)
+        stored_lengths = self._writer.integers(lengths)
+        data = self._writer.stream(np.dtype(np.uint8), pages.of_items(pages.Items(values.items, lengths, to_bytes)))
+        return self._writer.add(["strings", len(lengths), [], stored_lengths, data, are_text])
+
+    def _members(self, values: Values) -> int:
+        examples, picks = classify(values.items, _member_key)
+        return self._writer.choice(picks, [], list(map(self._constant, examples.values())))
+
+    def _arrays(self, values: Values) -> int:
+        adapter = adapter_for(type(values.items[0]))
+        assert isinstance(adapter, ArrayAdapter)
+        examples, picks = classify(values.items, adapter.likeness)
+        looks = [arrays.look_of(adapter, example) for example in examples.values()]
+        _, column_of_look = classify(looks, lambda look: look and look.column_key())
+        column_picks = column_of_look[picks]
+        variants = []
+        for _, indices in by_pick(column_picks):
+            used, own_picks = np.unique(picks[indices], return_inverse=True)
+            own_looks = [look for index in used if (look := looks[index])]
+            if own_looks:
+                number = self._writer.add([])
+                own = values.subset(indices)
+                self.waiting.append(arrays.Waiting(number, self._writer.path, adapter, own, own_looks, own_picks))
+            else:
+                number = self._nodes(values.subset(indices))
+            variants.append(number)
+        return self._writer.choice(column_picks, variants)
+
+    # Values with the same fields
+
+    def _rows(self, values: Values, tag: str, cls: type | None, getters: dict[Any, Callable[[Any], Any]]) -> int:
+        """`getters` read the fields, by name."""
+        fields = []
+        for name, get in getters.items():
+            try:
+                items = list(map(get, values.items))
+            except (AttributeError, KeyError):  # a slot is empty, or another thread has removed an entry
+                raise Unsuitable from None
+            fields.append(self._column(Values(items, functools.partial(_path_of_field, values.path_of, name))))
+        names = [] if tag == "tuple" else list(getters)
+        return self._writer.add(["rows", len(values.items), [], tag, cls and class_name(cls), names, fields])
+
+    def _namedtuples(self, values: Values) -> int:
+        cls = type(values.items[0])
+        reads_plainly = cls.__getitem__ is tuple.__getitem__ and cls.__len__ is tuple.__len__
+        if not (cls._fields and reads_plainly) or set(map(len, values.items)) != {len(cls._fields)}:
+            return self._nodes(values)
+        getters: dict[str, Any] = {name: operator.itemgetter(index) for index, name in enumerate(cls._fields)}
+        return self._rows(values, "namedtuple", cls, getters)
+
+    def _objects(self, values: Values) -> int:
+        cls = type(values.items[0])
+        if not cls.__dictoffset__:
+            return self._objects_alike(values)
+        _, picks = classify(list(map(vars, values.items)), tuple)
+        return self._by_form(values, picks, self._objects_alike)
+
+    def _objects_alike(self, values: Values) -> int:
+        first = values.items[0]
+        cls: type = type(first)
+        getters: dict[Any, Any] = {}
+        for name in list(vars(first)) if cls.__dictoffset__ else ():
+            is_plain = "." not in str(name) and not hasattr(cls, str(name)) and _has_plain_access(cls)
+            getters[name] = operator.attrgetter(name) if is_plain else functools.partial(_attribute, name)
+        getters |= {name: slot.__get__ for name, slot in slots(cls).items()}
+        left_out = _NOT_ATTRIBUTES if cls is SimpleNamespace else _NOT_ATTRIBUTES | adapter_for(cls).skip
+        getters = {name: get for name, get in getters.items() if name not in left_out}
+        if not _are_field_names(getters):
+            return self._nodes(values)
+        if cls is SimpleNamespace:
+            return self._rows(values, cls.__name__, None, getters)
+        self.objects.append(values)
+        return self._rows(values, "object", cls, getters)
+
+    # Containers
+
+    def _sequences(self, values: Values) -> int:
+        cls = type(values.items[0])
+        if cls is collections.deque:
+            _, picks = classify(values.items, operator.attrgetter("maxlen"))
+            return self._by_form(values, picks, self._sequences_alike)
+        if cls is tuple:
+            examples, picks = classify(values.items, len)
+            if len(examples) <= _MOST_FORMS // 4 and max(examples) <= _MOST_FIELDS:
+                return self._by_form(values, picks, self._tuples_alike)
+        return self._sequences_alike(values)
+
+    def _tuples_alike(self, values: Values) -> int:
+        getters: dict[int, Any] = {index: operator.itemgetter(index) for index in range(len(values.items[0]))}
+        return self._rows(values, "tuple", None, getters) if getters else self._sequences_alike(values)
+
+    def _sequences_alike(self, values: Values) -> int:
+        first = values.items[0]
+        copies = list(map(tuple, values.items))  # each in one go, since another thread may be adding to it
+        lengths = np.fromiter(map(len, copies), np.int64, len(copies))
+        items = Values(list(itertools.chain.from_iterable(copies)), _paths_in(values.path_of, lengths, None))
+        column = self._keys(items) if isinstance(first, set | frozenset) else self._column(items)
+        return self._groups(type(first), getattr(first, "maxlen", None), lengths, column, None)
+
+    def _dicts(self, values: Values) -> int:
+        cls = type(values.items[0])
+        if cls is collections.defaultdict:
+            _, picks = classify(values.items, lambda table: factory_name(table.default_factory))
+            return self._by_form(values, picks, self._dicts_with_any_keys)
+        if cls is collections.OrderedDict and any(map(vars, values.items)):
+            return self._nodes(values)
+        if set(map(type, itertools.chain.from_iterable(map(tuple, values.items)))) == {str}:
+            examples, picks = classify(values.items, tuple)
+            if len(examples) <= _MOST_FORMS and max(map(len, examples)) <= _MOST_FIELDS:
+                return self._by_form(values, picks, self._dicts_alike)
+        return self._dicts_with_any_keys(values)
+
+    def _dicts_alike(self, values: Values) -> int:
+        first = values.items[0]
+        getters: dict[str, Any] = {name: operator.itemgetter(name) for name in tuple(first)}
+        if not _are_field_names(getters):
+            return self._dicts_with_any_keys(values)
+        return self._rows(values, type(first).__name__, None, getters)
+
+    def _dicts_with_any_keys(self, values: Values) -> int:
+        first = values.items[0]
+        factory = factory_name(getattr(first, "default_factory", None))
+        if factory == "code":  # only the target can give it
+            return self._nodes(values)
+        copies = list(map(dict if type(first) is collections.OrderedDict else dict.copy, values.items))
+        lengths = np.fromiter(map(len, copies), np.int64, len(copies))
+        keys = list(itertools.chain.from_iterable(copies))
+        if keys and type(keys[0]) is int and any(keys[0] in ids for ids in self._known):  # they are ids, for a warning
+            return self._nodes(values)
+        path_of = _paths_in(values.path_of, lengths, keys)
+        items = list(itertools.chain.from_iterable(map(dict.values, copies)))
+        del copies
+        key_column = self._keys(Values(keys, path_of))
+        return self._groups(type(first), factory, lengths, self._column(Values(items, path_of)), key_column)
+
+    def _groups(self, cls: type, setting: object, lengths: np.ndarray, items: int, keys: int | None) -> int:
+        stored_lengths = self._writer.integers(lengths)
+        return self._writer.add(["groups", len(lengths), [], cls.__name__, setting, stored_lengths, items, keys])
+
+
+def _ids(values: Values) -> np.ndarray:
+    return np.fromiter(map(id, values.items), np.intp, len(values.items))
+
+
+def _has_plain_access(cls: type) -> bool:
+    return cls is SimpleNamespace or cls.__getattribute__ is object.__getattribute__  # type: ignore[comparison-overlap]
+
+
+def _attribute(name: object, obj: object) -> Any:
+    return vars(obj)[name]  # type: ignore[index]
+
+
+def _are_field_names(names: dict[Any, Any]) -> bool:
+    return bool(names) and all(type(name) is str and name.isascii() for name in names)
+
+
+def _encoded(texts: list[str]) -> Iterable[bytes]:
+    return map(operator.methodcaller("encode", "utf-8", "surrogatepass"), texts)
+
+
+def _member_key(member: enum.Enum) -> Hashable:
+    return member._name_ or repr(member._value_)
+
+
+def _path_of_field(path_of: Callable[[int], str], name: object, index: int) -> str:
+    return join(path_of(index), name)
+
+
+def _paths_in(path_of: Callable[[int], str], lengths: np.ndarray, keys: list[Any] | None) -> Callable[[int], str]:
+    """Return the paths of the items of containers that lie end to end."""
+    starts = pages.offsets(lengths)
+
+    def path_of_item(index: int) -> str:
+        group = int(starts.searchsorted(index, "right")) - 1
+        return join(path_of(group), index - starts[group] if keys is None else key_label(keys[index]))
+
+    return path_of_item
