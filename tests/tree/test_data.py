@@ -152,7 +152,8 @@ def test_any_tree_comes_back_with_its_types_whatever_the_target_held(value, othe
 def test_kinds_of_data(value):
     assert_same(again(value), value)
     assert_same(tree.plain([value])[0], value)
-    assert tree.outline(Stored([value]).structure, tree.fill_from([]))
+    stored = Stored([value])
+    assert tree.outline(stored.structure, stored.fill)
 
 
 def test_integers_have_no_limit():

@@ -1,0 +1,343 @@
+"""Long containers go by columns, and come back as they were."""
+
+import copy
+import itertools
+import math
+import random
+import warnings
+from collections import Counter, OrderedDict, defaultdict, deque
+from fractions import Fraction
+from queue import Queue
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+
+import rlstash
+from replays import ROW_TYPES, ROWS, FrozenStep, Move, Step, Transition, episodes, picture, replay, vector
+from resuming import Thing
+from rlstash import tree
+from rlstash.tree import _capture
+from rlstash.tree.records import pages, recorder
+from tree_helpers import Stored
+
+
+@pytest.fixture(autouse=True)
+def _registered():
+    rlstash.register(Step)
+    rlstash.register(FrozenStep)
+
+
+def by_columns(state):
+    stored = Stored(state)
+    assert stored.structure["version"] == 2
+    assert stored.structure["columns"]
+    return stored
+
+
+def assert_comes_back(state, target=None):
+    """Into a target that lacks it, into one that has it all, and as what the plain walk gives to readers."""
+    stored = by_columns(state)
+    assert picture(stored.restore(target or dict.fromkeys(state))) == picture(state)
+    assert picture(stored.restore(copy.deepcopy(state))) == picture(state)
+    assert_reads_as_nodes_do(stored, state)
+    return stored
+
+
+def assert_reads_as_nodes_do(stored, state):
+    structure, blobs = tree.capture(state)
+    fill = tree.fill_from([blob.data for blob in blobs])
+    assert picture(stored.load()) == picture(tree.load(structure, fill))
+
+    def listed(entries):
+        return [(entry.path, entry.kind, entry.shape) for entry in entries if entry.kind != "bytes"]
+
+    assert listed(tree.outline(stored.structure, stored.fill)) == listed(tree.outline(structure, fill))
+
+
+@pytest.mark.parametrize("row", ROW_TYPES.values(), ids=ROW_TYPES)
+def test_a_replay_of_each_kind_of_row(row):
+    stored = assert_comes_back({"replay": replay(row)})
+    assert len(stored.blobs) < 30
+
+
+OBSERVATIONS = {
+    "tensors": lambda rng: torch.tensor(vector(rng)).unsqueeze(0),
+    "bfloat16 tensors": lambda rng: torch.tensor(vector(rng)).bfloat16(),
+    "bfloat16 arrays": lambda rng: vector(rng).astype(ml_dtypes.bfloat16),
+    "scalar arrays": lambda rng: np.array(rng.random()),
+    "scalar tensors": lambda rng: torch.tensor(rng.integers(5)),
+    "unequal shapes": lambda rng: rng.random((rng.integers(4), 3)),
+    "unequal tensors": lambda rng: torch.tensor(rng.random((rng.integers(4), 3))),
+    "unequal dtypes": lambda rng: vector(rng).astype(rng.choice(["f2", ">f8", "i1", "?", "U3"])),
+    "every other": lambda rng: vector(rng)[::2],
+    "dicts": lambda rng: {"image": rng.integers(9, size=(3, 3), dtype=np.uint8), "mission": "go é\ud800"},
+    "numbers": lambda rng: [np.float32(1), np.bool_(True), 1, 1.0, True, -0.0, math.nan][rng.integers(7)],
+    "hashes": lambda rng: int(rng.integers(1 << 62)) << 30,
+    "members": lambda rng: Move(rng.integers(2)),
+    "compressed": lambda rng: rng.bytes(rng.integers(40)),
+    "stacks": lambda rng: deque([vector(rng)] * 2, maxlen=4),
+    "legal moves": lambda rng: set(rng.integers(9, size=3).tolist()),
+    "visit counts": lambda rng: defaultdict(int, {(1, int(rng.integers(9))): 2}),
+    "other values": lambda rng: Fraction(int(rng.integers(9)), 7),
+}
+
+
+@pytest.mark.parametrize("observe", OBSERVATIONS.values(), ids=OBSERVATIONS)
+def test_a_replay_of_each_kind_of_observation(observe):
+    assert_comes_back({"replay": replay(observe=observe)})
+
+
+def table(count=ROWS):
+    return {(index % 7, (index // 7, "x"), Move(index % 2)): float(index) for index in range(count)}
+
+
+def sum_tree_data():
+    data = np.zeros(2 * ROWS, object)
+    for index, row in enumerate(replay()):
+        data[index] = row
+    return data
+
+
+def some_episodes(count=40):
+    return list(itertools.islice(episodes(np.random.default_rng(0)), count))
+
+
+CONTAINERS = {
+    "list": lambda: list(replay()),
+    "list with room": lambda: [*replay(), *[None] * 100],
+    "array of objects": sum_tree_data,
+    "episodes": some_episodes,
+    "episodes by number": lambda: dict(enumerate(some_episodes())),
+    "episodes by fields": lambda: [Step(*map(list, zip(*episode, strict=True))) for episode in some_episodes()],
+    "a deque for each env": lambda: [replay(rows=80) for _ in range(8)],
+    "floats": lambda: deque(map(float, range(5000))),
+    "Q-table": table,
+    "Q-table of arrays": lambda: OrderedDict((str(key), np.full(4, value)) for key, value in table().items()),
+    "Q-table of dicts": lambda: defaultdict(dict, {key: {0: value, 1: -value} for key, value in table().items()}),
+    "counts": lambda: Counter(dict.fromkeys(table(), 2)),
+    "visited": lambda: set(table()),
+}
+
+
+@pytest.mark.parametrize("make", CONTAINERS.values(), ids=CONTAINERS)
+def test_each_kind_of_container(make):
+    assert_comes_back({"x": make()})
+
+
+def test_a_queue_keeps_its_size():
+    queue = Queue(1000)
+    queue.queue.extend(replay())
+    back = by_columns({"x": queue}).restore({"x": None})["x"]
+    assert (back.maxsize, picture(back.queue)) == (1000, picture(queue.queue))
+
+
+@pytest.mark.parametrize("array_type", [np.array, torch.tensor])
+def test_arrays_keep_their_order_in_memory_and_each_has_its_own(array_type):
+    rows = replay(observe=lambda rng: array_type(rng.random((2, 3, 4))).swapaxes(0, 2).swapaxes(0, 1))
+    back = assert_comes_back({"x": rows}).restore({"x": None})["x"]
+    first, second = np.asarray(back[0].obs), np.asarray(back[1].obs)
+    assert first.strides == np.asarray(rows[0].obs).strides
+    assert not np.shares_memory(first.base if array_type is np.array else first, second)
+
+
+def test_pages_that_are_joined_late_hold_the_same(monkeypatch):
+    state = {"x": replay(), "y": replay(observe=OBSERVATIONS["tensors"])}
+    at_once = by_columns(state)
+    monkeypatch.setattr(pages, "_BATCH_BYTES", 10_000)
+    late = assert_comes_back(state)
+    assert any(isinstance(blob.data, pages.Page) for blob in late.blobs)
+    assert late.bytes == at_once.bytes
+
+
+# Sharing
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("row", [Transition, Step, ROW_TYPES["dict"]])
+def test_what_the_rest_of_the_state_holds_stays_one_object(order, row):
+    rows = replay(row)
+    last_obs = rows[-1]["obs"] if isinstance(rows[-1], dict) else rows[-1].obs
+    parts = {"obs": last_obs, "n_step": list(rows)[-3:], "replay": rows, "best": list(rows)[50:][::-1]}
+    assert_comes_back(dict(list(parts.items())[::order]))
+
+
+def test_a_part_that_repeats_another_can_be_read_alone():
+    rows = replay()
+    stored = by_columns({"replay": rows, "again": list(rows)[::-1]})
+    assert sum(map(len, stored.bytes)) < 1.1 * sum(map(len, by_columns({"replay": rows}).bytes))
+    assert picture(stored.restore([], "again")) == picture(list(rows)[::-1])
+
+
+def test_paths_reach_into_records():
+    state = {"replay": replay(), "episodes": some_episodes(), "q": {(index, 1): [index] for index in range(ROWS)}}
+    stored = by_columns(state)
+    assert np.array_equal(stored.load("replay/17/obs"), state["replay"][17].obs)
+    assert picture(stored.load("episodes/3")) == picture(state["episodes"][3])
+    assert stored.load("q/(5, 1)") == [5]
+    assert stored.restore({}, "q") == state["q"]
+    with pytest.raises(KeyError, match="Did you mean 'replay/17/obs'"):
+        stored.load("replay/17/ob")
+
+
+def from_a_vector_env(array_type):
+    """Each row has views of its own into the batches, which nothing else holds but for the last."""
+    rng = np.random.default_rng(0)
+    batches = [array_type(rng.random((4, 3))) for _ in range(ROWS // 4 + 1)]
+    rows = [(batch[env], after[env]) for batch, after in itertools.pairwise(batches) for env in range(4)]
+    return {"replay": rows, "batch": batches[-1]}
+
+
+@pytest.mark.parametrize("array_type", [np.array, torch.tensor])
+@pytest.mark.parametrize("filled", [0, 6, ROWS])
+def test_views_of_one_memory_stay_so(array_type, filled):
+    state = from_a_vector_env(array_type)
+    stored = assert_comes_back(state)
+    assert sum(map(len, stored.bytes)) < 1.3 * ROWS * 3 * 8
+    own = [(array_type(np.zeros(3)), array_type(np.zeros(3))) for _ in range(filled)]
+    back = stored.restore({"replay": own, "batch": None})
+    assert picture(back) == picture(state)
+    rows = back["replay"]
+    assert all(np.shares_memory(np.asarray(row[1]), np.asarray(later[0])) for row, later in zip(rows, rows[4:]))  # noqa: B905
+    back["batch"][3] = 7
+    assert rows[-1][1].tolist() == [7, 7, 7]
+
+
+def test_a_view_into_a_record_stays_one():
+    rows = replay()
+    state = {"replay": rows, "position": rows[5].obs[:2], "tensor": torch.from_numpy(rows[9].obs)}
+    for name, row in ("position", 5), ("tensor", 9):
+        back = by_columns({"replay": rows, name: state[name]}).restore({"replay": None, name: None})
+        back[name][0] = 7
+        assert back["replay"][row].obs[0] == 7
+
+
+def test_rows_that_point_at_each_other_are_walked_as_ever():
+    steps = [Step(None, index, 0.0, None, False) for index in range(ROWS)]
+    for step, after in itertools.pairwise(steps):
+        step.next_obs = after
+    stored = Stored({"x": steps})
+    assert "columns" not in stored.structure
+    assert not stored.blobs
+    back = stored.restore({"x": None})["x"]
+    assert all(step.next_obs is after for step, after in itertools.pairwise(back))
+
+
+def test_rows_may_hold_their_container_and_live_objects():
+    def build(rng):
+        return {"rng": rng, "replay": []}
+
+    state = build(np.random.default_rng(3))
+    state["replay"] += [(index, state["rng"], state["replay"]) for index in range(ROWS)]
+    target = build(np.random.default_rng(0))
+    back = by_columns(state).restore(dict(target))
+    assert all(rng is target["rng"] and rows is target["replay"] for _, rng, rows in back["replay"])
+    assert (len(back["replay"]), back["rng"].random()) == (ROWS, state["rng"].random())
+
+
+# The target
+
+
+def test_the_targets_own_items_are_filled_in_place_and_share_with_the_new_ones():
+    state = {"replay": list(replay())}
+    own = [row._replace(obs=np.zeros(8, np.float32), next_obs=None) for row in state["replay"][:10]]
+    arrays = [row.obs for row in own]
+    back = by_columns(state).restore({"replay": own})
+    assert picture(back) == picture(state)
+    assert back["replay"] is own
+    assert all(row.obs is array for row, array in zip(own, arrays, strict=False))
+
+
+def test_a_dicts_own_values_are_filled_by_key_and_its_other_keys_go():
+    state = {"q": {(index, 0): np.full(2, index) for index in range(ROWS)}}
+    own = np.zeros(2, int)
+    target = defaultdict(lambda: np.zeros(2), {(-1, 0): np.ones(2), (7, 0): own})
+    back = by_columns({"q": defaultdict(lambda: 0, state["q"])}).restore({"q": target})["q"]
+    assert back is target
+    assert back[7, 0] is own
+    assert picture(dict(back)) == picture(state["q"])
+    assert back["new"].tolist() == [0, 0]
+
+
+def test_objects_that_may_not_be_made_go_into_the_targets_or_are_refused():
+    with pytest.warns(rlstash.InexactWarning, match=r"rlstash.register\(Thing\)"):
+        stored = by_columns({"x": deque(Thing(number=index, act=abs) for index in range(ROWS))})
+    things = deque(Thing(number=0, act=abs) for _ in range(ROWS))
+    assert [thing.number for thing in stored.restore({"x": things})["x"]] == list(range(ROWS))
+    assert things[5].number == 5
+    with pytest.raises(rlstash.StateMismatch, match=r"(?s)'x/0': stored a Thing.*rlstash.register\(Thing\)"):
+        stored.restore({"x": deque()})
+
+
+def test_a_value_that_cannot_be_saved_is_named_by_its_path():
+    rows = some_episodes()
+    rows[7][0] = rows[7][0]._replace(done={"moves": iter([1])})
+    with pytest.raises(rlstash.UnsupportedState, match="'x/7/0/done/moves'"):
+        Stored({"x": rows})
+
+
+def test_no_code_of_a_rows_class_runs():
+    calls = []
+
+    @rlstash.register
+    class Spying:
+        def __setattr__(self, name, value):
+            calls.append(name)
+
+        reward = property(calls.append, lambda _, value: calls.append(value))
+
+    rows = [Spying() for _ in range(ROWS)]
+    for index, row in enumerate(rows):
+        vars(row).update(reward=index, action=-index)
+    assert picture(by_columns({"x": rows}).restore({"x": None})["x"]) == picture(rows)
+    assert not calls
+
+
+def test_a_models_weights_keep_their_own_blobs():
+    model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(300)))
+    assert "columns" not in Stored({"model": model, "weights": model.state_dict()}).structure
+
+
+# Any values at all
+
+
+def random_value(rng, pool, depth):
+    if pool and rng.random() < 0.15:
+        return rng.choice(pool)
+
+    def several(count=None):
+        return [random_value(rng, pool, depth - 1) for _ in range(rng.randrange(4) if count is None else count)]
+
+    leaves = [
+        lambda: rng.choice([None, True, 3, -(1 << 40), 1 << 70, 0.5, "", "é", b"b", Move.LEFT, np.int8(3), 1j]),
+        lambda: np.full(rng.choice([(), (0,), (2,), (3,), (2, 2)]), rng.randrange(99), rng.choice(["f4", "i8"])),
+    ]
+    branches = [
+        several,
+        lambda: tuple(several()),
+        lambda: deque(several(), rng.choice([None, 5])),
+        lambda: dict(zip(rng.sample(["a", "b", "c", 1, (2, "d")], 3), several(), strict=False)),
+        lambda: rng.choice([Transition, Step, FrozenStep])(*several(5)),
+    ]
+    pool.append(rng.choice(leaves + branches if depth > 0 else leaves)())
+    return pool[-1]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_values_with_any_sharing_come_back_whatever_the_target_held(seed, monkeypatch):
+    monkeypatch.setattr(_capture, "_FEWEST_RECORDS", 2)
+    monkeypatch.setattr(recorder, "ENOUGH_ROWS", 2)
+
+    def build(seed):
+        rng = random.Random(seed)
+        pool = []
+        state = {name: [random_value(rng, pool, 2) for _ in range(rng.randrange(12))] for name in "abc"}
+        return state | {"d": random_value(rng, pool, 1), "e": [(index,) for index in range(3)]}
+
+    state = build(seed)
+    stored = assert_comes_back(state)
+    with warnings.catch_warnings(action="ignore", category=rlstash.InexactWarning):  # of what that target loses
+        assert picture(stored.restore(build(seed + 1))) == picture(state)
+    for name in "abc":
+        assert picture(stored.restore([], name)) == picture(state[name])
