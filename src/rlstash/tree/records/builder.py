@@ -168,12 +168,17 @@ class Builder:
     def _column(self, number: int, path: str, mode: Mode) -> Later:
         if number not in self.planned:
             column = self._columns[number]
-            links = {index: self._planner.visit(node, ABSENT, path, mode) for index, node in column.links}
+            links = {index: self._node(node, path, mode) for index, node in column.links}
             make = self._maker(number, path, mode)
             self.planned[number] = _later(lambda: self._with_nodes(number, make(), links))
             if isinstance(column, Numbers | Strings | Arrays):
                 self._planner.plan.readings.append(make)
         return self.planned[number]
+
+    def _node(self, encoded: Any, path: str, mode: Mode) -> Any:
+        """One that others hold too is never merely lent: a column that is made again must get the same object."""
+        is_lent = mode.opaque and not has_tag(encoded, "shared")
+        return self._planner.visit(encoded, ABSENT, path, mode._replace(opaque=is_lent))
 
     def _with_nodes(self, number: int, values: list[Any], links: dict[int, Any]) -> list[Any]:
         """A value that was planned as a node too, here or at another place, is that node's."""
@@ -205,13 +210,13 @@ class Builder:
                 children = [self._column(child, join(path, _ANY_INDEX), mode) for child in column.children()]
                 return functools.partial(_groups, column, columns.starts(column), children)
             case Choice():
-                constants = [self._planner.visit(node, ABSENT, path, mode) for node in column.constants]
+                constants = [self._node(node, path, mode) for node in column.constants]
                 variants = [self._column(variant, path, mode) for variant in column.variants]
                 return functools.partial(_chosen, *columns.picks(column), constants, variants)
             case Repeats():
                 return self._repeats(column, path, mode)
             case Nodes():
-                planned = [self._planner.visit(node, ABSENT, path, mode) for node in column.values]
+                planned = [self._node(node, path, mode) for node in column.values]
                 return lambda: list(as_list(planned))
 
     def _strings(self, column: Strings) -> list[Any]:
