@@ -18,7 +18,7 @@ import rlstash
 from large_runs import kept_up_by
 from proof import actors
 from proof.disk import SOAK, Disk, directly, mounted
-from proof.model import check_run, open_run, resume, state, whole
+from proof.model import check_run, open_run, resume, reuses, state, whole
 from rlstash.checkpoint import checkpoint_of
 from rlstash.readers import RunReader
 from rlstash.storage import Folder, inotify
@@ -84,6 +84,7 @@ class Machine(RuleBasedStateMachine):
         for id, manifest in history.manifests.items():
             if id not in self.ids:
                 self.ids[id] = int(history.head(manifest).metrics["serial"])
+                seen["checkpoints that reuse packs"] += reuses(history.head(manifest))
                 if manifest in history.lineage:  # what it replaces may be gone already
                     self.excused |= {self.ids[old.id] for old in self.known if old.number >= manifest.number}
                 self.known.append(manifest)
@@ -329,6 +330,7 @@ def test_no_interleaving_breaks_a_promise(seeds, count):
         with kept_up_by(way, few=1):
             run_state_machine_as_test(seed(number)(lambda: Machine()), settings=options)
     assert all(seen[name] for name in ("takeovers", "rewinds", "kills", "tags", "scores", "checkpoints collected"))
+    assert seen["checkpoints that reuse packs"]
     for name, number in seen.items():
         count(f"{name}, interleaved", number)
 

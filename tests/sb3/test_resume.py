@@ -7,6 +7,7 @@ import signal
 import time
 import warnings
 import zipfile
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -20,6 +21,7 @@ from stable_baselines3.common.torch_layers import FlattenExtractor
 import rlstash
 from rlstash.checkpoint import reader_of
 from rlstash.sb3 import Resume
+from rlstash.store import changes
 from sb3_runs import Anneal, digest, envs, newest, off_policy, small_ppo
 
 
@@ -265,6 +267,23 @@ def test_a_save_hints_at_the_buffers_new_rows_across_laps_and_outside_edits(run,
     assert [changes[0], changes[1] < 0, *changes[2:]] == [68, True, 68, 68]
     for checkpoint, rows in zip(rlstash.checkpoints(run), buffers, strict=True):
         assert np.array_equal(checkpoint.load("replay_buffer/observations"), rows)
+
+
+def test_the_first_save_after_a_resume_reads_and_writes_only_new_rows(tmp_path, monkeypatch):
+    def learn(total):
+        options = off_policy() | {"learning_starts": 10**6, "buffer_size": 1000}
+        with rlstash.Run(tmp_path) as run, pytest.raises(Crash):  # the last save would scan
+            DQN("MlpPolicy", Noise(), **options).learn(2000, [Resume(run, every=total), at(total + 1, crash)])
+        return rlstash.open(tmp_path)
+
+    first = learn(800)
+    monkeypatch.setattr(changes, "xxh3_128_digest", mock.Mock(wraps=changes.xxh3_128_digest))
+    second = learn(808)
+    rows = second.load("replay_buffer/observations")
+    assert 0 < sum(len(call.args[0]) for call in changes.xxh3_128_digest.call_args_list) < rows.nbytes / 2
+    assert reader_of(second).stored.head.new_bytes < rows.nbytes / 20
+    assert np.array_equal(rows[:800], first.load("replay_buffer/observations")[:800])
+    assert rows.any(axis=(1, 2)).sum() == 808
 
 
 class Normed(FlattenExtractor):

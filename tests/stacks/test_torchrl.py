@@ -19,6 +19,7 @@ import rlstash
 from killed_programs import fingerprint
 from rlstash import tree
 from rlstash.compare import differences
+from rlstash.store import changes
 from rlstash.tree import registry
 from rlstash.tree.adapters.torch.modules import Module
 from rlstash.tree.general import STATE_DICT
@@ -415,6 +416,21 @@ def test_a_tensor_storage_is_a_ring(storage):
         assert ring_of(buffer) == (16, 10 * turn)
     buffer.add(observations(1)[0])
     assert ring_of(buffer) == (16, 31)
+
+
+@pytest.mark.parametrize("storage", [data.LazyTensorStorage, data.LazyMemmapStorage])
+def test_the_first_save_after_a_resume_looks_only_at_new_rows(tmp_path, monkeypatch, storage):
+    hashed, digest = [], changes.xxh3_128_digest
+    monkeypatch.setattr(changes, "xxh3_128_digest", lambda data: hashed.append(len(data)) or digest(data))
+    for count in (30_000, 100):
+        with rlstash.Run(tmp_path) as run:
+            state, start = run.resume({"buffer": data.ReplayBuffer(storage=storage(32_768))})
+            state["buffer"].extend(observations(count))
+            hashed.clear()
+            run.save(start, state)
+    assert 0 < sum(hashed) < 8 << 20
+    restored = rlstash.open(tmp_path).restore({"buffer": data.ReplayBuffer(storage=storage(32_768))})
+    assert torch.equal(restored["buffer"][:]["observation"], state["buffer"][:]["observation"])
 
 
 EDITS = {

@@ -70,6 +70,9 @@ class Buffer(Part):
     def rings(self, obj: Any) -> list[Ring]:
         return rows.rings_of(obj)
 
+    def done(self, obj: Any) -> None:
+        rows.rings_of(obj)  # the restore counts as an edit of old rows: note it now, and not at the next save
+
 
 class Rows(Part):
     """A storage of tensors. A lazy one has none until its first write."""
