@@ -356,6 +356,13 @@ def test_a_pack_that_kept_parts_fill_stays_shared(tmp_path):
     np.testing.assert_equal(rlstash.open(tmp_path, 20).load("frozen"), frozen)
 
 
+def test_frozen_weights_that_share_a_pack_with_the_part_are_not_copied_for_every_milestone(tmp_path):
+    state = {"frozen": np.random.default_rng(0).random(100_000), "replay": state_at(1)["replay"]}
+    write(tmp_path, range(0, 100, 10), state=lambda step: state)
+    assert disk(tmp_path) < 2 * (800_000 + 400_000)
+    np.testing.assert_equal(rlstash.open(tmp_path, 50).load("frozen"), state["frozen"])
+
+
 @pytest.mark.parametrize("make", [list, lambda values: [{str(value): [value]} for value in values]])
 def test_bulk_that_lies_in_the_structure_goes_too(tmp_path, make):
     def state(step):

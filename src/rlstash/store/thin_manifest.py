@@ -1,7 +1,9 @@
 """Making the manifest that takes a whole one's place, without the parts that `Keep(drop=)` names."""
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
 from msgspec.structs import replace
@@ -9,10 +11,10 @@ from msgspec.structs import replace
 from rlstash.errors import CorruptCheckpoint
 from rlstash.storage import Buffer, Storage
 from rlstash.store.format import Body, Chunk, Contents, Head, Pack, Record, Tree, encode, encode_manifest, read_body
-from rlstash.store.history import ControlFile, thinner
+from rlstash.store.history import PACK, ControlFile, History, thinner
 from rlstash.store.reading import Checker, Wanted, chunks_of
 
-_WORTH_KEEPING = 0.9  # the share of a pack that the kept parts must fill. From the others they move into the manifest.
+_WORTH_KEEPING = 0.9  # a pack stays if the kept parts fill this share of it
 _MOST_MOVED = 256 << 20  # bytes, which are all in memory at once
 _NO_BLOB = Record("", 0, 1, [])  # blobs go by number, so a dropped one leaves an empty one in its place
 
@@ -37,10 +39,12 @@ class ThinManifest(NamedTuple):
     parts: list[Buffer]
 
 
-def make(storage: Storage, manifest: ControlFile, head: Head, drop: Sequence[str], cutter: Cutter) -> ThinManifest:
+def make(history: History, manifest: ControlFile, cutter: Cutter) -> ThinManifest:
     """Return the successor of `manifest`, unwritten."""
+    storage = history.storage
+    head = history.head(manifest)
     body = read_body(storage, manifest.name)
-    names = [name for name in drop if name not in head.drop]
+    names = [name for name in history.base.drop if name not in head.drop]
     remains = cutter(body.trees["state"].structure, names)
     blobs = _kept_blobs(body, remains.blobs)
 
@@ -51,7 +55,8 @@ def make(storage: Storage, manifest: ControlFile, head: Head, drop: Sequence[str
                 wanted[each.chunk.pack][each.chunk] = each
     packs = [pack for pack in body.contents.packs if pack.number in wanted]
     moved: dict[Chunk, bytes] = {}
-    for pack in _packs_to_leave(packs, wanted, manifest, frees_nothing=not remains.dropped):
+    used = {pack: sum(chunk.length for chunk in wanted[pack.number]) for pack in packs}
+    for pack in _packs_to_leave(history, manifest, used, frees_nothing=not remains.dropped):
         if chunks := _read_undamaged(storage, pack, list(wanted[pack.number].values())):
             moved |= chunks
             packs.remove(pack)
@@ -89,21 +94,29 @@ def _kept_blobs(body: Body, needed: set[int]) -> list[Record]:
     return blobs
 
 
-def _packs_to_leave(
-    packs: list[Pack], wanted: dict[int, dict[Chunk, Wanted]], manifest: ControlFile, frees_nothing: bool
-) -> list[Pack]:
-    """Choose the packs whose kept chunks move: those with the most to gain, and the old manifest, which goes anyway."""
-    used = {pack: sum(chunk.length for chunk in wanted[pack.number]) for pack in packs}
-    chosen = [pack for pack in packs if pack.name == manifest.name]
+def _packs_to_leave(history: History, manifest: ControlFile, used: dict[Pack, int], frees_nothing: bool) -> list[Pack]:
+    """Choose the packs whose kept chunks move into the new manifest: the old one, and those with the most to gain."""
+    chosen = [pack for pack in used if pack.name == manifest.name]
     if frees_nothing:
         return chosen
     room = _MOST_MOVED - sum(used[pack] for pack in chosen)
-    wasteful = [pack for pack in packs if pack.name != manifest.name and used[pack] < _WORTH_KEEPING * pack.size]
+    wasteful = [pack for pack in used if _is_wasteful(history, manifest, pack, used[pack])]
     for pack in sorted(wasteful, key=lambda pack: used[pack] / pack.size):
         if used[pack] <= room:
             chosen.append(pack)
             room -= used[pack]
     return chosen
+
+
+def _is_wasteful(history: History, manifest: ControlFile, pack: Pack, used: int) -> bool:
+    """Frozen weights would be copied for every milestone. So that stops once the copies outweigh what they free."""
+    match = PACK.fullmatch(pack.name.removeprefix("packs/"))
+    if match is None or used >= _WORTH_KEEPING * pack.size:
+        return False
+    written = int(match["epoch"]), int(match["sequence"])
+    first_user, this_one = (bisect_left(history.current, id, key=attrgetter("id")) for id in (written, manifest.id))
+    earlier_copies = this_one - first_user
+    return earlier_copies * used < pack.size - used
 
 
 def _read_undamaged(storage: Storage, pack: Pack, wanted: list[Wanted]) -> dict[Chunk, bytes] | None:

@@ -49,8 +49,7 @@ class Thinner:
             pass  # `verify` reports it, or another collector was quicker
 
     def _write(self, manifest: ControlFile) -> None:
-        history = self._history
-        thin = thin_manifest.make(self._storage, manifest, history.head(manifest), history.base.drop, self._cutter)
+        thin = thin_manifest.make(self._history, manifest, self._cutter)
         try:
             if not self._dry_run and not self._create(manifest, thin):
                 return
