@@ -29,7 +29,7 @@ BEFORE = "start, save 1, tag 1, save 2, score 2"
 DURING = "save 3, tag 3, gc, save 4, save 5"
 
 
-@pytest.fixture(params=RULES)
+@pytest.fixture(params=RULES if SOAK else ["milestones"])
 def rule(request, monkeypatch):
     monkeypatch.setattr(model, "KEEP", RULES[request.param])
     monkeypatch.setattr(User, "gc", lambda user: gc(str(user.path), set_aside=True))
