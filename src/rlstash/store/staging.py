@@ -19,7 +19,7 @@ MAX_SLABS = 12
 _COPY_BYTES = 2 << 20  # one thread's share at a time
 _CACHE_LINE = 64
 _PIECE_OVERHEAD = 256  # what the interpreter spends on one small blob while it is written
-_LEAF_OVERHEAD = 2560  # and on any blob's place in the tree, in this manifest and in the last
+_LEAF_OVERHEAD = 3072  # and on any blob's place in the tree, in this manifest and in the last
 
 Bytes = NDArray[np.uint8]
 Piece = tuple[int, int, memoryview]  # a blob's index, a chunk's, and a copy of the chunks from there on

@@ -23,6 +23,7 @@ from rlstash.tree.registry import adapter_for
 from rlstash.tree.spans import Span, span_of
 
 COPY_BUDGET = 128 << 20  # for copies that are handed to a `load_state_dict`; past it, its own arrays are filled
+_READ_AT_ONCE = 16_384  # arrays; each takes about 1 kB until its batch is done
 _ARRAY_OVERHEAD = 300  # bytes, for a framework's own objects
 
 
@@ -286,7 +287,7 @@ def _is_there(kept: Offer, saved: Span, base: Place) -> bool:
 
 
 def read(places: list[Place], fill: Fill) -> None:
-    """Fill every array: in one batch those that can take their bytes directly, and the rest through windows."""
+    """Fill every array: in large batches those that can take their bytes directly, and the rest through windows."""
     batch = []
     windows = {}
     for place in places:
@@ -295,6 +296,9 @@ def read(places: list[Place], fill: Fill) -> None:
         host = place.host(as_stored=True)
         if host is not None and host.flags.c_contiguous and not (place.overlapping and place.kept):
             batch.append((place.blob, 0, host))
+            if len(batch) == _READ_AT_ONCE:
+                fill(batch)
+                batch = []
         else:
             windows[_window(place, host)] = place.blob
     if batch:
