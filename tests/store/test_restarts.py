@@ -351,18 +351,19 @@ def test_a_ring_that_its_own_methods_filled_is_compared_at_the_resume(tmp_path, 
 
 
 @pytest.mark.parametrize("rebinds", [False, True])
-def test_rows_that_a_load_changed_are_saved(tmp_path, monkeypatch, rebinds):
-    def load_and_edit(self, state):
+def test_rows_that_a_load_changed_are_saved(tmp_path, rebinds):
+    def load_and_edit(replay, state):
         if rebinds:
-            self.obs = state["obs"]
-        self.obs[:], self.added = state["obs"], state["added"]
-        self.obs[150_000] = -1
+            replay.obs = state["obs"]
+        replay.obs[:], replay.added = state["obs"], state["added"]
+        replay.obs[150_000] = -1
 
+    rlstash.register(Copying, get=Copying.state_dict, set=load_and_edit)
     replay = saved_ring(tmp_path, Copying)
-    monkeypatch.setattr(Copying, "load_state_dict", load_and_edit)
     with rlstash.Run(tmp_path) as run:
         run.resume({"replay": replay})
         run.save(1, {"replay": replay})
+    assert replay.obs[150_000, 0] == -1
     assert_saved(tmp_path, replay)
 
 
