@@ -135,16 +135,28 @@ def test_a_kept_part_keeps_what_it_shares_with_a_dropped_one(tmp_path):
 def test_a_second_name_that_keeps_the_bytes_is_told(tmp_path, share):
     replay = {"rows": noise(0, 200_000)}
     state = {"agent": {"memory": share(replay)}, "replay": replay}
-    with pytest.warns(rlstash.StashWarning, match="'replay' is also kept as 'agent/memory'"):
+    with pytest.warns(rlstash.StashWarning, match="'replay' shares its data with 'agent/memory'"):
         checkpoint = thinned(tmp_path / "told", state, "replay")
     np.testing.assert_equal(checkpoint.load("agent"), state["agent"])
     thinned(tmp_path / "mended", state, "replay", "agent/memory")
     assert is_freed(tmp_path / "mended")
 
 
+def test_so_is_a_long_list_of_its_records_once_the_buffer_has_filled(tmp_path):
+    replay = []
+    with rlstash.Run(tmp_path, keep=rlstash.Keep(every=2, drop="replay")) as run:
+        run.save(0, {"replay": replay, "episode": []})
+        replay += [Pair(row.copy(), 1) for row in noise(0, 200_000).reshape(2000, -1)]
+        with pytest.warns(rlstash.StashWarning, match="'replay' shares its data with 'episode'"):
+            run.save(2, {"replay": replay, "episode": replay[-1500:]})
+        run.save(3, {"replay": replay, "episode": replay[-1500:]})
+        run.save(4, {"replay": replay, "episode": replay[-1500:]})
+    np.testing.assert_equal(rlstash.open(tmp_path, 2).load("episode"), replay[-1500:])
+
+
 def test_it_can_walk_every_kind_of_node():
     walked = {*dropping._LEAVES, *dropping._WITH_ITEMS, *nodes.MAPS, "value", "object", "left out", "array", "code"}
-    assert walked == set(nodes._CLASSES)
+    assert walked | {"records"} == set(nodes._CLASSES)
 
 
 def test_a_loops_variables_are_its_parts(tmp_path):

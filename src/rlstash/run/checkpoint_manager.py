@@ -84,7 +84,7 @@ class CheckpointManager:
         self.fresh = tree.FreshState(settings)
         self._settings = settings
         self._keep = keep
-        self._has_checked_drop = False
+        self._drop_names = dropped.NameCheck(keep)
         self._config = config
         self._global_rng = global_rng
         self._pid = os.getpid() if writable else None
@@ -117,9 +117,7 @@ class CheckpointManager:
 
     def _capture(self, state: Any) -> dict[str, tree.Snapshot]:
         trees = {"state": fresh_states.capture_against(state, self.fresh)}
-        if not self._has_checked_drop:
-            self._has_checked_drop = True
-            dropped.warn_of_names(self._keep, trees["state"], self.loop_notes["unstored"] if self.loop_notes else ())
+        self._drop_names.before_save(trees["state"], self.loop_notes["unstored"] if self.loop_notes else ())
         if self._global_rng:
             trees["rng"] = tree.capture_global_rng()
         if self._config is not None:

@@ -14,11 +14,32 @@ _ERRORS_SHOWN = 3
 _BY_PARTS = "In a new run, take its other parts with rlstash.open(...).restore(target, part=...)."
 
 
-def warn_of_names(keep: Keep | None, state: tree.Snapshot, unstored: Collection[str]) -> None:
-    """`unstored` are a loop's variables that have not joined the state yet."""
-    names = [name for name in keep.drop if name.partition("/")[0] not in unstored] if keep else []
-    if names and (problems := dropping.problems(state, names)):
-        warn(f"In Keep's drop, {' '.join(problems)}")
+class NameCheck:
+    """Warns, once for each, of the names in `Keep.drop` that would free nothing."""
+
+    def __init__(self, keep: Keep | None) -> None:
+        self._drop = keep.drop if keep else ()
+        self._names = list(self._drop)  # those that have not been warned of
+        self._looked_up: set[str] = set()
+        self._saves = 0
+
+    def before_save(self, state: tree.Snapshot, unstored: Collection[str]) -> None:
+        """It looks at saves 1, 2, 4 and so on, since sharing shows only once a buffer has filled.
+
+        Args:
+            unstored: a loop's variables that have not joined the state yet.
+        """
+        self._saves += 1
+        if not self._names or self._saves.bit_count() > 1:
+            return
+        names = [name for name in self._names if name.partition("/")[0] not in unstored]
+        problems = dropping.unmatched(state, [name for name in names if name not in self._looked_up])
+        problems |= dropping.still_kept(state, self._drop)
+        problems = {name: problem for name, problem in problems.items() if name in self._names}
+        self._looked_up.update(names)
+        self._names = [name for name in self._names if name not in problems]
+        if problems:
+            warn(f"In Keep's drop, {' '.join(problems.values())}")
 
 
 def check_whole(checkpoint: StoredCheckpoint, refusal: str) -> None:

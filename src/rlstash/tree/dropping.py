@@ -95,22 +95,29 @@ def _kept_ties(ties: dict[str, Any] | None, shared: list[Stored | None]) -> dict
     return ties | {kind: [tie for tie in ties[kind] if shared[tie[0]] is not None] for kind in numbered}
 
 
-def problems(snapshot: Snapshot, names: Iterable[str]) -> list[str]:
-    """Say which of the names would free nothing in a state that is being saved, and why."""
+def unmatched(snapshot: Snapshot, names: Iterable[str]) -> dict[str, str]:
+    """Return a sentence for each name that is no part of a state that is being saved."""
+    walker = _Walker(snapshot.structure)
+    said = {}
+    for name in names:
+        try:
+            walker.slots(name)
+        except parts.MissingPart as error:
+            said[name] = f"{name!r} matches nothing, since {error}"
+    return said
+
+
+def still_kept(snapshot: Snapshot, names: Iterable[str]) -> dict[str, str]:
+    """Return a sentence for each part whose bytes would stay after the cut, for the sake of another."""
     with no_gc():
         walker = _Walker(snapshot.structure)
-        said = []
-        found = {}
-        for name in names:
-            try:
-                found[name] = walker.slots(name)
-            except parts.MissingPart as error:
-                said.append(f"{name!r} matches nothing, since {error}")
+        found = {name: slots for name in names if (slots := walker.slots_or_none(name))}
         cuts = {slot.key for slots in (*found.values(), walker.pointers_at(found.values())) for slot in slots}
         kept = walker.paths_without(cuts) if found else {}
+        said = {}
         for name, slots in found.items():
             if other := _also_at(walker, slots, kept, snapshot):
-                said.append(f"{name!r} is also kept as {other!r}, so its bytes stay. Add that to drop.")
+                said[name] = f"{name!r} shares its data with {other!r}, so its bytes stay. Add that to drop."
     return said
 
 
