@@ -1,5 +1,7 @@
 """Release 0.1 and today's code on one run. Today's goes on from 0.1's packs, and 0.1 refuses what it could harm."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -63,16 +65,24 @@ def has_only_resumed(path):
         run.resume(blank())
 
 
-def nests_deeply(path):
+def deep_state():
     """Only its structure is new."""
     nested = []
     for _ in range(300):
         nested = [nested]
-    save_without_resuming(path, {"nested": nested})
+    return {"nested": nested, "weights": np.arange(5000.0)}
+
+
+def nests_deeply(path):
+    save_without_resuming(path, deep_state())
 
 
 def has_a_ring_along_axis_1(path):
     save_without_resuming(path, rlstash.ring({"obs": np.ones((4, 100, 8)), "added": 3}, "obs", added="added", axis=1))
+
+
+def has_records(path):
+    save_without_resuming(path, {"replay": [(np.full(3, index), index, False) for index in range(5000)]})
 
 
 def drops_a_part(path):
@@ -80,7 +90,10 @@ def drops_a_part(path):
         run.save(3, state_at(3))
 
 
-@pytest.mark.parametrize("today", [reuses_packs, has_only_resumed, nests_deeply, has_a_ring_along_axis_1, drops_a_part])
+FORMAT_2 = [reuses_packs, has_only_resumed, nests_deeply, has_a_ring_along_axis_1, has_records, drops_a_part]
+
+
+@pytest.mark.parametrize("today", FORMAT_2)
 def test_it_refuses_format_2_and_deletes_nothing(released, tmp_path, today):
     path = tmp_path / "run"
     assert released.run("save(path, 1, 2)", path=path) is None
@@ -107,6 +120,19 @@ def test_it_keeps_the_packs_that_a_damaged_manifest_reuses(released, tmp_path):
     flip(manifest_of(tmp_path, 3), 40)
     before = files(tmp_path)
     assert "format version 2" in released.run(CALLS["gc"], path=tmp_path)
+    assert files(tmp_path) == before
+
+
+def test_it_refuses_a_pools_member_of_format_2_and_deletes_nothing(released, tmp_path):
+    with rlstash.Pool(tmp_path) as pool:
+        pool.add(deep_state(), name="new")
+    for file in tmp_path.rglob("*"):
+        os.utime(file, (0, 0))  # a pool's orphans go by their age
+    before = files(tmp_path)
+    said = released.run("rlstash.open(rlstash.Pool(path)['new']).load()", path=tmp_path)
+    assert said.startswith("UnsupportedFormat: ")
+    assert released.run(CALLS["verify"], path=tmp_path).startswith("exit 0")
+    assert released.run(CALLS["gc"], path=tmp_path).startswith("exit 0")
     assert files(tmp_path) == before
 
 

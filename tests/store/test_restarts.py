@@ -2,12 +2,14 @@
 
 import signal
 import warnings
+from collections import deque
 
 import numpy as np
 import pytest
 
 import processes
 import rlstash
+from rlstash.compare import differences
 from rlstash.storage import Folder, locate
 from rlstash.store import changes
 from rlstash.store.collection import gc
@@ -78,6 +80,10 @@ def grow(state, step):
         state["replay"].add() if step else state["replay"].fill()
     if "frames" in state:
         state["frames"] = [*state["frames"][2:], *rng.random((2 if step else 100, 3000))]
+    if "transitions" in state:
+        state["transitions"].extend(
+            (row, step, None) for row in map(np.array, rng.random((100 if step else 10_000, 16)))
+        )
     if "frozen" in state and not step:
         state["frozen"] = [rng.random(size) for size in state["frozen"]]
 
@@ -89,6 +95,7 @@ KINDS = {
     "small buffer": lambda: {"replay": Replay(10_000, hint=False)},
     "frozen weights": lambda: {"frozen": [600_000, 100_000, 100, 5000]},
     "small leaves": lambda: {"frozen": [100] * 300},
+    "records": lambda: {"transitions": deque(maxlen=10_000)},
     "paths that shift": lambda: {"frames": []},
 }
 
@@ -110,7 +117,7 @@ def test_each_restart_writes_about_as_much_as_an_unbroken_run(tmp_path, kind):
             run.save(step, state)
         written["resumed"].append(new_bytes(run))
     assert max(written["resumed"][1:]) <= 1.2 * max(written["unbroken"][1:]) < written["resumed"][0] / 4
-    np.testing.assert_equal(rlstash.open(run).load(), rlstash.open(tmp_path / "unbroken").load())
+    assert list(differences(rlstash.open(run).load(), rlstash.open(tmp_path / "unbroken").load())) == []
     assert_tidy(tmp_path / "resumed")
 
 
