@@ -260,6 +260,19 @@ def test_a_dicts_own_values_are_filled_by_key_and_its_other_keys_go():
     assert back["new"].tolist() == [0, 0]
 
 
+@pytest.mark.parametrize("make", [np.array, list])
+@pytest.mark.parametrize("container", [list, lambda rows: dict(enumerate(rows))])
+def test_one_held_value_of_a_full_table_is_filled_in_place(make, container):
+    state = {"q": container(make([index, 1.0]) for index in range(ROWS))}
+    stored = by_columns(state)
+    assert picture(stored.restore({"q": container(make([0.0, 0.0]) for _ in range(ROWS))})) == picture(state)
+    target = container(make([0.0, 0.0]) for _ in range(ROWS))
+    held = target[7]
+    stored.restore({"q": target})
+    assert target[7] is held
+    assert list(held) == [7, 1]
+
+
 def test_objects_that_may_not_be_made_go_into_the_targets_or_are_refused():
     with pytest.warns(rlstash.InexactWarning, match=r"rlstash.register\(Thing\)"):
         stored = by_columns({"x": deque(Thing(number=index, act=abs) for index in range(ROWS))})

@@ -7,7 +7,8 @@ import collections
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Mapping
+import sys
+from collections.abc import Callable, Collection, Iterable, Mapping
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, cast
 
@@ -35,7 +36,7 @@ from rlstash.tree.nodes import (
     join,
     no_gc,
 )
-from rlstash.tree.placement import Place
+from rlstash.tree.placement import COPY_BUDGET, Place
 from rlstash.tree.plan import Later, Mode, as_list, now
 from rlstash.tree.records import cells, pages
 from rlstash.tree.records.cells import Cells
@@ -77,7 +78,7 @@ class Builder:
         stored = node.items
         if not self._suits(stored, mode):
             return None
-        if self._is_made_anew(node, own) or SCALARS.issuperset(map(type, own)):
+        if self._is_made_anew(node, own) or _nobody_holds(own):
             own = []
         to_fill = {index: item for index, item in enumerate(own[: len(stored)]) if not is_blank(item)}
         if len(to_fill) == len(stored):
@@ -91,15 +92,18 @@ class Builder:
         if not (self._suits(node.values, mode) and self._suits(node.keys, mode)):
             return None, {}
         keys = self._values(node.keys, {}, path, mode)
-        indices = dict(zip(keys(), itertools.count(), strict=False)) if own else {}
         to_fill = {}
-        if not SCALARS.issuperset(map(type, own.values())):
-            to_fill = {indices[key]: (key, value) for key, value in own.items() if key in indices}
-        if len(to_fill) == len(node.values):
-            return None, {}
+        unstored = {}
+        needs_filling = not _nobody_holds(own.values())
+        if own and (needs_filling or keys() != list(own)):
+            indices = dict(zip(keys(), itertools.count(), strict=False))
+            if needs_filling:
+                to_fill = {indices[key]: (key, value) for key, value in own.items() if key in indices}
+            if len(to_fill) == len(node.values):
+                return None, {}
+            unstored = self._planner.unstored(own, indices, path, mode)
         values = self._values(node.values, to_fill, path, mode)
-        made = _later(lambda: dict(zip(keys(), values(), strict=True)))
-        return made, self._planner.unstored(own, indices, path, mode)
+        return _later(lambda: dict(zip(keys(), values(), strict=True))), unstored
 
     def _suits(self, stored: object, mode: Mode) -> bool:
         if type(stored) is not Cells or mode.strict:
@@ -224,10 +228,14 @@ class Builder:
         strings: list[Any] = []
         for first, end in pages.batches(np.diff(starts)):
             data = self._columns.streams.read(column.data, int(starts[first]), int(starts[end])).tobytes()
-            strings += _pieces(data, starts[first : end + 1] - starts[first])
-        return (
-            list(map(operator.methodcaller("decode", errors="surrogatepass"), strings)) if column.are_text else strings
-        )
+            bounds = starts[first : end + 1] - starts[first]
+            if not column.are_text:
+                strings += _pieces(data, bounds)
+            elif data.isascii():
+                strings += _pieces(data.decode(), bounds)
+            else:
+                strings += [piece.decode(errors="surrogatepass") for piece in _pieces(data, bounds)]
+        return strings
 
     def _arrays(self, column: Arrays, place: Place) -> list[Any]:
         shapes, starts = self._columns.shapes(column)
@@ -265,6 +273,26 @@ class Builder:
             return lambda: list(map(tuple.__new__, itertools.repeat(cls), tuples()))
         cls = self._class_of(column) if column.tag == "object" else MAPS[column.tag]
         return lambda: _with_fields(cls, column.count, dict(zip(column.names, fields, strict=True)))
+
+
+def _most_references(values: Iterable[Any]) -> int:
+    return max(map(sys.getrefcount, values))
+
+
+_ONE_HOLDER = _most_references(list(_probe := [object()]))
+
+
+def _nobody_holds(own: Collection[Any]) -> bool:
+    """Say whether new values may replace these, the copy of a container's, unnoticed. A fresh Q-table's may."""
+    types = set(map(type, own))
+    if types <= SCALARS:
+        return True
+    if types == {np.ndarray}:
+        size = sum(map(operator.attrgetter("nbytes"), own))
+        is_plain = size <= COPY_BUDGET and all(array.base is None and not array.dtype.hasobject for array in own)
+    else:
+        is_plain = types == {list} and SCALARS.issuperset(map(type, itertools.chain.from_iterable(own)))
+    return is_plain and _most_references(own) <= _ONE_HOLDER
 
 
 def _later(make: Callable[[], Any]) -> Later:

@@ -5,7 +5,7 @@ import enum
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Hashable, Iterable, KeysView
+from collections.abc import Callable, Collection, Hashable, Iterable, KeysView
 from dataclasses import dataclass
 from types import NoneType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -224,7 +224,9 @@ class Splitter:
     def _strings(self, values: Values) -> int:
         are_text = type(values.items[0]) is str
         to_bytes: Callable[[list[Any]], Iterable[bytes]] = _encoded if are_text else iter
-        lengths = np.fromiter(map(len, to_bytes(values.items)), np.int64, len(values.items))
+        has_wide_letters = are_text and not all(map(str.isascii, values.items))
+        measured = _encoded(values.items) if has_wide_letters else values.items
+        lengths = np.fromiter(map(len, measured), np.int64, len(values.items))
         is_long = lengths > arrays.LARGEST_ITEM
         if is_long.any():
             return self._either(values, is_long, self._strings, self._nodes)
@@ -334,11 +336,13 @@ class Splitter:
             return self._by_form(values, picks, self._dicts_with_any_keys)
         if cls is collections.OrderedDict and any(map(vars, values.items)):
             return self._nodes(values)
-        if set(map(type, itertools.chain.from_iterable(map(tuple, values.items)))) == {str}:
-            examples, picks = classify(values.items, tuple)
-            if len(examples) <= _MOST_FORMS and max(map(len, examples)) <= _MOST_FIELDS:
-                return self._by_form(values, picks, self._dicts_alike)
-        return self._dicts_with_any_keys(values)
+        forms = set(map(tuple, values.items))
+        if len(forms) > _MOST_FORMS or not all(_are_field_names(names) for names in forms if names):
+            return self._dicts_with_any_keys(values)
+        if len(forms) == 1:
+            return self._dicts_alike(values)
+        _, picks = classify(values.items, tuple)
+        return self._by_form(values, picks, self._dicts_alike)
 
     def _dicts_alike(self, values: Values) -> int:
         first = values.items[0]
@@ -380,12 +384,12 @@ def _attribute(name: object, obj: object) -> Any:
     return vars(obj)[name]  # type: ignore[index]
 
 
-def _are_field_names(names: dict[Any, Any]) -> bool:
-    return bool(names) and all(type(name) is str and name.isascii() for name in names)
+def _are_field_names(names: Collection[Any]) -> bool:
+    return 0 < len(names) <= _MOST_FIELDS and all(type(name) is str and name.isascii() for name in names)
 
 
 def _encoded(texts: list[str]) -> Iterable[bytes]:
-    return map(operator.methodcaller("encode", "utf-8", "surrogatepass"), texts)
+    return map(str.encode, texts, itertools.repeat("utf-8"), itertools.repeat("surrogatepass"))
 
 
 def _member_key(member: enum.Enum) -> Hashable:
