@@ -77,6 +77,14 @@ def replay(row=Transition, observe=vector, rows=ROWS):
     return deque((next(source) for _ in range(rows)), maxlen=rows)
 
 
+def of_every_column():
+    """A small state that has each kind of column, if so few rows may go by columns."""
+    batch = np.ones((3, 2))
+    rows = [Transition(batch[index], Move.LEFT, np.float32(1), batch[index], "é") for index in range(3)]
+    table = {(0, b"a"): {1: [0.5, None]}, (1, b""): {"name": b"b", "other": 1j}}
+    return {"rows": deque([*rows, rows[0]]), "last": rows[-1].obs, "table": table}
+
+
 def picture(value, seen=None):
     """Two values have equal pictures if they have the same types and bits, and the same parts are one object."""
     seen = {} if seen is None else seen

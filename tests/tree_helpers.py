@@ -3,7 +3,7 @@
 import msgspec
 import numpy as np
 
-from rlstash import tree
+from rlstash import CorruptCheckpoint, tree
 
 
 class Stored:
@@ -17,6 +17,8 @@ class Stored:
         self.batches.append(requests)
         for index, offset, out in requests:
             assert out.flags.c_contiguous
+            if index >= len(self.bytes) or offset + out.nbytes > len(self.bytes[index]):
+                raise CorruptCheckpoint("there are no such bytes")
             out.reshape(-1).view(np.uint8)[:] = np.frombuffer(self.bytes[index], np.uint8, out.nbytes, offset)
 
     def load(self, part=None):

@@ -55,10 +55,17 @@ class Buffer:
         self.recent = self.rows[10:20]
 
 
+def records():
+    batch = np.ones((2, 2))
+    steps = [Step(batch[index], batch[index]) for index in range(2)]
+    return [{"step": step, "more": [Phase.WARM, None, "é", 1j, {(1, 2): 0.5}]} for step in steps * 4]
+
+
 def state():
     return {
         "arrays": [np.ones((2, 3), "f4").T, np.zeros(2, "i2,f8"), np.array([1, "a"], object), np.int8(3)],
         "buffer": Buffer(),
+        "records": records(),
         "long": b"ab" * 10_000,
         "rng": (np.random.default_rng(0), random.Random(0)),
         "kinds": (Step(1, 2.0), Phase.WARM, {1j, 2**70}, deque([1], 4), Counter("a"), defaultdict(list), {(1, 2): 3}),
@@ -75,7 +82,8 @@ class Target:
         keep = rlstash.Keep(best=1, by="return", every=2, unscored=1)
         # The real entry lists whichever libraries are imported by now, and the same seed would then give other edits.
         versions = mock.patch("rlstash.run.versions.current", return_value={"python": "3"})
-        with versions, rlstash.Run(self.run, keep=keep, config={"rate": 0.1}, global_rng=False) as run:
+        few_records = mock.patch("rlstash.tree.records.recorder.ENOUGH_ROWS", 8)
+        with versions, few_records, rlstash.Run(self.run, keep=keep, config={"rate": 0.1}, global_rng=False) as run:
             run.save(1, state(), metrics={"loss": 1.0})
         rlstash.open(self.run).record({"return": 1.0})
         rlstash.open(self.run).tag("tag")

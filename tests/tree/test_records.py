@@ -1,6 +1,7 @@
 """Long containers go by columns, and come back as they were."""
 
 import copy
+import functools
 import itertools
 import math
 import random
@@ -9,17 +10,30 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from fractions import Fraction
 from queue import Queue
 
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
 
 import rlstash
-from replays import ROW_TYPES, ROWS, FrozenStep, Move, Step, Transition, episodes, picture, replay, vector
+from replays import (
+    ROW_TYPES,
+    ROWS,
+    FrozenStep,
+    Move,
+    Step,
+    Transition,
+    episodes,
+    of_every_column,
+    picture,
+    replay,
+    vector,
+)
 from resuming import Thing
 from rlstash import tree
 from rlstash.tree import _capture
-from rlstash.tree.records import pages, recorder
+from rlstash.tree.records import columns, pages, recorder
 from tree_helpers import Stored
 
 
@@ -66,6 +80,7 @@ OBSERVATIONS = {
     "tensors": lambda rng: torch.tensor(vector(rng)).unsqueeze(0),
     "bfloat16 tensors": lambda rng: torch.tensor(vector(rng)).bfloat16(),
     "bfloat16 arrays": lambda rng: vector(rng).astype(ml_dtypes.bfloat16),
+    "JAX arrays": lambda rng: jax.device_put(vector(rng)),
     "scalar arrays": lambda rng: np.array(rng.random()),
     "scalar tensors": lambda rng: torch.tensor(rng.integers(5)),
     "unequal shapes": lambda rng: rng.random((rng.integers(4), 3)),
@@ -354,3 +369,36 @@ def test_any_values_with_any_sharing_come_back_whatever_the_target_held(seed, mo
         assert picture(stored.restore(build(seed + 1))) == picture(state)
     for name in "abc":
         assert picture(stored.restore([], name)) == picture(state[name])
+
+
+def test_any_edit_of_the_columns_or_their_bytes_gives_data_or_an_rlstash_error(monkeypatch):
+    monkeypatch.setattr(_capture, "_FEWEST_RECORDS", 2)
+    monkeypatch.setattr(recorder, "ENOUGH_ROWS", 2)
+    state = of_every_column()
+    sound = by_columns(state)
+    assert {column[0] for column in sound.structure["columns"]} == columns.TAGS
+    rng = random.Random(0)
+    refused = 0
+    for _ in range(200):
+        stored = copy.deepcopy(sound)
+        places = [stored.structure["columns"], stored.structure["root"]]
+        for place in places:
+            places += [item for item in place if isinstance(item, list) and item]
+        place = rng.choice(places)
+        if rng.random() < 0.3:
+            blob = rng.randrange(len(stored.bytes))
+            stored.bytes[blob] = bytes(rng.choices([0, 1, 2, 127, 255], k=len(stored.bytes[blob])))
+        else:
+            place[rng.randrange(len(place))] = rng.choice([None, -1, 0, 1, 2, 3, 1 << 40, "dict", "<f8", [], True])
+        for read in [
+            stored.load,
+            functools.partial(tree.outline, stored.structure, stored.fill),
+            functools.partial(stored.restore, dict.fromkeys(state)),
+            functools.partial(stored.restore, of_every_column()),
+        ]:
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    read()
+            except rlstash.Error:
+                refused += 1
+    assert refused > 200

@@ -1,4 +1,4 @@
-"""From live objects to a structure and blobs. Only this file and checked_capture.py write nodes; see nodes.py.
+"""From live objects to a structure and blobs. See nodes.py for the encoding.
 
 It runs while training waits, so nodes are bare lists, and the common cases are inlined.
 """

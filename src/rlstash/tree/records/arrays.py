@@ -1,6 +1,7 @@
 """Columns of small arrays. They are written last, once it is known which of them share their memory."""
 
 import functools
+import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -41,9 +42,9 @@ def look_of(adapter: ArrayAdapter, array: Any) -> Look | None:
         encode_dtype(dtype)
     except UnsupportedState:
         return None
-    if dtype.hasobject or dtype.names or not dtype.itemsize or adapter.nbytes(array) > LARGEST_ITEM:
-        return None
     shape = adapter.shape(array)
+    if dtype.hasobject or dtype.names or not dtype.itemsize or math.prod(shape) * dtype.itemsize > LARGEST_ITEM:
+        return None
     span = adapter.span(array)
     if span is None:
         return Look(dtype, shape, flags, 0, 0)

@@ -25,6 +25,8 @@ def may_overlap(columns: list[Waiting], outside: Outside, in_columns: Numbering)
     """The usual case needs no addresses, which are slow to get: each owns its memory, and nothing looks into it."""
     for column in columns:
         arrays = column.values.items
+        if column.adapter.immutable:
+            continue
         if type(arrays[0]) is not np.ndarray or set(map(type, map(_BASE, arrays))) != {type(None)}:
             return True
     owners = []
@@ -72,7 +74,8 @@ def _memory(columns: list[Waiting], outside: Outside) -> tuple[np.ndarray, np.nd
     lows, highs, kinds = [], [], []
     numbers: dict[str, int] = {}
     for column in columns:
-        addresses = np.array(list(map(column.adapter.address, column.values.items)), object)
+        address_of = id if column.adapter.immutable else column.adapter.address  # those have no span to overlap
+        addresses = np.array(list(map(address_of, column.values.items)), object)
         lows.append(addresses + column.of_each(look.low for look in column.looks))
         highs.append(addresses + column.of_each(look.high for look in column.looks))
         kinds.append(column.of_each(numbers.setdefault(repr(look), len(numbers)) for look in column.looks))

@@ -1,5 +1,6 @@
 """JAX's arrays and typed keys."""
 
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -74,6 +75,14 @@ class JaxArrays(ArrayAdapter):
 
     def read_stretches(self, stretches: list[Stretch], out: np.ndarray) -> None:
         devices.download(stretches, out)
+
+    def likeness(self, array: Any) -> Hashable:
+        if not isinstance(array, jax.Array) or isinstance(array, jax.core.Tracer) or array.is_deleted():
+            return None
+        return None if _is_key(array) else (array.dtype, array.shape, array.weak_type, array.is_fully_addressable)
+
+    def bytes_of_each(self, arrays: list[Any], axes: Sequence[int] | None) -> Iterable[Any]:
+        return NUMPY.bytes_of_each(jax.device_get(arrays), axes)
 
     def to_numpy(self, array: Any) -> np.ndarray:
         if isinstance(array, jax.ShapeDtypeStruct):  # it has no values
