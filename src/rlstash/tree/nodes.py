@@ -1,7 +1,7 @@
 """The encoding of a tree, which docs/format-tree.md specifies.
 
-A stored node is a scalar, or a list that starts with a tag. Only the captures and `records/` write these lists. Everything else
-reads them through `Structure.read`, which checks a list and gives it named fields.
+A stored node is a scalar, or a list that starts with a tag. Only the captures and `records/` write these
+lists. Everything else reads them through `Structure.read`, which checks a list and gives it named fields.
 """
 
 import contextlib

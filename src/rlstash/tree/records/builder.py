@@ -51,6 +51,7 @@ Make = Callable[[], list[Any]]  # a column's values
 
 _NEED_NO_TARGET = ArrayNode, BytesNode, EnumNode, NumpyScalarNode, ValueNode
 _ANY_INDEX = "*"  # in a path
+_SET_ATTRIBUTE: Any = object.__setattr__  # past the class's own
 
 
 class Builder:
@@ -321,7 +322,7 @@ def _with_fields(cls: Any, count: int, fields: dict[str, Later]) -> list[Any]:
         elif cls is SimpleNamespace or hasattr(cls, name):  # which may be a property
             _exhaust(map(operator.setitem, map(vars, made), itertools.repeat(name), values()))
         else:
-            _exhaust(map(cast(Any, object.__setattr__), made, itertools.repeat(name), values()))
+            _exhaust(map(_SET_ATTRIBUTE, made, itertools.repeat(name), values()))
     return made
 
 
