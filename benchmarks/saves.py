@@ -207,10 +207,11 @@ def live_peers(model, optim):
     return theirs
 
 
-def live_stalls(folder, model, rounds):
+def live_stalls(folder, model, rounds, without=()):
     state = live_objects(model)
     learner = model, state["optim"]
-    stall, *_ = race(folder, {"rlstash": state}, live_peers(*learner), partial(learn, *learner), rounds)
+    theirs = {name: save for name, save in live_peers(*learner).items() if name not in without}
+    stall, *_ = race(folder, {"rlstash": state}, theirs, partial(learn, *learner), rounds)
     return stall
 
 
@@ -219,10 +220,11 @@ def live(folder):
 
 
 def deep(folder):
-    """Ten times the tensors of `live`, and ten times the bytes."""
+    """Ten times the tensors of `live`, and ten times the bytes. Orbax and torch DCP, the slowest, are left out."""
     blocks = [nn.Sequential(nn.Linear(270, 270), nn.LayerNorm(270), nn.Tanh()) for _ in range(19)]
     model = nn.Sequential(nn.Linear(17, 270), *blocks, nn.Linear(270, 6))
-    yield row("the same, with ten times the layers: stall", "ms", live_stalls(folder, model, 15), 1.2)
+    stall = live_stalls(folder, model, 15, without=("Orbax", "torch DCP"))
+    yield row("the same, with ten times the layers: stall", "ms", stall, 1.2)
 
 
 def leaves(folder):
