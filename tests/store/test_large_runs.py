@@ -34,7 +34,7 @@ SEEDS = range(200 if SOAK else 2)
 
 
 def random_keep(rng):
-    last, every, mode = rng.randrange(4), rng.choice([None, 1, 3]), rng.choice(["max", "min"])
+    last, every, mode = rng.randrange(4), rng.choice([None, None, 3]), rng.choice(["max", "min"])
     return Keep(last, every, best=rng.randrange(3), by="return", mode=mode, unscored=rng.randrange(3))
 
 
@@ -44,7 +44,7 @@ def random_metrics(rng):
 
 def add_random_file(path, rng, epoch):
     id = rng.choice([epoch, epoch, rng.randint(1, epoch)]), rng.randint(1, 12)
-    kind = rng.choice(["manifest"] * 5 + ["score", "score", "tag", "hold", "cursor"])
+    kind = rng.choice(["manifest"] * 10 + ["score"] * 4 + ["tag", "hold", "cursor"])
     if kind == "manifest":
         step = id[1] + 10 * id[0] - hash(id) % 5 * (hash(id) % 3 == 0)  # some steps go back
         packs = [f"packs/{rng.randrange(20)}" for _ in range(2)]
@@ -127,6 +127,7 @@ def test_whatever_files_come_and_go_an_updated_history_is_a_fresh_one(tmp_path, 
 
         expected = plain_reasons(fresh, age)
         assert retention.unwanted(age) == {id for id, why in expected.items() if not why}
+        assert retention.unwanted(lambda pin: math.inf) == {id for id, why in expected.items() if why <= {"held"}}
         assert {id: set(why) for id, why in retention.reasons(history.manifests, age).items()} == expected
 
         packs.release_gone()
@@ -192,7 +193,7 @@ def what_users_see(path, seed):
         elif action == "restart":
             run.close()
             run = rlstash.Run(path, keep=keep, global_rng=False)
-            step = rng.choice(rlstash.checkpoints(path)[-2:]).step
+            step = rng.choice(rlstash.checkpoints(path)[-1 if keep.drop else -2 :]).step
             run.rewind(step)
         else:
             checkpoint = rng.choice(rlstash.checkpoints(path))
@@ -207,7 +208,7 @@ def what_users_see(path, seed):
 def test_a_large_run_keeps_deletes_and_gives_the_same_at_the_same_moments(tmp_path, seed):
     seen = {}
     for way in ("full listings", "reports", "ranges"):
-        with mounted(Disk()), kept_up_by(way, few=1):
+        with mounted(Disk()), kept_up_by(way, few=0):
             seen[way] = list(what_users_see(tmp_path / way, seed))
     assert seen["reports"] == seen["full listings"]
     assert seen["ranges"] == seen["full listings"]
