@@ -108,7 +108,7 @@ def arrays(folder):
     rng = np.random.default_rng(0)
     state = {"frames": {f"frame{index}": rng.random(875) for index in range(100_000)}, "buffer": rng.random(50_000_000)}
 
-    def save_twice_and_resume():
+    def save_and_resume():
         with rlstash.Run(folder, keep=rlstash.Keep(last=1)) as run:
             run.resume(state)
             run.save(0, state)
@@ -116,9 +116,11 @@ def arrays(folder):
             state["buffer"] += 1
             run.save(1, state)
             run.resume(state)
+            state["buffer"] += 1
+            run.save(2, state)
 
-    figure = "100,000 arrays of 7 kB and one of 400 MB: memory added by two saves and a resume"
-    yield Row(figure, "MB", [megabytes_added(save_twice_and_resume)], target=600)
+    figure = "100,000 arrays of 7 kB and one of 400 MB: memory added by two saves, a resume and a third save"
+    yield Row(figure, "MB", [megabytes_added(save_and_resume)], target=600)
 
 
 def many(folder):

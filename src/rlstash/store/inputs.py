@@ -11,6 +11,7 @@ from rlstash.store.staging import Bytes, Windowed, read_windows
 from rlstash.threads import lazy
 
 _SMALL_STATE = 4 << 20
+_MOST_ITEMS_COUNTED = 100_000  # so that weights beside a long replay still have room in staging
 
 
 class Blob(Protocol):
@@ -32,6 +33,14 @@ class Live:
 
     def blob(self, index: int) -> Blob:
         return self._blobs[index]
+
+    def leaves(self) -> int:
+        """Return about how many take memory of their own. A window may be joined from `item_count` of them.
+
+        Those cost half as much as a blob, and mostly in a resume, whose memory the process keeps.
+        """
+        items = sum(getattr(blob.data, "item_count", 0) for blob in self._blobs if type(blob.data) is not np.ndarray)
+        return len(self._blobs) + min(items, _MOST_ITEMS_COUNTED) // 2
 
     def joined(self, indexes: list[int]) -> bytes:
         arrays = [self._blobs[index].data for index in indexes]
@@ -56,6 +65,9 @@ class Copied:
     def blob(self, index: int) -> Blob:
         data = np.frombuffer(self._copy, np.uint8, self.sizes[index], self._starts[index])
         return _CopiedBlob(self.paths[index], data)
+
+    def leaves(self) -> int:
+        return len(self.paths)
 
     def joined(self, indexes: list[int]) -> bytes:
         starts = self._starts

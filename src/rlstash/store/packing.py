@@ -118,7 +118,7 @@ class Save:
             self.changes.abandoned.update(self.damaged)
         slabs = self._packer.spare_slabs
         is_copied = isinstance(blobs, Copied)
-        self._staging = Staging(slabs, self._write_batch, self._storage.streams, len(blobs.paths), is_copied)
+        self._staging = Staging(slabs, self._write_batch, self._storage.streams, blobs.leaves(), is_copied)
         self.changes.stage(blobs, self._staging, self._trust_hints)
 
     def _check_pack_sizes(self, count: int) -> None:

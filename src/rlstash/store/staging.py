@@ -73,15 +73,15 @@ class Staging:
 
     Args:
         spare: slabs to use, and to give back.
-        blobs: how many the save has. Each takes memory that the slabs must leave to it.
+        leaves: how many the state has. Each takes memory that the slabs must leave to it.
         is_copied: whether what is added is a private copy already, and small. It then needs no slab.
     """
 
     def __init__(
-        self, spare: list[Bytes], write: Callable[[Batch], None], streams: int, blobs: int, is_copied: bool
+        self, spare: list[Bytes], write: Callable[[Batch], None], streams: int, leaves: int, is_copied: bool
     ) -> None:
         self._spare = spare
-        self._most_slabs = max(2, MAX_SLABS - blobs * _LEAF_OVERHEAD // SLAB_BYTES)
+        self._most_slabs = max(2, MAX_SLABS - leaves * _LEAF_OVERHEAD // SLAB_BYTES)
         del spare[self._most_slabs :]
         self._is_copied = is_copied
         self._write = write

@@ -38,6 +38,10 @@ class Page(NamedTuple):
     end: int
     nbytes: int
 
+    @property
+    def item_count(self) -> int:
+        return self.end - self.first
+
     def identity(self) -> object:
         return None  # it is no ring
 
