@@ -236,7 +236,20 @@ def sees_an_old_writers_manifest_land(run, location, monkeypatch):
     assert run.resume(blank())[1] == 2
 
 
-UNSAFE = [rewinds, follows_a_rewind, falls_back, does_not_resume, loses_a_reply, sees_an_old_writers_manifest_land]
+def finds_a_delete_marker(run, location, monkeypatch):
+    (location / "control" / "000001-00000002.0.doom").touch()
+    run.resume(blank())
+
+
+UNSAFE = [
+    finds_a_delete_marker,
+    rewinds,
+    follows_a_rewind,
+    falls_back,
+    does_not_resume,
+    loses_a_reply,
+    sees_an_old_writers_manifest_land,
+]
 
 
 @pytest.mark.parametrize("before_saving", UNSAFE)

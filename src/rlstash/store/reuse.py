@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from rlstash.errors import CorruptCheckpoint
 from rlstash.store.changes import is_unchanged, ring_now
 from rlstash.store.format import Base, Chunk, Contents, Head, Record, count_chunks
-from rlstash.store.history import ControlFile, History, stem
+from rlstash.store.history import DELETE_MARKER, ControlFile, History, stem
 from rlstash.store.inputs import Blob
 from rlstash.store.last_save import LastSave, Ring
 from rlstash.store.stored import StoredCheckpoint
@@ -20,11 +20,11 @@ def is_safe(history: History, resumed: ControlFile, epoch: int) -> bool:
     Each spares those of the newest checkpoint that it knew. So none may have known a newer one, or an epoch that
     had turned away from this one.
     """
-    if resumed.id != max(history.manifests, default=None):
+    if resumed.id != max(history.manifests, default=None) or history.pinned(DELETE_MARKER, resumed.id):
         return False
     bases_between = [base for base in history.files["base"] if resumed.epoch < base.epoch < epoch]
-    try:
-        return all(history.read(base, Base).reuses == resumed.id for base in bases_between)
+    try:  # the last of them has asked the same of the others
+        return not bases_between or history.read(bases_between[-1], Base).reuses == resumed.id
     except (CorruptCheckpoint, FileNotFoundError):
         return False
 
