@@ -13,17 +13,10 @@ from rlstash.tree._capture import LOWEST_ID, Capture
 from rlstash.tree.adapter import Adapter, Extra, attributes
 from rlstash.tree.array_notes import ArrayNotes
 from rlstash.tree.fresh import FreshState
-from rlstash.tree.nodes import (
-    NAMESPACES,
-    QUEUES,
-    Encoded,
-    Snapshot,
-    join,
-    shortened,
-)
+from rlstash.tree.nodes import Encoded, Snapshot, join, shortened
 from rlstash.tree.own_classes import OwnClasses
-from rlstash.tree.records.recorder import Recorder, are_many
-from rlstash.tree.registry import adapter_for, holds_no_state, is_record_class, is_service
+from rlstash.tree.records.recorder import Recorder, are_many, may_be_records
+from rlstash.tree.registry import holds_no_state, is_service
 from rlstash.tree.targets import adapter_of, children_of
 
 _MOST_GRAPHS = 8
@@ -48,7 +41,6 @@ class CheckedCapture(Capture):
         self.unstored: set[int] = set()  # see `ties.record`
         self.in_left_out = False  # here nothing fails the save
         self.recorder: Recorder | None = None  # made for the first long container
-        self.held_by_others: dict[int, Any] = {}  # by id: what needs a node even if it is among records
 
     def snapshot(self, state: object) -> Snapshot:
         snapshot = super().snapshot(state)
@@ -63,7 +55,8 @@ class CheckedCapture(Capture):
         if self.objects or self.has_code or self.in_graph or self.large_keys or self.recorder:
             main_objects = len(self.objects)
             self.add_left_out()
-            self.finish_records()
+            if self.recorder:
+                self.recorder.finish()
             for node, owner in self.methods:
                 if id(owner) in self.met:
                     node[3] = self.link(owner)
@@ -86,56 +79,15 @@ class CheckedCapture(Capture):
     def records(
         self, container: Any, empty: list[Any], items: list[Any], path: str, keys: list[Any] | None = None
     ) -> list[Any] | None:
-        if not are_many(items, keys) or not self.may_be_records(container, path):
+        if not (are_many(items, keys) and may_be_records(container, path, self.above)):
             return None
-        if self.recorder is None:
-            self.recorder = Recorder(
-                self, [self.met.keys(), self.fresh.tracker.by_id.keys(), self.held_by_others.keys()]
-            )
-            self.held_by_others |= self.fresh.living_constants() | self.fresh.config | self.fresh.arguments
-            self.held_by_others |= self.fresh.tracker.successors()
-        node: list[Any] = ["records", empty, []]
-        self.met[id(container)] = node, container
-        splitter = self.recorder.add(container, items, keys, path)
-        if splitter is None:
-            return None
-        node[-1] += splitter.top
-        self.version = 2
-        for values in splitter.objects:
-            self.note_many_objects(values.items, values.path_of(len(values.items) - 1))
-        if keys is None and is_record_class(type(items[-1])):
-            self.note_records(items[-1], "list" if empty[0] == "objects" else empty[0], path)
-        if keys and type(keys[0]) is int and keys[0] > LOWEST_ID:
-            self.note_large_keys(node, container, path)
+        self.recorder = self.recorder or Recorder(self)
+        node = self.recorder.add(container, empty, items, keys, path)
+        if node is not None:
+            self.version = 2
+            if keys and type(keys[0]) is int and keys[0] > LOWEST_ID:
+                self.note_large_keys(node, container, path)
         return node
-
-    def may_be_records(self, container: object, path: str) -> bool:
-        """Not the root's entries, which are its parts, nor a model's or an optimizer's, which are read by name."""
-        if isinstance(container, tuple(NAMESPACES.values())) or getattr(container, "__dict__", None):
-            return type(container) in QUEUES.values()
-        if not self.above:
-            return bool(path) or not isinstance(container, dict)
-        adapter, _, holder_path = self.above[-1]
-        is_its_state = not path.startswith(join(holder_path, "~"))
-        is_its_attributes = path == holder_path and adapter.is_ordinary
-        return not (is_its_attributes or (is_its_state and (adapter.strict or adapter.is_model or adapter.wiring)))
-
-    def note_many_objects(self, objects: list[Any], last_path: str) -> None:
-        """Like `note_object`, for those of one class in a column. The last stands for them all."""
-        cls = type(objects[-1])
-        self.note_object(adapter_for(cls), objects[-1], [], last_path)
-        if cls in self.counts:
-            count, new_path = self.counts[cls]
-            self.counts[cls] = count + len(objects) - 1, new_path
-
-    def finish_records(self) -> None:
-        if self.recorder is None:
-            return
-        self.held_by_others |= {id(owner): owner for _, owner in self.methods}
-        if not self.fresh.known:
-            self.held_by_others |= self.possible_constants()
-        unstored = [array for array, _ in self.fresh.tracker.unstored_arrays(self.met)] if self.unstored else []
-        self.recorder.finish([array for array in unstored if ties.is_dense(array)])
 
     def keyed_by_id(self) -> list[str]:
         """Return the paths of the dicts whose keys mean nothing in another process. Left-out ones are not stored."""
@@ -150,9 +102,7 @@ class CheckedCapture(Capture):
         return paths
 
     def is_id_in_state(self, key: object) -> bool:
-        if key in self.met or key in self.unstored:
-            return True
-        return type(key) is int and self.recorder is not None and self.recorder.holds(key)
+        return key in self.met or key in self.unstored or (self.recorder is not None and key in self.recorder.seen)
 
     def note_views(self, notes: ArrayNotes) -> None:
         for flags, base, blob in notes.note_views(self.usual_bounds, offsets=True):
@@ -202,14 +152,15 @@ class CheckedCapture(Capture):
         possible = constants.of_classes({type(obj) for _, obj, _, _ in self.objects}) | self.fresh.config_values()
         return possible | {id(data): data for data in self.memory_maps if constants.is_reopened_file(data)}
 
-    def note_object(self, adapter: Adapter, obj: object, node: list[Any], path: str) -> None:
+    def note_object(self, adapter: Adapter, obj: object, node: list[Any], path: str, alike: int = 1) -> None:
+        """`alike` is the number of objects in a column that it stands for."""
         self.objects.append((adapter, obj, node, path))
         rebuilds = adapter.rebuilds and not (plugins.loaded and self.fresh.own_classes.lacks_plugin(type(obj)))
         if self.fresh.known and not (self.in_left_out or rebuilds or foresight.may_be_made_by(self.above)):
             if (tracked := self.fresh.tracker.by_id.get(id(obj))) and tracked.is_outside:
                 return
             count, new_path = self.counts.get(type(obj), (0, None))
-            self.counts[type(obj)] = count + 1, new_path if self.fresh.is_in_state(obj) else path
+            self.counts[type(obj)] = count + alike, new_path if self.fresh.is_in_state(obj) else path
 
     def note_graph(self, array: Any, path: str) -> None:
         if path.partition("/")[0] in self.fresh.temporaries:

@@ -18,6 +18,9 @@ class Numbering:
     def copy(self) -> "Numbering":
         return copy.copy(self)
 
+    def __contains__(self, key: object) -> bool:
+        return type(key) is int and 0 < key < 1 << 63 and bool(self.find(np.array([key]))[0] != UNSEEN)
+
     def find(self, ids: np.ndarray) -> np.ndarray:
         """Return the number of each, or `UNSEEN`."""
         found = np.full(len(ids), UNSEEN)

@@ -2,30 +2,45 @@
 
 import itertools
 from collections import deque
-from collections.abc import KeysView, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from rlstash.text import encodable
+from rlstash.tree import ties
 from rlstash.tree.adapter import attributes
 from rlstash.tree.array_adapter import ArrayAdapter
-from rlstash.tree.nodes import SCALARS, join
+from rlstash.tree.nodes import NAMESPACES, QUEUES, SCALARS, join
 from rlstash.tree.records import overlaps
 from rlstash.tree.records.arrays import Waiting
 from rlstash.tree.records.numbering import UNSEEN, Numbering
 from rlstash.tree.records.splitter import Source, Splitter, Unsuitable
 from rlstash.tree.records.writing import Stored, Values, Writer
+from rlstash.tree.refusals import Holder
 from rlstash.tree.registry import adapter_for, is_record_class, key_label
+from rlstash.tree.targets import live_adapter
 
 if TYPE_CHECKING:
-    from rlstash.tree._capture import Capture
+    from rlstash.tree.checked_capture import CheckedCapture
 
 ENOUGH_ROWS = 512  # fewer are quicker to walk
 _ROWS_IN_A_SCALAR = 1 / 8
 _SAMPLES = 4
 _FIELDS_SAMPLED = 12
 _LINKS = 2  # in a stored column
+
+
+def may_be_records(container: object, path: str, above: list[Holder]) -> bool:
+    """Not the root's entries, which are its parts, nor a model's or an optimizer's, which are read by name."""
+    if isinstance(container, tuple(NAMESPACES.values())) or getattr(container, "__dict__", None):
+        return type(container) in QUEUES.values()
+    if not above:
+        return bool(path) or not isinstance(container, dict)
+    adapter, _, holder_path = above[-1]
+    is_its_state = not path.startswith(join(holder_path, "~"))
+    is_its_attributes = path == holder_path and adapter.is_ordinary
+    return not (is_its_attributes or (is_its_state and (adapter.strict or adapter.is_model or adapter.wiring)))
 
 
 def are_many(items: Sequence[Any], keys: Sequence[Any] | None) -> bool:
@@ -62,52 +77,81 @@ def _rows_of(value: Any, levels: int) -> float:
 
 
 class Recorder:
-    """`known` has the ids of the objects that need nodes: those that the walk has met, and those that others hold."""
+    """It serves one walk.
 
-    def __init__(self, walk: "Capture", known: list[KeysView[int]]) -> None:
+    Attributes:
+        seen: the ids of the objects in columns.
+    """
+
+    def __init__(self, walk: "CheckedCapture") -> None:
+        fresh = walk.fresh
         self._walk = walk
-        self._known = known
+        self._held_by_others = fresh.living_constants() | fresh.config | fresh.arguments | fresh.tracker.successors()
+        # The ids of the objects that need nodes even among records. These views grow with their dicts.
+        self._known = [walk.met.keys(), fresh.tracker.by_id.keys(), self._held_by_others.keys()]
         self._writer = Writer(walk.blobs)
-        self._seen = Numbering()
+        self.seen = Numbering()
         self._sources: list[Source] = []
         self._waiting: list[Waiting] = []
-        self._with_nodes: set[int] = set()  # the ids of those in `_seen` that a column names a node for
+        self._with_nodes: set[int] = set()  # the ids of those in `seen` that a column names a node for
         self._links: list[tuple[int, int, Any]] = []  # a column, an index in it, and that value's node
 
     @property
     def columns(self) -> list[Stored]:
         return self._writer.columns
 
-    def holds(self, key: int) -> bool:
-        """Say whether an id is that of an object in a column."""
-        return 0 < key < 1 << 63 and bool(self._seen.find(np.array([key]))[0] != UNSEEN)
+    def add(
+        self, container: object, empty: list[Any], items: list[Any], keys: list[Any] | None, path: str
+    ) -> list[Any] | None:
+        """Return the container's node, if its items are records. `empty` is the node that it has without any."""
+        walk = self._walk
+        columns: list[int] = []
+        node = ["records", empty, columns]
+        walk.met[id(container)] = node, container
+        splitter = self._split(container, items, keys, path)
+        if splitter is None:
+            return None
+        columns += splitter.top
+        self.seen = splitter.seen
+        self._sources = splitter.sources
+        self._waiting += splitter.waiting
+        for nodes, values in splitter.others:
+            self._with_nodes.update(map(id, values.items))
+            walk.add_children(nodes, map(values.path_of, range(len(values.items))), values.items, "")
+        for values in splitter.objects:
+            last = values.items[-1]  # it stands for them all
+            count = len(values.items)
+            walk.note_object(adapter_for(type(last)), last, [], values.path_of(count - 1), count)
+        own_last_item = [] if keys else [(items[-1], "list" if empty[0] == "objects" else empty[0], path)]
+        for item, tag, where in [*own_last_item, *splitter.last_items]:
+            if live_adapter(item):
+                walk.note_records(item, tag, where)
+        return node
 
-    def add(self, container: object, items: list[Any], keys: list[Any] | None, path: str) -> Splitter | None:
-        """Split a container's items, and its keys, if they are records. `Splitter.top` then has their columns."""
+    def _split(self, container: object, items: list[Any], keys: list[Any] | None, path: str) -> Splitter | None:
         writer = self._writer
         writer.path = encodable(path)
         columns_before = len(writer.columns)
         blobs_before = len(writer.blobs)
-        splitter = Splitter(writer, self._seen, self._sources, self._known, lambda member: self._walk.node(member, ""))
+        splitter = Splitter(writer, self.seen, self._sources, self._known, lambda member: self._walk.node(member, ""))
         try:
             splitter.split(container, items, keys, lambda index: join(path, key_label(keys[index]) if keys else index))
         except Unsuitable:
             del writer.columns[columns_before:]
             del writer.blobs[blobs_before:]
             return None
-        self._seen = splitter.seen
-        self._sources = splitter.sources
-        self._waiting += splitter.waiting
-        for nodes, values in splitter.others:
-            self._with_nodes.update(map(id, values.items))
-            self._walk.add_children(nodes, map(values.path_of, range(len(values.items))), values.items, "")
         return splitter
 
-    def finish(self, unstored_arrays: list[Any]) -> None:
-        """Call it once the walk has met everything else. Arrays in columns may be views of `unstored_arrays`."""
+    def finish(self) -> None:
+        """Call it once the walk has met everything else."""
+        walk = self._walk
+        self._held_by_others.update({id(owner): owner for _, owner in walk.methods})
+        if not walk.fresh.known:
+            self._held_by_others.update(walk.possible_constants())
+        unstored = [array for array, _ in walk.fresh.tracker.unstored_arrays(walk.met)] if walk.unstored else []
         self._link_known()
         if self._waiting:
-            self._write_arrays(unstored_arrays)
+            self._write_arrays([array for array in unstored if ties.is_dense(array)])
         for column, index, node in self._links:
             self.columns[column][_LINKS].append([index, node])
 
@@ -117,7 +161,7 @@ class Recorder:
         while looked_at < (count := sum(map(len, self._known))):
             looked_at = count
             ids = np.fromiter(itertools.chain(*self._known), np.intp)
-            numbers = self._seen.find(ids)
+            numbers = self.seen.find(ids)
             firsts = np.array([source.first for source in self._sources])
             for number in np.unique(numbers[numbers != UNSEEN]).tolist():
                 source = self._sources[firsts.searchsorted(number, "right") - 1]
@@ -132,12 +176,13 @@ class Recorder:
             self._links.append((column, index, self._walk.link(value) if id(value) in self._walk.met else node))
 
     def _write_arrays(self, unstored_arrays: list[Any]) -> None:
+        """Those in columns may be views of the arrays that have nodes, and of `unstored_arrays`."""
         columns = self._waiting
         stored_arrays = [value for node, value in self._walk.met.values() if node[0] == "array"]
         outside = [(cast(ArrayAdapter, adapter_for(type(each))), each) for each in stored_arrays + unstored_arrays]
         firsts = np.cumsum([0, *(len(column.picks) for column in columns)])
         originals = np.arange(firsts[-1])
-        if overlaps.may_overlap(columns, outside, self._seen):
+        if overlaps.may_overlap(columns, outside, self.seen):
             originals, entangled = overlaps.find(columns, outside)
             for position in entangled.tolist():
                 which = firsts.searchsorted(position, "right") - 1

@@ -2,29 +2,26 @@
 
 import collections
 import enum
-import functools
 import itertools
 import operator
-from collections.abc import Callable, Collection, Hashable, Iterable, KeysView
+from collections.abc import Callable, Hashable, KeysView
 from dataclasses import dataclass
 from types import NoneType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlstash.tree.adapter import HINT, slots
 from rlstash.tree.array_adapter import ArrayAdapter
-from rlstash.tree.nodes import SCALARS, Encoded, class_name, factory_name, join
-from rlstash.tree.records import arrays, pages
+from rlstash.tree.nodes import SCALARS, Encoded, class_name, factory_name
+from rlstash.tree.records import arrays, fields, scalars
 from rlstash.tree.records.numbering import Numbering
 from rlstash.tree.records.writing import Values, Writer, by_pick, classify
-from rlstash.tree.registry import adapter_for, data_tag, is_record_class, key_label
+from rlstash.tree.registry import adapter_for, data_tag, is_record_class
 
 _DEEPEST = 12
 _MOST_COLUMNS = 2000  # of one container
-_MOST_FORMS = 16  # of the tuples or dicts at one place; with more, their lengths and keys are data
-_MOST_FIELDS = 64
-_NOT_ATTRIBUTES = frozenset({HINT, "__orig_class__"})
+_MOST_FORMS = 16  # of the dicts at one place; with more, their keys are data
+_MOST_LENGTHS = 4  # of the tuples at one place; with more, their lengths are data
 _KEY_TAGS = frozenset({"", "scalar", "enum", "tuple", "namedtuple", "frozenset"})
 _SEQUENCES = list, tuple, collections.deque, set, frozenset
 _DICTS = dict, collections.OrderedDict, collections.defaultdict
@@ -52,6 +49,14 @@ class Others(NamedTuple):
     values: Values
 
 
+class LastItem(NamedTuple):
+    """Of a mutable sequence or a set. It stands for the others in a warning."""
+
+    item: object
+    tag: str  # of the container
+    path: str
+
+
 class Splitter:
     """It serves one container, and changes only `writer`.
 
@@ -75,6 +80,7 @@ class Splitter:
         self.others: list[Others] = []
         self.waiting: list[arrays.Waiting] = []
         self.objects: list[Values] = []  # each of one class
+        self.last_items: list[LastItem] = []
         self._writer = writer
         self._known = known
         self._constant = constant
@@ -140,12 +146,11 @@ class Splitter:
         tag = data_tag(cls)
         if self._in_keys and tag not in _KEY_TAGS:
             raise Unsuitable
-        if cls in (bool, int, float):
-            return self._numbers(values)
         if cls is str or (cls is bytes and self._in_keys):
             return self._strings(values)
-        if tag == "scalar" and first.dtype.kind in "biufc" and first.dtype.char not in "gG":
-            return self._numpy_scalars(values)
+        if tag in ("", "scalar") and scalars.is_number(first):
+            number = scalars.numbers(self._writer, values.items)
+            return self._nodes(values) if number is None else number
         if tag == "enum":
             return self._members(values)
         split = self._split_for(cls)
@@ -174,7 +179,7 @@ class Splitter:
     def _once_each(self, values: Values, split: Split) -> int:
         """Split the objects that are in no column yet, and refer to the others."""
         source = Source(self.seen.count, values)
-        numbers, is_new = self.seen.add(_ids(values))
+        numbers, is_new = self.seen.add(values.ids())
         variants = []
         if is_new.any():
             source.values = values.subset(np.flatnonzero(is_new))
@@ -197,7 +202,7 @@ class Splitter:
         held = [each for known in self._known if known for each in known & map(id, values.items)]
         if not held:
             return split(values)
-        return self._either(values, np.isin(_ids(values), held), split, self._nodes)
+        return self._either(values, np.isin(values.ids(), held), split, self._nodes)
 
     # Leaves
 
@@ -208,31 +213,12 @@ class Splitter:
         self.others.append(Others(nodes, values))
         return self._writer.add(["nodes", len(values.items), [], nodes])
 
-    def _numbers(self, values: Values) -> int:
-        cls = type(values.items[0])
-        try:
-            numbers = np.fromiter(values.items, np.int64 if cls is int else cls, len(values.items))
-        except OverflowError:
-            return self._nodes(values)
-        stream = self._writer.integers(numbers) if cls is int else self._writer.numbers(numbers)
-        return self._writer.add(["numbers", len(numbers), [], stream, False])
-
-    def _numpy_scalars(self, values: Values) -> int:
-        numbers = np.array(values.items, values.items[0].dtype)
-        return self._writer.add(["numbers", len(numbers), [], self._writer.numbers(numbers), True])
-
     def _strings(self, values: Values) -> int:
-        are_text = type(values.items[0]) is str
-        to_bytes: Callable[[list[Any]], Iterable[bytes]] = _encoded if are_text else iter
-        has_wide_letters = are_text and not all(map(str.isascii, values.items))
-        measured = _encoded(values.items) if has_wide_letters else values.items
-        lengths = np.fromiter(map(len, measured), np.int64, len(values.items))
-        is_long = lengths > arrays.LARGEST_ITEM
+        sizes = scalars.sizes_of(values.items)
+        is_long = sizes > arrays.LARGEST_ITEM
         if is_long.any():
             return self._either(values, is_long, self._strings, self._nodes)
-        stored_lengths = self._writer.integers(lengths)
-        data = self._writer.stream(np.dtype(np.uint8), pages.of_items(pages.Items(values.items, lengths, to_bytes)))
-        return self._writer.add(["strings", len(lengths), [], stored_lengths, data, are_text])
+        return scalars.strings(self._writer, values.items, sizes)
 
     def _members(self, values: Values) -> int:
         examples, picks = classify(values.items, _member_key)
@@ -260,25 +246,20 @@ class Splitter:
 
     # Values with the same fields
 
-    def _rows(self, values: Values, tag: str, cls: type | None, getters: dict[Any, Callable[[Any], Any]]) -> int:
-        """`getters` read the fields, by name."""
-        fields = []
+    def _rows(self, values: Values, tag: str, cls: type | None, getters: fields.Getters) -> int:
+        columns = []
         for name, get in getters.items():
             try:
-                items = list(map(get, values.items))
+                field = values.field(name, get)
             except (AttributeError, KeyError):  # a slot is empty, or another thread has removed an entry
                 raise Unsuitable from None
-            fields.append(self._column(Values(items, functools.partial(_path_of_field, values.path_of, name))))
+            columns.append(self._column(field))
         names = [] if tag == "tuple" else list(getters)
-        return self._writer.add(["rows", len(values.items), [], tag, cls and class_name(cls), names, fields])
+        return self._writer.add(["rows", len(values.items), [], tag, cls and class_name(cls), names, columns])
 
     def _namedtuples(self, values: Values) -> int:
-        cls = type(values.items[0])
-        reads_plainly = cls.__getitem__ is tuple.__getitem__ and cls.__len__ is tuple.__len__
-        if not (cls._fields and reads_plainly) or set(map(len, values.items)) != {len(cls._fields)}:
-            return self._nodes(values)
-        getters: dict[str, Any] = {name: operator.itemgetter(index) for index, name in enumerate(cls._fields)}
-        return self._rows(values, "namedtuple", cls, getters)
+        getters = fields.of_namedtuples(values.items)
+        return self._rows(values, "namedtuple", type(values.items[0]), getters) if getters else self._nodes(values)
 
     def _objects(self, values: Values) -> int:
         cls = type(values.items[0])
@@ -288,16 +269,9 @@ class Splitter:
         return self._by_form(values, picks, self._objects_alike)
 
     def _objects_alike(self, values: Values) -> int:
-        first = values.items[0]
-        cls: type = type(first)
-        getters: dict[Any, Any] = {}
-        for name in list(vars(first)) if cls.__dictoffset__ else ():
-            is_plain = "." not in str(name) and not hasattr(cls, str(name)) and _has_plain_access(cls)
-            getters[name] = operator.attrgetter(name) if is_plain else functools.partial(_attribute, name)
-        getters |= {name: slot.__get__ for name, slot in slots(cls).items()}
-        left_out = _NOT_ATTRIBUTES if cls is SimpleNamespace else _NOT_ATTRIBUTES | adapter_for(cls).skip
-        getters = {name: get for name, get in getters.items() if name not in left_out}
-        if not _are_field_names(getters):
+        cls = type(values.items[0])
+        getters = fields.of_object(values.items[0])
+        if not getters:
             return self._nodes(values)
         if cls is SimpleNamespace:
             return self._rows(values, cls.__name__, None, getters)
@@ -313,19 +287,22 @@ class Splitter:
             return self._by_form(values, picks, self._sequences_alike)
         if cls is tuple:
             examples, picks = classify(values.items, len)
-            if len(examples) <= _MOST_FORMS // 4 and max(examples) <= _MOST_FIELDS:
+            if len(examples) <= _MOST_LENGTHS and max(examples) <= fields.MOST_FIELDS:
                 return self._by_form(values, picks, self._tuples_alike)
         return self._sequences_alike(values)
 
     def _tuples_alike(self, values: Values) -> int:
-        getters: dict[int, Any] = {index: operator.itemgetter(index) for index in range(len(values.items[0]))}
+        getters = fields.of_tuple(values.items[0])
         return self._rows(values, "tuple", None, getters) if getters else self._sequences_alike(values)
 
     def _sequences_alike(self, values: Values) -> int:
         first = values.items[0]
         copies = list(map(tuple, values.items))  # each in one go, since another thread may be adding to it
         lengths = np.fromiter(map(len, copies), np.int64, len(copies))
-        items = Values(list(itertools.chain.from_iterable(copies)), _paths_in(values.path_of, lengths, None))
+        items = Values(list(itertools.chain.from_iterable(copies)), values.paths_inside(lengths, None))
+        if items.items and type(first) is not tuple:
+            last_path = values.path_of(int(np.flatnonzero(lengths)[-1]))
+            self.last_items.append(LastItem(items.items[-1], type(first).__name__, last_path))
         column = self._keys(items) if isinstance(first, set | frozenset) else self._column(items)
         return self._groups(type(first), getattr(first, "maxlen", None), lengths, column, None)
 
@@ -337,7 +314,7 @@ class Splitter:
         if cls is collections.OrderedDict and any(map(vars, values.items)):
             return self._nodes(values)
         forms = set(map(tuple, values.items))
-        if len(forms) > _MOST_FORMS or not all(_are_field_names(names) for names in forms if names):
+        if len(forms) > _MOST_FORMS or not all(fields.are_names(names) for names in forms if names):
             return self._dicts_with_any_keys(values)
         if len(forms) == 1:
             return self._dicts_alike(values)
@@ -345,11 +322,9 @@ class Splitter:
         return self._by_form(values, picks, self._dicts_alike)
 
     def _dicts_alike(self, values: Values) -> int:
-        first = values.items[0]
-        getters: dict[str, Any] = {name: operator.itemgetter(name) for name in tuple(first)}
-        if not _are_field_names(getters):
-            return self._dicts_with_any_keys(values)
-        return self._rows(values, type(first).__name__, None, getters)
+        getters = fields.of_dict(values.items[0])
+        tag = type(values.items[0]).__name__
+        return self._rows(values, tag, None, getters) if getters else self._dicts_with_any_keys(values)
 
     def _dicts_with_any_keys(self, values: Values) -> int:
         first = values.items[0]
@@ -359,53 +334,21 @@ class Splitter:
         copies = list(map(dict if type(first) is collections.OrderedDict else dict.copy, values.items))
         lengths = np.fromiter(map(len, copies), np.int64, len(copies))
         keys = list(itertools.chain.from_iterable(copies))
-        if keys and type(keys[0]) is int and any(keys[0] in ids for ids in self._known):  # they are ids, for a warning
+        if keys and self._is_an_id(keys[0]):  # the walk warns of those
             return self._nodes(values)
-        path_of = _paths_in(values.path_of, lengths, keys)
+        path_of = values.paths_inside(lengths, keys)
         items = list(itertools.chain.from_iterable(map(dict.values, copies)))
         del copies
         key_column = self._keys(Values(keys, path_of))
         return self._groups(type(first), factory, lengths, self._column(Values(items, path_of)), key_column)
+
+    def _is_an_id(self, key: object) -> bool:
+        return key in self.seen or any(key in ids for ids in self._known)
 
     def _groups(self, cls: type, setting: object, lengths: np.ndarray, items: int, keys: int | None) -> int:
         stored_lengths = self._writer.integers(lengths)
         return self._writer.add(["groups", len(lengths), [], cls.__name__, setting, stored_lengths, items, keys])
 
 
-def _ids(values: Values) -> np.ndarray:
-    return np.fromiter(map(id, values.items), np.intp, len(values.items))
-
-
-def _has_plain_access(cls: type) -> bool:
-    return cls is SimpleNamespace or cls.__getattribute__ is object.__getattribute__  # type: ignore[comparison-overlap]
-
-
-def _attribute(name: object, obj: object) -> Any:
-    return vars(obj)[name]  # type: ignore[index]
-
-
-def _are_field_names(names: Collection[Any]) -> bool:
-    return 0 < len(names) <= _MOST_FIELDS and all(type(name) is str and name.isascii() for name in names)
-
-
-def _encoded(texts: list[str]) -> Iterable[bytes]:
-    return map(str.encode, texts, itertools.repeat("utf-8"), itertools.repeat("surrogatepass"))
-
-
 def _member_key(member: enum.Enum) -> Hashable:
     return member._name_ or repr(member._value_)
-
-
-def _path_of_field(path_of: Callable[[int], str], name: object, index: int) -> str:
-    return join(path_of(index), name)
-
-
-def _paths_in(path_of: Callable[[int], str], lengths: np.ndarray, keys: list[Any] | None) -> Callable[[int], str]:
-    """Return the paths of the items of containers that lie end to end."""
-    starts = pages.offsets(lengths)
-
-    def path_of_item(index: int) -> str:
-        group = int(starts.searchsorted(index, "right")) - 1
-        return join(path_of(group), index - starts[group] if keys is None else key_label(keys[index]))
-
-    return path_of_item

@@ -8,6 +8,7 @@ import numpy as np
 from rlstash.tree.dtypes import DType, encode_dtype
 from rlstash.tree.nodes import Blob, Encoded, join
 from rlstash.tree.records import pages
+from rlstash.tree.registry import key_label
 
 K = TypeVar("K", bound=Hashable)
 
@@ -22,12 +23,30 @@ class Values(NamedTuple):
     items: list[Any]
     path_of: Callable[[int], str]  # by index. Few are ever asked for.
 
+    def ids(self) -> np.ndarray:
+        return np.fromiter(map(id, self.items), np.intp, len(self.items))
+
     def subset(self, indices: np.ndarray) -> "Values":
         """`indices` rise."""
         if len(indices) == len(self.items):
             return self
         path_of = self.path_of
         return Values(list(map(self.items.__getitem__, indices.tolist())), lambda index: path_of(int(indices[index])))
+
+    def field(self, name: object, get: Callable[[Any], Any]) -> "Values":
+        path_of = self.path_of
+        return Values(list(map(get, self.items)), lambda index: join(path_of(index), name))
+
+    def paths_inside(self, lengths: np.ndarray, keys: list[Any] | None) -> Callable[[int], str]:
+        """These are containers. Return the `path_of` their items, laid end to end."""
+        path_of = self.path_of
+        starts = pages.offsets(lengths)
+
+        def path_of_item(index: int) -> str:
+            group = int(starts.searchsorted(index, "right")) - 1
+            return join(path_of(group), index - starts[group] if keys is None else key_label(keys[index]))
+
+        return path_of_item
 
 
 def classify(items: list[Any], key: Callable[[Any], K]) -> tuple[dict[K, Any], np.ndarray]:
