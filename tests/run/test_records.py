@@ -166,7 +166,10 @@ def test_a_milestone_loses_its_records_and_keeps_those_of_other_parts(tmp_path):
 def test_dropping_records_that_a_kept_part_repeats_says_that_it_frees_nothing(tmp_path):
     rows = replay(observe=frames, rows=3000)
     keep = Keep(last=1, every=10, drop=["replay"])
-    with rlstash.Run(tmp_path, keep=keep) as run, pytest.warns(rlstash.StashWarning, match="also kept as 'best'"):
+    with (
+        rlstash.Run(tmp_path, keep=keep) as run,
+        pytest.warns(rlstash.StashWarning, match="shares its data with 'best'"),
+    ):
         run.save(0, {"replay": rows, "best": list(rows)[:600]})
 
 

@@ -6,6 +6,7 @@ import itertools
 import math
 import random
 import warnings
+import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
 from fractions import Fraction
 from queue import Queue
@@ -33,7 +34,7 @@ from replays import (
 from resuming import Thing
 from rlstash import tree
 from rlstash.tree import _capture
-from rlstash.tree.records import columns, pages, recorder
+from rlstash.tree.records import columns, in_use, pages, recorder, splitter
 from tree_helpers import Stored
 
 
@@ -239,6 +240,18 @@ def test_rows_that_point_at_each_other_are_walked_as_ever():
     assert all(step.next_obs is after for step, after in itertools.pairwise(back))
 
 
+def test_a_search_tree_is_tried_only_once(monkeypatch):
+    def grown(parent, depth):
+        node = Step([0.5] * 80, parent, 0.0, {}, False)
+        node.next_obs.update({move: grown(node, 0 if move else depth - 1) for move in range(10 if depth else 0)})
+        return node
+
+    tries = []
+    monkeypatch.setattr(recorder, "Splitter", lambda *arguments: tries.append(1) or splitter.Splitter(*arguments))
+    Stored({"tree": grown(None, 6)})
+    assert len(tries) == 1
+
+
 def test_rows_may_hold_their_container_and_live_objects():
     def build(rng):
         return {"rng": rng, "replay": []}
@@ -276,7 +289,7 @@ def test_a_dicts_own_values_are_filled_by_key_and_its_other_keys_go():
 
 
 @pytest.mark.parametrize("make", [np.array, list])
-@pytest.mark.parametrize("container", [list, lambda rows: dict(enumerate(rows))])
+@pytest.mark.parametrize("container", [list, deque, lambda rows: dict(enumerate(rows))])
 def test_one_held_value_of_a_full_table_is_filled_in_place(make, container):
     state = {"q": container(make([index, 1.0]) for index in range(ROWS))}
     stored = by_columns(state)
@@ -286,6 +299,50 @@ def test_one_held_value_of_a_full_table_is_filled_in_place(make, container):
     stored.restore({"q": target})
     assert target[7] is held
     assert list(held) == [7, 1]
+
+
+def test_only_the_rows_in_use_are_filled():
+    state = {"replay": replay()}
+    target = replay(observe=lambda rng: np.zeros(8, np.float32))
+    held = target[70].obs
+    batch = np.zeros((2, 8), np.float32)
+    target[90] = target[90]._replace(obs=batch[1])
+    assert in_use.items_in_use(list(target)) == [69, 70, 90]
+    assert picture(by_columns(state).restore({"replay": target})["replay"]) == picture(state["replay"])
+    assert target[70].obs is held
+
+
+def test_a_full_replay_is_not_in_memory_twice(monkeypatch):
+    monkeypatch.setattr(in_use, "COPY_BUDGET", 1000)
+    target = replay()
+    arrays = [weakref.ref(row.obs) for row in target]
+    by_columns({"replay": replay()}).restore({"replay": target})
+    assert all(row.obs is array() for row, array in zip(target, arrays, strict=True))
+
+
+def test_a_live_object_amid_a_deques_rows_is_filled_or_missed():
+    def build(thing):
+        return {"x": deque((index, thing if index in (5, 6) else None) for index in range(ROWS))}
+
+    own = Thing(number=0)
+    by_columns(build(Thing(number=3))).restore(build(own))
+    assert own.number == 3
+    with pytest.raises(rlstash.StateMismatch, match="'x/5/1': the target has a Thing"):
+        by_columns(build(None)).restore(build(own))
+
+
+@pytest.mark.parametrize("container", [list, deque, lambda rows: dict(enumerate(rows))])
+def test_a_table_whose_rows_the_script_has_resized_is_named(container):
+    stored = by_columns({"q": container(np.ones(18) for _ in range(ROWS))})
+    with pytest.warns(rlstash.InexactWarning, match="'q/0' goes back to its saved capacity"):
+        stored.restore({"q": container(np.zeros(20) for _ in range(ROWS))})
+
+
+def test_a_save_warns_of_what_lies_inside_the_rows():
+    with pytest.warns(rlstash.InexactWarning, match="'x/39' holds Thing instances"):
+        by_columns({"x": [deque(Thing(number=index) for index in range(20)) for _ in range(40)]})
+    with pytest.warns(rlstash.InexactWarning, match=r"The keys of 'x/\d+/1' are ids"):
+        by_columns({"x": [(row.obs, {id(row.obs): 1}) for row in replay()]})
 
 
 def test_objects_that_may_not_be_made_go_into_the_targets_or_are_refused():

@@ -5,5 +5,5 @@ their content, so a deque that has turned has the same pages but for its ends. d
 
     Saving     splitter.py makes columns of a container's items, and recorder.py ties them to the rest of the state.
     Reading    cells.py shows any value as the node that it would have been, so that paths and parts work as ever.
-    Restoring  builder.py makes a whole column's values at once, where the target has none of its own to fill.
+    Restoring  builder.py plans whole columns, and making.py makes them. in_use.py finds the target's items to fill.
 """

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from rlstash.tree.placement import COPY_BUDGET
+from rlstash.tree.records.making import picked
 from rlstash.tree.records.writing import by_pick, classify
 from rlstash.tree.registry import data_tag
 
@@ -34,17 +35,18 @@ def items_in_use(own: Iterable[Any]) -> list[int]:
         for cls, indices in _by_class(parts):
             if data_tag(cls) in _WITHOUT_IDENTITY:
                 continue
-            alike, firsts, is_held = _once_each(parts, indices, copies)
-            their_items = items[firsts]
+            alike, firsts, which = _distinct(parts, indices)
+            # Each time that an object occurs, its container holds it, `parts` does, and so do the container's copies.
+            is_held = _references(alike) - _NO_HOLDER > np.bincount(which) * (2 + copies)
             if cls is np.ndarray:
                 is_held |= _are_not_plain(alike)
                 array_bytes += sum(map(operator.attrgetter("nbytes"), alike))
             elif data_tag(cls) in _PLAIN_CONTAINERS:
                 inner_parts += itertools.chain.from_iterable(map(dict.values, alike) if cls is dict else alike)
-                inner_items.append(np.repeat(their_items, list(map(len, alike))))
+                inner_items.append(np.repeat(items[firsts], list(map(len, alike))))
             else:
                 is_held[:] = True
-            is_in_use[their_items[is_held]] = True
+            is_in_use[items[indices[is_held[which]]]] = True
         parts = inner_parts
         items = np.concatenate(inner_items)
         copies = 0
@@ -61,16 +63,12 @@ def _by_class(parts: list[Any]) -> list[tuple[type, np.ndarray]]:
     return [(classes[pick], indices) for pick, indices in by_pick(picks)]
 
 
-def _once_each(parts: list[Any], indices: np.ndarray, copies: int) -> tuple[list[Any], np.ndarray, np.ndarray]:
-    """Return the distinct objects at these indices, the first index of each, and whether it has other holders.
-
-    Each time that an object occurs, its container holds it, `parts` does, and so do the container's `copies`.
-    """
-    ids = np.fromiter(map(id, map(parts.__getitem__, indices.tolist())), np.intp, len(indices))
-    _, positions, counts = np.unique(ids, return_index=True, return_counts=True)
+def _distinct(parts: list[Any], indices: np.ndarray) -> tuple[list[Any], np.ndarray, np.ndarray]:
+    """Return the distinct objects at these indices, the first index of each, and for each index which it is."""
+    ids = np.fromiter(map(id, picked(parts, indices)), np.intp, len(indices))
+    _, positions, which = np.unique(ids, return_index=True, return_inverse=True)
     firsts = indices[positions]
-    objects = list(map(parts.__getitem__, firsts.tolist()))
-    return objects, firsts, _references(objects) - _NO_HOLDER > counts * (2 + copies)
+    return picked(parts, firsts), firsts, which
 
 
 def _references(objects: list[Any]) -> np.ndarray:

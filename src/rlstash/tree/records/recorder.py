@@ -94,6 +94,7 @@ class Recorder:
         self._sources: list[Source] = []
         self._waiting: list[Waiting] = []
         self._with_nodes: set[int] = set()  # the ids of those in `seen` that a column names a node for
+        self._unsuitable: dict[type, str] = {}  # by its items' class: how the paths in the last such container begin
         self._links: list[tuple[int, int, Any]] = []  # a column, an index in it, and that value's node
 
     @property
@@ -129,6 +130,9 @@ class Recorder:
         return node
 
     def _split(self, container: object, items: list[Any], keys: list[Any] | None, path: str) -> Splitter | None:
+        cls = type(items[-1])
+        if cls in self._unsuitable and path.startswith(self._unsuitable[cls]):
+            return None  # or each level of a search tree would be tried, with all that lies below it
         writer = self._writer
         writer.path = encodable(path)
         columns_before = len(writer.columns)
@@ -139,6 +143,7 @@ class Recorder:
         except Unsuitable:
             del writer.columns[columns_before:]
             del writer.blobs[blobs_before:]
+            self._unsuitable[cls] = join(path, "")
             return None
         return splitter
 
