@@ -37,7 +37,7 @@ def of_dict(example: dict[Any, Any]) -> Getters:
 
 
 def of_object(example: object) -> Getters:
-    cls = type(example)
+    cls: type = type(example)
     names = list(vars(example)) if cls.__dictoffset__ else []
     getters = {name: _getter(cls, name) for name in names}
     getters |= {name: slot.__get__ for name, slot in slots(cls).items()}

@@ -58,7 +58,7 @@ def tuples(cls: Any, fields: list[list[Any]]) -> list[Any]:
 def with_fields(cls: Any, names: list[str], fields: list[list[Any]]) -> list[Any]:
     """Make dicts, or instances. No code of the user's class runs."""
     is_plain = cls in MAPS.values()
-    made = list(map(operator.call if is_plain else object.__new__, itertools.repeat(cls, len(fields[0]))))
+    made: list[Any] = list(map(operator.call if is_plain else object.__new__, itertools.repeat(cls, len(fields[0]))))
     own_slots = {} if is_plain else slots(cls)
     for name, values in zip(names, fields, strict=True):
         if name in own_slots:

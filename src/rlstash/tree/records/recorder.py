@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import KeysView, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -88,7 +88,7 @@ class Recorder:
         self._walk = walk
         self._held_by_others = fresh.living_constants() | fresh.config | fresh.arguments | fresh.tracker.successors()
         # The ids of the objects that need nodes even among records. These views grow with their dicts.
-        self._known = [walk.met.keys(), fresh.tracker.by_id.keys(), self._held_by_others.keys()]
+        self._known: list[KeysView[int]] = [walk.met.keys(), fresh.tracker.by_id.keys(), self._held_by_others.keys()]
         self._writer = Writer(walk.blobs)
         self.seen = Numbering()
         self._sources: list[Source] = []
