@@ -43,8 +43,8 @@ def _rows(folder, rows, rounds):
 
     stall, _, written = race(folder, {"across": across, "along": along}, {}, play, rounds)
     shares = [1e8 * megabytes / across["obs"].nbytes for megabytes in written["across"]]
-    note = f"mean {number(statistics.mean(shares))}, most {number(max(shares))}"
-    yield Row(f"{name}: written per save, of the buffer", "%", shares, target=3, note=note)
+    note = f"mean {number(statistics.mean(shares))}"
+    yield Row(f"{name}: most written by a save, of the buffer", "%", [max(shares)], target=3, note=note)
     yield Row(f"{name}: stall", "ms", stall["across"], "itself along axis 0", stall["along"])
 
     restore = partial(_restore, folder / "across", across)

@@ -7,7 +7,6 @@ import signal
 import time
 import warnings
 import zipfile
-from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -21,7 +20,6 @@ from stable_baselines3.common.torch_layers import FlattenExtractor
 import rlstash
 from rlstash.checkpoint import reader_of
 from rlstash.sb3 import Resume
-from rlstash.store import changes
 from sb3_runs import Anneal, digest, envs, newest, off_policy, small_ppo
 
 
@@ -269,20 +267,24 @@ def test_a_save_hints_at_the_buffers_new_rows_across_laps_and_outside_edits(run,
         assert np.array_equal(checkpoint.load("replay_buffer/observations"), rows)
 
 
-def test_the_first_save_after_a_resume_reads_and_writes_only_new_rows(tmp_path, monkeypatch):
+def test_the_first_save_after_a_resume_writes_only_new_and_edited_rows(tmp_path):
+    def edit(names, _):
+        if names["self"].num_timesteps == 802:
+            names["self"].replay_buffer.observations[700] = 7
+        return True
+
     def learn(total):
-        options = off_policy() | {"learning_starts": 10**6, "buffer_size": 1000}
+        model = DQN("MlpPolicy", Noise(), **off_policy() | {"learning_starts": 10**6, "buffer_size": 1000})
         with rlstash.Run(tmp_path) as run, pytest.raises(Crash):  # the last save would scan
-            DQN("MlpPolicy", Noise(), **options).learn(2000, [Resume(run, every=total), at(total + 1, crash)])
+            model.learn(2000, [Resume(run, every=total), at(total + 1, crash), callbacks.ConvertCallback(edit)])
         return rlstash.open(tmp_path)
 
     first = learn(800)
-    monkeypatch.setattr(changes, "xxh3_128_digest", mock.Mock(wraps=changes.xxh3_128_digest))
     second = learn(808)
     rows = second.load("replay_buffer/observations")
-    assert 0 < sum(len(call.args[0]) for call in changes.xxh3_128_digest.call_args_list) < rows.nbytes / 2
     assert reader_of(second).stored.head.new_bytes < rows.nbytes / 20
-    assert np.array_equal(rows[:800], first.load("replay_buffer/observations")[:800])
+    assert np.array_equal(rows[:700], first.load("replay_buffer/observations")[:700])
+    assert (rows[700] == 7).all()
     assert rows.any(axis=(1, 2)).sum() == 808
 
 

@@ -419,15 +419,18 @@ def test_a_tensor_storage_is_a_ring(storage):
 
 
 @pytest.mark.parametrize("storage", [data.LazyTensorStorage, data.LazyMemmapStorage])
-def test_the_first_save_after_a_resume_looks_only_at_new_rows(tmp_path, monkeypatch, storage):
+def test_only_the_first_save_after_a_resume_looks_at_old_rows(tmp_path, monkeypatch, storage):
     hashed, digest = [], changes.xxh3_128_digest
     monkeypatch.setattr(changes, "xxh3_128_digest", lambda data: hashed.append(len(data)) or digest(data))
-    for count in (30_000, 100):
+    for counts in [30_000], [100, 100]:
         with rlstash.Run(tmp_path) as run:
             state, start = run.resume({"buffer": data.ReplayBuffer(storage=storage(32_768))})
-            state["buffer"].extend(observations(count))
-            hashed.clear()
-            run.save(start, state)
+            if start:
+                state["buffer"].storage[:]["observation"].numpy()[25_000] = 7  # torch does not see it
+            for step, count in enumerate(counts, start):
+                state["buffer"].extend(observations(count))
+                hashed.clear()
+                run.save(step, state)
     assert 0 < sum(hashed) < 8 << 20
     restored = rlstash.open(tmp_path).restore({"buffer": data.ReplayBuffer(storage=storage(32_768))})
     assert torch.equal(restored["buffer"][:]["observation"], state["buffer"][:]["observation"])

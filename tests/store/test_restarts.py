@@ -382,6 +382,7 @@ def test_rows_that_a_load_changed_are_saved(tmp_path, rebinds):
     replay = saved_ring(tmp_path, Copying)
     with rlstash.Run(tmp_path) as run:
         run.resume({"replay": replay})
+        replay.add()
         run.save(1, {"replay": replay})
     assert replay.obs[150_000, 0] == -1
     assert_saved(tmp_path, replay)
@@ -389,6 +390,7 @@ def test_rows_that_a_load_changed_are_saved(tmp_path, rebinds):
 
 def another_array(replay, location):
     replay.obs = replay.obs.copy()
+    replay.add()
 
 
 def added_fell(replay, location):
@@ -397,6 +399,7 @@ def added_fell(replay, location):
 
 def newest_rows_changed(replay, location):
     replay.obs[1200] = -2
+    replay.add()
 
 
 def a_whole_lap(replay, location):
@@ -412,6 +415,25 @@ def test_what_a_hint_catches_between_saves_it_catches_after_a_resume(tmp_path, c
         replay.obs[150_000] = -1
         run.save(1, {"replay": replay})
     assert_saved(tmp_path, replay)
+
+
+@pytest.mark.parametrize(
+    ("rows", "edited", "added"),
+    [(200_000, 150_000, 0), (60_000, 55_000, 500), (200_000, slice(2000, None), 500)],
+    ids=["with no new row", "in a small ring", "in many rows"],
+)
+def test_an_edit_after_a_resume_is_saved_and_costs_no_hint(tmp_path, hashed, rows, edited, added):
+    replay = saved_ring(tmp_path, lambda _: Replay(rows))
+    with rlstash.Run(tmp_path) as run:
+        run.resume({"replay": replay})
+        replay.obs[edited] = -1
+        replay.add(added)
+        run.save(1, {"replay": replay})
+        assert_saved(run, replay)
+        hashed.clear()
+        replay.add()
+        run.save(2, {"replay": replay})
+    assert 0 < sum(hashed) < 6 << 20
 
 
 def test_a_count_that_is_set_only_after_the_resume_is_not_trusted(tmp_path):

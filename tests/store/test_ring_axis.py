@@ -148,6 +148,25 @@ def test_views_and_left_out_parts_of_a_ring_come_back(tmp_path):
     assert np.shares_memory(new.first_env, new.obs)
 
 
+@pytest.mark.parametrize("layout", ["C", "torch"])
+def test_views_of_a_ring_cost_only_their_new_rows_too(tmp_path, layout):
+    def with_views():
+        buffer = Rollouts(make=LAYOUTS[layout])
+        buffer.position, buffer.next_obs = buffer.obs[..., :3], buffer.obs[:, 1:]
+        return buffer
+
+    old, new = with_views(), with_views()
+    with rlstash.Run(tmp_path) as run:
+        for step, count in enumerate([1000, 10]):
+            old.add(count)
+            run.save(step, {"buffer": old})
+    assert share_written(tmp_path) < 0.03
+    assert np.array_equal(rlstash.open(tmp_path).load("buffer/next_obs"), old.next_obs)
+    rlstash.Run(tmp_path).resume({"buffer": new})
+    assert_saved(tmp_path, new)
+    assert np.shares_memory(new.position, new.obs)
+
+
 def test_the_latest_hint_gives_the_axis():
     buffer = Rollouts(envs=3, rows=5, axis=0)
     buffer.add(5)
@@ -278,13 +297,14 @@ def assert_jax_saved(run, buffer):
 
 @pytest.mark.parametrize(("cls", "donated"), [(AsTuple, ()), (AsPytree, 0)])
 def test_what_a_jax_update_returns_goes_on_from_the_last_save(tmp_path, hashed, cls, donated):
-    first = marked(filled(cls))
+    first = marked(jax.jit(add)(filled(cls)))  # memory that JAX has borrowed from NumPy cannot be donated
     with rlstash.Run(tmp_path) as run:
         run.save(0, {"buffer": first})
         run.flush()
         second = marked(jax.jit(add, donate_argnums=donated)(first))
         run.save(1, {"buffer": second})
-    assert 0 < sum(hashed) < second.rows["obs"].nbytes / 5
+    if donated != ():  # it has the memory of the first
+        assert 0 < sum(hashed) < second.rows["obs"].nbytes / 5
     assert share_written(tmp_path) < 0.03
     assert_jax_saved(tmp_path, second)
 
@@ -307,3 +327,59 @@ def test_another_jax_buffer_is_not_taken_for_the_last_one(tmp_path):
         run.save(0, {"buffer": marked(first)})
         run.save(1, {"buffer": marked(other)})
     assert_jax_saved(tmp_path, other)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_new_jax_array_may_differ_in_old_rows_too(tmp_path, axis):
+    first = jnp.asarray(np.random.default_rng(0).random((3000, 3000), np.float32))
+    second = first.at[2500, 2500].set(-1)
+    with rlstash.Run(tmp_path) as run:
+        for added, array in (3010, first), (3020, second):
+            run.save(added, rlstash.ring({"x": array, "added": added}, "x", added="added", axis=axis))
+    assert np.array_equal(rlstash.open(tmp_path).load("x"), second)
+
+
+def test_one_mark_keeps_the_saves_of_a_jax_buffer_small(tmp_path):
+    obs = jnp.asarray(np.random.default_rng(0).random((63, 1000, 16), np.float32))
+    state = rlstash.ring({"obs": obs, "added": 1000}, "obs", added="added", axis=1)
+    del obs
+    with rlstash.Run(tmp_path) as run:
+        for step in range(3):
+            state = {"obs": state["obs"].at[:, 10 * step : 10 * step + 10].set(step), "added": state["added"] + 10}
+            run.save(step, state)
+    assert share_written(tmp_path) < 0.03
+    assert np.array_equal(rlstash.open(tmp_path).load("obs"), state["obs"])
+
+
+# Upkeep
+
+
+def pack_bytes(location):
+    return sum(pack.stat().st_size for pack in (location / "packs").iterdir())
+
+
+def test_no_save_of_a_lap_rewrites_old_rows_and_nor_does_a_restart(tmp_path):
+    buffer = Rollouts()
+    buffer.add(1300)
+    for steps in range(9), range(9, 22):
+        with rlstash.Run(tmp_path, keep=rlstash.Keep(last=2)) as run:
+            run.resume({"buffer": buffer})
+            for step in steps:
+                buffer.add(50)
+                run.save(step, {"buffer": buffer})
+                run.flush()
+                assert step == 0 or share_written(run) < 0.07
+                assert pack_bytes(tmp_path) < 1.6 * buffer.obs.nbytes
+    assert_saved(tmp_path, buffer)
+
+
+def test_packs_that_a_ring_never_quite_overwrites_do_not_fill_the_disk(tmp_path):
+    rng = np.random.default_rng(0)
+    state = rlstash.ring({"x": rng.random((512, 1024)), "added": 0}, "x", added="added")
+    with rlstash.Run(tmp_path, keep=rlstash.Keep(last=1)) as run:
+        for step in range(16):  # each lap leaves some more rows as they are for good
+            changing = np.arange(512) % 128 >= 4 * step
+            state["x"][changing] = rng.random((changing.sum(), 1024))
+            state["added"] += 512
+            run.save(step, state)
+    assert pack_bytes(tmp_path) < 2 * state["x"].nbytes

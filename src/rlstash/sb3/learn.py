@@ -288,7 +288,6 @@ class LearnCall:
         self._calls.stored = stored_calls(resumed["learn"])
         self._iterations.go_on_from(resumed["learn"].get("iterations", 0))
         self._model._total_timesteps = self._total
-        self._count_rows()
         self._manager.note_rings(resumed)
 
     def _advance_progress_bars(self, steps: int) -> None:

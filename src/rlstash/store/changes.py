@@ -20,6 +20,7 @@ from rlstash.threads import CORES, parallel
 _CHUNKS_IN_ALL = 1024  # or about that: finer chunks would save more bytes, but each costs time
 _CHUNKS_PER_BLOB = 256
 _RECHECK_BYTES = 1 << 20  # of rows that a ring hint says are unchanged, per save, beside those being audited
+_LARGE_RINGS_BYTES = 1 << 20
 _TAIL_BYTES = 32 << 10
 _SMALL_BATCH = 1024  # blobs of one chunk are copied this many at a time
 _SCAN_BYTES = 4 << 20  # one thread's share at a time
@@ -69,13 +70,16 @@ class Changes:
         self.sizes: list[int] = []
         self.large: dict[int, Layout] = {}  # by index; each of the other blobs is one chunk, and always staged
         self.rings: dict[str, Ring] = {}
-        self.abandoned = set(last.abandoned)
+        self.large_rings: set[str] = set()  # the paths of all rings, if together they are worth packs of their own
+        self.damaged = set(last.damaged)  # packs
+        self.abandoned: set[int] = set()  # those, and the ones that are not worth their space
         self._last = last
         self._wrong_hints = wrong_hints
 
     def stage(self, blobs: Live | Copied, staging: Staging, trust_hints: bool) -> None:
         self.paths = blobs.paths
         self.sizes = blobs.sizes
+        self.abandoned = self.damaged | self._last.mostly_dead
         self._stage_small(blobs, staging)
         steady = self._stage_large(blobs, staging)
         if steady:
@@ -96,7 +100,9 @@ class Changes:
     def _stage_large(self, blobs: Live | Copied, staging: Staging) -> dict[str, _Steady]:
         """Stage those that are copied whole, and return the others by path."""
         large = {index: blobs.blob(index) for index, size in enumerate(self.sizes) if size > MIN_CHUNK}
-        hints = self._hints({index: blob for index, blob in large.items() if blob.ring})
+        ring_sizes = {blob.path: self.sizes[index] for index, blob in large.items() if blob.ring}
+        if sum(ring_sizes.values()) >= _LARGE_RINGS_BYTES:
+            self.large_rings = set(ring_sizes)
         chunk_sizes = _ChunkSizes(self._last, sum(self.sizes), len(large))
         steady: dict[str, _Steady] = {}
         for index, blob in large.items():
@@ -104,7 +110,7 @@ class Changes:
             source = _source(blob.data)
             old = self._last.blobs.get(blob.path)
             chunk_size = chunk_sizes.choose(blob, size, old)
-            hinted = hints.get(index)
+            hinted = self._hinted(blob, old)
             stays = hinted is not None or blob.path in self._last.steady
             if stays and old and old.chunk_size == chunk_size and blob.path not in steady:
                 self.large[index] = Layout(chunk_size, old)
@@ -114,29 +120,17 @@ class Changes:
                 staging.add(index, source, chunk_size, 0, size)
         return steady
 
-    def _hints(self, rings: dict[int, Blob]) -> dict[int, set[int] | None]:
-        """Arrays that each update makes anew are known only by their newest rows, which may be zeros in any buffer.
-
-        So those with one count are trusted together, or not at all.
-        """
-        hints = {index: self._hinted(blob) for index, blob in rings.items()}
-        broken = {blob.ring for index, blob in rings.items() if hints[index] is None}
-        for index, blob in rings.items():
-            then = self._last.rings.get(blob.path)
-            if blob.ring in broken and then and _may_follow(blob.data, then):
-                hints[index] = None
-        return hints
-
-    def _hinted(self, blob: Blob) -> set[int] | None:
+    def _hinted(self, blob: Blob, old: Record | None) -> set[int] | None:
         """Return the chunks that hold a ring's new rows, or None if its hint cannot be used this time."""
-        if not blob.ring or blob.path in self._wrong_hints:
+        now = None if blob.path in self._wrong_hints else ring_now(blob)
+        if now is None:
             return None
-        source = _source(blob.data)
-        old = self._last.blobs.get(blob.path)
-        now = ring_now(blob)
         self.rings[blob.path] = now
+        source = _source(blob.data)
         then = self._last.rings.get(blob.path)
         if old is None or then is None or old.size != source.nbytes or not _goes_on(then, now, source):
+            return None
+        if self._last.is_just_restored and now.added == then.added:  # a script that resumes, edits and saves
             return None
         return _chunks_of_new_rows(then, now, old)
 
@@ -153,8 +147,9 @@ class Changes:
         if any(map(_Steady.belies_hint, rings)):
             if trust_hints:  # the others may share its `added`
                 _compare([(blob, blob.all_chunks()) for blob in rings])
-            for blob in filter(_Steady.belies_hint, rings):
-                self._drop_hint(blob.old.path)
+            if not self._last.is_just_restored:  # an edit at the start has left no save stale, and need not recur
+                for blob in filter(_Steady.belies_hint, rings):
+                    self._drop_hint(blob.old.path)
 
     def _due_for_recheck(self, ring: _Steady, budget: int) -> set[int]:
         """Return this save's turn of a ring's chunks, which are compared even if its hint calls them old."""
@@ -192,6 +187,7 @@ class Changes:
                 if index < len(old) and old[index].length:
                     dying_bytes[old[index].pack] += old[index].length
         self.abandoned.update(pack for pack, size in dying_bytes.items() if self._last.is_mostly_dead(pack, size))
+        self.abandoned -= self._last.left_to_die(self.abandoned - self.damaged, self.large_rings, dying_bytes)
 
 
 class _ChunkSizes:
@@ -223,10 +219,11 @@ class _ChunkSizes:
         return min(MAX_CHUNK, max(MIN_CHUNK, power_of_two))
 
 
-def ring_now(blob: Blob) -> Ring:
-    """Return where a blob that has a ring hint stands."""
-    assert blob.ring is not None
-    rows, added = blob.ring
+def ring_now(blob: Blob) -> Ring | None:
+    """Return where a ring stands, or None if the blob is none, or has no count."""
+    rows, added = blob.ring or (0, None)
+    if added is None:
+        return None
     source = _source(blob.data)
     memory = source.ctypes.data if isinstance(source, np.ndarray) else source.identity()
     return Ring(rows, added, memory, _tail(source, rows, added))
@@ -260,14 +257,9 @@ def _tail(source: Bytes | Windowed, rows: int, added: int) -> bytes:
 
 def _goes_on(then: Ring, now: Ring, source: Bytes | Windowed) -> bool:
     """Say whether this is the ring of the last save, with only rows added."""
-    if then.rows != now.rows or now.added < then.added:
+    if (then.rows, then.memory) != (now.rows, now.memory) or now.added < then.added:
         return False
-    is_same = then.memory == now.memory or (now.added > then.added and _may_follow(source, then))
-    return is_same and then.tail == _tail(source, then.rows, then.added)
-
-
-def _may_follow(data: NDArray[Any] | Windowed, then: Ring) -> bool:
-    return not isinstance(data, np.ndarray) and data.may_follow(then.memory)
+    return then.tail == _tail(source, then.rows, then.added)
 
 
 def _chunks_of_new_rows(then: Ring, now: Ring, old: Record) -> set[int]:

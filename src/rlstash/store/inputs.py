@@ -20,7 +20,7 @@ class Blob(Protocol):
     @property
     def data(self) -> NDArray[Any] | Windowed: ...
     @property
-    def ring(self) -> tuple[int, int] | None: ...  # rows, and rows ever added
+    def ring(self) -> tuple[int, int | None] | None: ...  # rows, and rows ever added if that is known
 
 
 class Live:

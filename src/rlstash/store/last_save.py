@@ -2,7 +2,7 @@
 
 import itertools
 from bisect import bisect_right
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from rlstash.store.format import Chunk, Contents, Pack, Record
 
 MIN_CHUNK = 8 << 10
 _LIVE_SHARE = 0.55  # a pack with less than this in use is abandoned, which keeps the disk within 2x
+_DEAD_PER_LIVE = 0.7  # but one with a ring's rows only once all packs together have more dead bytes than this
 _PRESUMED_STEADY = 16 << 20  # a new blob this large is more likely a buffer than weights
 _AUDIT_BYTES = 4 << 20  # of what a save reuses, it rereads this much
 _AUDIT_CHUNKS = 1024
@@ -31,19 +32,41 @@ class LastSave:
     number: int = 0  # counts the commits, so that checks can go round in turns
     blobs: dict[str, Record] = field(default_factory=dict)
     rings: dict[str, Ring] = field(default_factory=dict)
+    is_just_restored: bool = False  # the rings have been read from it, and not saved since
     steady: set[str] = field(default_factory=set)  # blobs that mostly stay as they are
     chunk_sizes: dict[int, int] = field(default_factory=dict)  # by the size of the blob; rings have their own
     chunks: dict[bytes, Chunk] = field(default_factory=dict)  # by digest
     packs: dict[int, Pack] = field(default_factory=dict)
     live_bytes: dict[int, int] = field(default_factory=dict)  # by pack
     residents: dict[int, list[ChunkPlace]] = field(default_factory=dict)  # the chunks of steady blobs, by pack
-    abandoned: set[int] = field(default_factory=set)  # packs that are damaged or mostly dead
+    damaged: set[int] = field(default_factory=set)  # packs
+    mostly_dead: set[int] = field(default_factory=set)
     audit: dict[Chunk, ChunkPlace] = field(default_factory=dict)  # the chunks that the next save rereads
     audit_by_path: dict[str, list[int]] = field(default_factory=dict)  # the same, as indexes within each blob
     audit_cursor: int = 0  # where the audit after that starts, among all the blobs' chunks
 
     def is_mostly_dead(self, pack: int, dying_bytes: int = 0) -> bool:
         return self.live_bytes[pack] - dying_bytes < _LIVE_SHARE * self.packs[pack].size
+
+    def left_to_die(self, mostly_dead: set[int], ring_paths: set[str], dying_bytes: Mapping[int, int]) -> set[int]:
+        """Return those of the packs that need no rewriting, since a ring will soon overwrite the rest of them.
+
+        If the disk has no room for all, those that would cost the most to rewrite come first.
+        """
+        with_rows = [
+            pack for pack in mostly_dead if any(path in ring_paths for path, _ in self.residents.get(pack, ()))
+        ]
+        if not with_rows:
+            return set()
+        live = {pack: size - dying_bytes.get(pack, 0) for pack, size in self.live_bytes.items()}
+        dead = {pack: self.packs[pack].size - size for pack, size in live.items()}
+        room = _DEAD_PER_LIVE * sum(self.live_bytes.values()) - sum(dead[pack] for pack in dead.keys() - mostly_dead)
+        left = set()
+        for pack in sorted(with_rows, key=live.__getitem__, reverse=True):
+            if dead[pack] <= room:
+                room -= dead[pack]
+                left.add(pack)
+        return left
 
     def followed_by(
         self,
@@ -74,6 +97,7 @@ class LastSave:
         for path in rings.keys() - self.steady - self.rings.keys():
             self._add_residents(path)
         self.rings = rings
+        self.is_just_restored = True
 
     def _add_large_blob(self, path: str, blob: Record, old: Record | None) -> None:
         if old is None:
@@ -98,7 +122,8 @@ class LastSave:
         for chunk in distinct_chunks:
             if chunk.length:
                 self.live_bytes[chunk.pack] += chunk.length
-        self.abandoned = {pack for pack in self.packs if pack in damaged or self.is_mostly_dead(pack)}
+        self.damaged = damaged & self.packs.keys()
+        self.mostly_dead = set(filter(self.is_mostly_dead, self.packs))
 
     def _choose_audit(self, short_lived_packs: Container[int]) -> None:
         """Take the next slice of the long-lived chunks, and fill up with the others. A chunk of zeros is not stored."""

@@ -1,6 +1,7 @@
 """Chunks on their way into new packs: hashed, compressed where that pays, and laid one after the other."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 
 import zstandard
@@ -21,6 +22,7 @@ _TINY = 512  # bytes this few are quicker to copy than to point at
 _SKEWED_FROM = 256 << 10
 _PAGE_BYTES = 4096
 _SKEW_BYTES = 32
+_SECTORS = 4
 
 _Part = bytes | memoryview
 
@@ -31,10 +33,12 @@ class Stretch:
     Args:
         bounds: where each chunk starts, and where the last one ends.
         long_lived: whether the new ones among them are likely to stay as they are.
+        sectors: for each chunk of a ring, the part of the ring that it lies in.
     """
 
-    def __init__(self, data: memoryview, bounds: list[int], long_lived: bool) -> None:
+    def __init__(self, data: memoryview, bounds: list[int], long_lived: bool, sectors: Sequence[int] = ()) -> None:
         self.data = data
+        self.sectors = sectors
         self.long_lived = long_lived
         source = data.tobytes() if len(data) < _TINY * (len(bounds) - 1) else data
         self.parts: list[_Part] = [source[start:stop] for start, stop in pairwise(bounds)]
@@ -43,6 +47,13 @@ class Stretch:
 
 def cut_piece(data: memoryview, chunk_size: int, long_lived: bool) -> Stretch:
     return Stretch(data, [*range(0, len(data), chunk_size), len(data)], long_lived)
+
+
+def cut_ring_piece(data: memoryview, chunk_size: int, first_chunk: int, ring_bytes: int) -> Stretch:
+    starts = range(0, len(data), chunk_size)
+    offset = first_chunk * chunk_size
+    sectors = [(offset + start) * _SECTORS // ring_bytes for start in starts]
+    return Stretch(data, [*starts, len(data)], long_lived=True, sectors=sectors)
 
 
 def cut_small_blobs(blobs: SmallBlobs) -> Iterator[Stretch]:
@@ -57,6 +68,8 @@ def cut_small_blobs(blobs: SmallBlobs) -> Iterator[Stretch]:
 class NewPacks:
     """Two packs, since weights are dead by the next save, and would stay on disk as long as replay rows beside them.
 
+    Rings have a pack for each sector, so that their packs die one by one as they turn, and none need be rewritten.
+
     Args:
         known: the chunks of the last commit, by digest.
         unusable: the numbers of its packs that must not be built on.
@@ -65,23 +78,25 @@ class NewPacks:
     def __init__(self, numbers: Iterator[int], known: dict[bytes, Chunk], unusable: set[int]) -> None:
         self.short_lived = NewPack(next(numbers))
         self.long_lived = NewPack(next(numbers))
+        self._by_sector: dict[int, NewPack] = defaultdict(lambda: NewPack(next(numbers)))
         self._known = known
         self._unusable = unusable
         self._compressor = _Compressor()
 
     def place(self, stretch: Stretch) -> list[Chunk]:
         """Find each chunk a place: the one that it had in the last commit, or one in a new pack."""
-        pack_for_new = self.long_lived if stretch.long_lived else self.short_lived
         compressible = None
         chunks = []
-        for digest, part in zip(stretch.digests, stretch.parts, strict=True):
+        for index, (digest, part) in enumerate(zip(stretch.digests, stretch.parts, strict=True)):
             old = self._known.get(digest)
             if old is not None and old.pack not in self._unusable:
                 chunks.append(old)
             elif digest == zeros_digest(len(part)):
                 chunks.append(Chunk(digest, 0, 0, 0))
             else:
-                pack = pack_for_new if old is None else self.long_lived
+                pack = self.short_lived if old is None and not stretch.long_lived else self.long_lived
+                if stretch.sectors:
+                    pack = self._by_sector[stretch.sectors[index]]
                 if len(part) >= _SMALLEST_COMPRESSED and digest not in pack.chunks:
                     if compressible is None:
                         compressible = self._compressor.is_worth_trying(stretch.data)
@@ -91,7 +106,7 @@ class NewPacks:
         return chunks
 
     def filled(self) -> list["NewPack"]:
-        return [pack for pack in (self.short_lived, self.long_lived) if pack.size]
+        return [pack for pack in (self.short_lived, self.long_lived, *self._by_sector.values()) if pack.size]
 
 
 class _Compressor:

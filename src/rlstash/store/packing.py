@@ -13,7 +13,7 @@ from rlstash.store.changes import Changes
 from rlstash.store.format import Chunk, Contents, Pack, Record, count_chunks
 from rlstash.store.inputs import Blob, Copied, Live, copy_if_small
 from rlstash.store.last_save import MIN_CHUNK, LastSave
-from rlstash.store.new_packs import NewPacks, Stretch, cut_piece, cut_small_blobs
+from rlstash.store.new_packs import NewPacks, Stretch, cut_piece, cut_ring_piece, cut_small_blobs
 from rlstash.store.reading import Wanted, fetch
 from rlstash.store.staging import SLAB_BYTES, Batch, Bytes, Piece, Staging
 from rlstash.text import encodable
@@ -115,7 +115,7 @@ class Save:
     def _stage(self, blobs: Live | Copied) -> None:
         if not self._trust_hints:  # this may be the last save, so a lost pack cannot be left for the next to mend
             self._check_pack_sizes(len(self._last.packs))
-            self.changes.abandoned.update(self.damaged)
+            self.changes.damaged.update(self.damaged)
         slabs = self._packer.spare_slabs
         is_copied = isinstance(blobs, Copied)
         self._staging = Staging(slabs, self._write_batch, self._storage.streams, blobs.leaves(), is_copied)
@@ -157,8 +157,9 @@ class Save:
     def _write_batch(self, batch: Batch) -> None:
         small = [list(cut_small_blobs(blobs)) for blobs in batch.small]
         large = [self._cut(piece) for piece in batch.pieces]
-        self._audit([*itertools.chain(*small), *large])
-        packs = NewPacks(self._packer.pack_numbers, self._last.chunks, self.changes.abandoned.union(self.damaged))
+        abandoned = set(self.changes.abandoned)  # if staging overflows, the caller is still working them out
+        self._audit([*itertools.chain(*small), *large], abandoned)
+        packs = NewPacks(self._packer.pack_numbers, self._last.chunks, abandoned.union(self.damaged))
         for blobs, stretches in zip(batch.small, small, strict=True):
             chunks = itertools.chain(*map(packs.place, stretches))
             self._placed_small.update(zip(blobs.indexes, chunks, strict=True))
@@ -178,17 +179,19 @@ class Save:
             self._unfinished.append((name, parts))
 
     def _cut(self, piece: Piece) -> Stretch:
-        blob, _, data = piece
+        blob, first, data = piece
         layout = self.changes.large[blob]
+        if self.changes.paths[blob] in self.changes.large_rings:
+            return cut_ring_piece(data, layout.chunk_size, first, self.changes.sizes[blob])
         return cut_piece(data, layout.chunk_size, long_lived=layout.kept is not None)
 
-    def _audit(self, staged: list[Stretch]) -> None:
+    def _audit(self, staged: list[Stretch], abandoned: set[int]) -> None:
         """Reread those of the staged chunks that are due, so that a bad one is written anew."""
         digests = set().union(*(stretch.digests for stretch in staged))
         due = [
             Wanted(chunk, self._last.blobs[path].size_of(index), "")
             for chunk, (path, index) in self._last.audit.items()
-            if chunk.digest in digests and chunk.pack not in self.changes.abandoned
+            if chunk.digest in digests and chunk.pack not in abandoned
         ]
         if due:
             names = {number: pack.name for number, pack in self._last.packs.items()}

@@ -12,6 +12,7 @@ from rlstash.store.last_save import LastSave, Ring
 from rlstash.store.stored import StoredCheckpoint
 
 _ANOTHER_CHUNK = Chunk(b"", 0, 0, 0)
+_SMALL_RINGS_BYTES = 8 << 20  # in all; they take a millisecond or two to compare
 
 
 def is_safe(history: History, resumed: ControlFile, epoch: int) -> bool:
@@ -41,12 +42,19 @@ def as_last_save(resumed: StoredCheckpoint) -> LastSave:
 
 
 def rings_as_saved(last: LastSave, rings: Iterable[tuple[Blob, bool]]) -> dict[str, Ring]:
-    """Return those of the restored rings that hold what `last` does. Each comes with whether that is known already."""
+    """Return those of the restored rings that hold what `last` does. Each comes with whether that is known already.
+
+    The smallest are left to be compared by the next save: a script may relabel its rewards once it has resumed.
+    """
     found = {}
-    for blob, is_as_read in rings:
+    bytes_so_far = 0
+    for blob, is_as_read in sorted(rings, key=lambda ring: ring[0].data.nbytes):
+        bytes_so_far += blob.data.nbytes
         old = last.blobs.get(blob.path)
-        if old is not None and old.size == blob.data.nbytes and (is_as_read or is_unchanged(blob, old)):
-            found[blob.path] = ring_now(blob)
+        if bytes_so_far <= _SMALL_RINGS_BYTES or old is None or old.size != blob.data.nbytes:
+            continue
+        if (is_as_read or is_unchanged(blob, old)) and (now := ring_now(blob)):
+            found[blob.path] = now
     return found
 
 

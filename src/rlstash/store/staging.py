@@ -51,9 +51,6 @@ class Windowed(Protocol):
     def identity(self) -> object:
         """Return a value that stays equal for as long as the array has the same memory."""
 
-    def may_follow(self, identity: object) -> bool:
-        """Say whether writing to the array that had this identity may have made this one, as it does in JAX."""
-
     @staticmethod
     def read_all(ranges: Iterable[tuple[Any, int, int]]) -> Iterator[NDArray[Any]]:
         """Yield the bytes of each (window of this class, start, stop), which are good until the next is asked for."""

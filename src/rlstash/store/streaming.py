@@ -52,9 +52,6 @@ class _Window(NamedTuple):
     def identity(self) -> object:
         return self
 
-    def may_follow(self, identity: object) -> bool:
-        return False
-
     @staticmethod
     def read_all(ranges: Iterable[tuple["_Window", int, int]]) -> Iterator[Bytes]:
         return (window.stream.read(window.blob, start, stop) for window, start, stop in ranges)

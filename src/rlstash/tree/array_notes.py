@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -10,7 +11,7 @@ from rlstash.errors import warn
 from rlstash.tree import rings
 from rlstash.tree.adapter import Ring
 from rlstash.tree.array_adapter import ArrayAdapter, Bounds, overlaps
-from rlstash.tree.memory import RingWindow
+from rlstash.tree.memory import Window
 from rlstash.tree.nodes import Blob, Flags, has_tag
 from rlstash.tree.registry import adapter_for
 from rlstash.tree.spans import Span
@@ -34,6 +35,7 @@ class _Found(NamedTuple):
     axis: int
     added: int | None
     cursor: Any = None
+    is_marked: bool = False  # by the script, which thereby vouches for its old rows
 
     def fits(self, known: "_Found") -> bool:
         """Say whether a script's hint agrees with what an adapter knows of the same array."""
@@ -94,24 +96,46 @@ class ArrayNotes:
 
         `declared` are those that adapters know of. The script's own hints take precedence.
         """
-        found: dict[int, _Found] = {}  # by blob
-        for arrays, added, axis, cursor in declared:
-            for array in rings.leaves(arrays):
-                if axis < len(array.shape) and (met := self._find_array(array)):
-                    found[met.blob] = _Found(met, axis, added, cursor)
+        found = self._unmarked_rings(declared)
         for array, hint, obj in rings.marked(self._met_object):
             if met := self._find_array(array):
-                marked = _Found(met, hint.axis_of(array), hint.added(obj))
+                marked = _Found(met, hint.axis_of(array), hint.added(obj), is_marked=True)
                 known = found.get(met.blob)
                 if known is None or marked.fits(known):
                     found[met.blob] = marked
                 else:
                     _warn_of_misfit(hint, known.axis)
+        found = self._views_of(found.values()) | found
         reordered = {blob: flags for blob, ring in found.items() if (flags := self._mark_ring(ring))}
         if reordered:
             for met in itertools.starmap(_met_array, self._array_nodes()):  # several may name one blob
                 met.flags.update(reordered.get(met.blob, ()))
         return bool(reordered)
+
+    def _unmarked_rings(self, declared: list[Ring]) -> dict[int, _Found]:
+        found: dict[int, _Found] = {}  # by blob
+        for array, axis in rings.like_marked(value for node, value in self._met.values() if node[0] == "array"):
+            if met := self._find_array(array):
+                found[met.blob] = _Found(met, axis, added=None)
+        for arrays, added, axis, cursor in declared:
+            for array in rings.leaves(arrays):
+                if axis < len(array.shape) and (met := self._find_array(array)):
+                    found[met.blob] = _Found(met, axis, added, cursor)
+        return found
+
+    def _views_of(self, found: Iterable[_Found]) -> dict[int, _Found]:
+        """Return the arrays that run along a ring's rows in its own memory. Each is stored too, so by rows as well."""
+        row_strides = {}  # by the group of arrays that share memory
+        for ring in found:
+            if "view" in ring.met.flags and ring.axis:
+                group, _offset, strides = ring.met.flags["view"]
+                row_strides[group] = strides[ring.axis]
+        views = {}
+        for met in itertools.starmap(_met_array, self._array_nodes() if row_strides else ()):
+            group, _offset, strides = met.flags.get("view", (None, 0, ()))
+            if row_strides.get(group) in strides:
+                views[met.blob] = _Found(met, strides.index(row_strides[group]), added=None)
+        return views
 
     def _met_object(self, key: int) -> object:
         _, value = self._met.get(key, (None, None))
@@ -127,12 +151,13 @@ class ArrayNotes:
         layout = own_flags.get("axes") or list(range(len(shape)))
         axes = _rows_first(layout, shape, ring.axis)
         path, data, _ = self._blobs[blob]
-        hint = None if ring.added is None else (shape[ring.axis], ring.added)
-        if ring.added is not None:
-            own_flags["next_row"] = ring.added % shape[ring.axis]
-        if axes != layout or (hint and adapter.immutable):
-            data = RingWindow(array, adapter, axes)
-        self._blobs[blob] = Blob(path, data, hint)
+        rows = shape[ring.axis]
+        if ring.is_marked and ring.added is not None:
+            own_flags["next_row"] = ring.added % rows
+        if axes != layout:
+            host = adapter.host(array)
+            data = Window(array, adapter, axes) if host is None else Window(host, axes=axes)
+        self._blobs[blob] = Blob(path, data, (rows, ring.added))
         return {} if axes == layout else {"axes": axes, "layout": layout}
 
     def _find_array(self, array: Any) -> _Met | None:

@@ -28,10 +28,7 @@ class Window:
         self.nbytes = math.prod(self.shape) * self.dtype.itemsize
 
     def identity(self) -> object:
-        return self.adapter.identity(self.array)
-
-    def may_follow(self, identity: object) -> bool:
-        return False
+        return self.adapter.identity(self.array), self.shape, self.axes
 
     def steps(self) -> list[tuple["Window", int, int]]:
         """Return ranges of whole elements that cover it, and that each fit in `WINDOW`."""
@@ -55,30 +52,6 @@ class Window:
                     flat_bytes(flat)[:] = 0  # a copy leaves the padding between fields as it finds it
                 batch[0].window.adapter.read_stretches(stretches, flat)
             yield from shares
-
-
-class _RingIdentity(NamedTuple):
-    memory: object
-    form: object
-
-
-class RingWindow(Window):
-    """A ring buffer, one row after another. If its framework's arrays are immutable, each update makes a new one."""
-
-    def __init__(self, array: Any, adapter: ArrayAdapter, axes: Sequence[int]) -> None:
-        host = adapter.host(array)
-        if host is None:
-            super().__init__(array, adapter, axes)
-        else:
-            super().__init__(host, NUMPY, axes)
-        self._is_immutable = adapter.immutable
-        self._form = self.shape, self.dtype, axes
-
-    def identity(self) -> object:
-        return _RingIdentity(super().identity(), self._form)
-
-    def may_follow(self, identity: object) -> bool:
-        return self._is_immutable and isinstance(identity, _RingIdentity) and identity.form == self._form
 
 
 class _Range(NamedTuple):

@@ -50,7 +50,7 @@ else:
 class Blob(NamedTuple):
     path: str
     data: Any  # a live C-contiguous array, or a window onto one that is not
-    ring: tuple[int, int] | None = None  # rows, and rows ever added
+    ring: tuple[int, int | None] | None = None  # rows, and rows ever added if that is known
 
 
 class Snapshot(NamedTuple):

@@ -17,7 +17,7 @@ class ResumedRing(NamedTuple):
 
 
 def note_restored(places: list[Place], fresh: FreshState) -> None:
-    """Remember where the arrays went that were rings when they were saved."""
+    """Remember where the arrays went that the script had marked as rings when they were saved."""
     fresh.restored_rings = {}
     for place in places:
         if "next_row" in place.flags:
@@ -40,8 +40,8 @@ def resumed_rings(state: object, fresh: FreshState) -> list[ResumedRing]:
     uses = Counter(blob.path for blob in blobs)  # keys with slashes can spell one path twice
     found = []
     for blob in blobs:
-        if blob.ring and blob.path in restored and uses[blob.path] == 1:
-            rows, added = blob.ring
+        rows, added = blob.ring or (0, None)
+        if added is not None and blob.path in restored and uses[blob.path] == 1:
             next_row, memory = restored[blob.path]
             if added % rows == next_row:
                 found.append(ResumedRing(blob, memory is not None and memory == _memory_of(blob.data)))

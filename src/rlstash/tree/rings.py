@@ -3,9 +3,10 @@
 import dataclasses
 import functools
 import inspect
+import math
 import operator
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from rlstash import containers
@@ -18,8 +19,13 @@ from rlstash.tree.registry import adapter_for
 T = TypeVar("T")
 
 _MOST_AXES = 64  # that an array can have
+_TELLING_SIZE = 10_000  # items; smaller arrays often share a shape by chance, and cost little to write whole
 
 _hints: dict[int, list["Hint"]] = {}  # by the id of the object
+
+# A mark does not pass to the new dict or tuple that a JAX update returns, but its axis can. That is safe for any array,
+# since it only orders the stored bytes.
+_axes_by_form: dict[object, int] = {}
 
 
 class _Counters(list[Any]):
@@ -123,6 +129,24 @@ def _add(obj: object, hint: Hint) -> None:
         raise ValueError(str(error)) from error
     others = [old for old in _hints.get(id(obj), ()) if not set(old.names) <= set(hint.names)]
     _hints[id(obj)] = [*others, hint]
+    for array in hint.arrays(obj):
+        if form := _form_of(array):
+            _axes_by_form[form] = hint.axis_of(array)
+
+
+def _form_of(array: Any) -> object:
+    """Return what an update keeps of an immutable array, or None if that says nothing of where it came from."""
+    if not adapter_for(type(array)).immutable or math.prod(array.shape) < _TELLING_SIZE:
+        return None
+    return tuple(array.shape), array.dtype
+
+
+def like_marked(arrays: Iterable[Any]) -> Iterator[tuple[Any, int]]:
+    """Yield (array, axis) for those that an update may have made of an array that was marked along a later axis."""
+    if any(_axes_by_form.values()):
+        for array in arrays:
+            if axis := _axes_by_form.get(_form_of(array)):
+                yield array, axis
 
 
 def _entry(obj: object, name: object) -> Any:
@@ -181,7 +205,7 @@ def leaves(value: object) -> Iterator[Any]:
 
 
 def are_any_marked() -> bool:
-    return bool(_hints)
+    return bool(_hints or _axes_by_form)
 
 
 def marked(met: Callable[[int], object]) -> Iterator[tuple[Any, Hint, object]]:

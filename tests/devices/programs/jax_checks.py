@@ -90,12 +90,15 @@ def a_replaced_ring_is_saved_anew(folder):
 
 def only_the_new_rows_of_a_ring_along_axis_1_cross(folder):
     values = rng.random((1024, 1000, 16), np.float32)
+    obs = put(values, "x").copy()
+    write = jax.jit(lambda array, rows, value: array.at[:, rows].set(value), donate_argnums=0)
     with rlstash.Run(folder) as run, mock.patch.object(devices, "_fetch", wraps=devices._fetch) as fetch:
         for added in 1995, 2005:
             fetch.reset_mock()
-            values[:, np.arange(added - 10, added) % 1000] = added
-            state = {"obs": put(values.copy(), "x"), "added": added}
-            run.save(added, rlstash.ring(state, "obs", added="added", axis=1))
+            rows = np.arange(added - 10, added) % 1000
+            obs = write(obs, rows, np.float32(added))
+            values[:, rows] = added
+            run.save(added, rlstash.ring({"obs": obs, "added": added}, "obs", added="added", axis=1))
     assert sum(np.prod(call.args[0].shape) for call in fetch.call_args_list) < values.size / 3
     assert np.array_equal(rlstash.open(folder).load("obs"), values)
 

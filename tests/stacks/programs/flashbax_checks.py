@@ -57,7 +57,8 @@ def a_marked_state_is_cheap_and_resumes(folder, train, buffer, donated):
     with mock.patch.object(changes, "xxh3_128_digest", wraps=changes.xxh3_128_digest) as digest:
         unbroken = train(folder / "unbroken", buffer, add, 6)
     hashed = sum(len(call.args[0]) for call in digest.call_args_list)
-    assert hashed < 2.5 * unbroken.experience["obs"].nbytes  # only the last save looks at all rows
+    if donated != ():  # it keeps its memory, so only the last save looks at all rows
+        assert hashed < 2.5 * unbroken.experience["obs"].nbytes
     assert_cheap(folder / "unbroken")
     train(folder / "broken", buffer, add, 3)
     assert_equal(train(folder / "broken", buffer, add, 6), unbroken)
