@@ -229,6 +229,15 @@ def test_a_view_into_a_record_stays_one():
         assert back["replay"][row].obs[0] == 7
 
 
+def test_views_of_a_data_set_are_written_through_only_where_they_are_the_same():
+    data = np.arange(2.0 * ROWS).reshape(ROWS, 2)
+    shuffled = by_columns({"x": list(data[::-1])})
+    assert picture(shuffled.restore({"x": list(data)})["x"]) == picture(list(data[::-1]))
+    assert data[0].tolist() == [0, 1]
+    by_columns({"x": Thing(rows=list(data + 1))}).restore({"x": Thing(rows=list(data))})
+    assert data[0].tolist() == [1, 2]
+
+
 def test_rows_that_point_at_each_other_are_walked_as_ever():
     steps = [Step(None, index, 0.0, None, False) for index in range(ROWS)]
     for step, after in itertools.pairwise(steps):

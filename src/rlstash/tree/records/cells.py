@@ -28,7 +28,7 @@ class Cells:
         return self._maker.cell(self.column, range(self.start, self.stop)[index])
 
     def __iter__(self) -> Iterator[Any]:
-        return (self._maker.cell(self.column, index) for index in range(self.start, self.stop))
+        return self._maker.each(self.column, self.start, self.stop)
 
 
 class CellMaker:
@@ -50,6 +50,12 @@ class CellMaker:
         if not 0 <= start <= stop <= count:
             raise ValueError("records lie outside their column")
         return Cells(self, number, start, stop)
+
+    def each(self, number: int, start: int, stop: int) -> Iterator[Any]:
+        column = self._columns[number]
+        if isinstance(column, Numbers) and not column.are_numpy:  # they are their own nodes
+            return iter(self._columns.numbers(column)[start:stop].tolist())
+        return (self.cell(number, index) for index in range(start, stop))
 
     def cell(self, number: int, index: int) -> Any:
         made = self.made.get(number)

@@ -9,6 +9,7 @@ from rlstash.tree.array_adapter import ArrayAdapter
 from rlstash.tree.records.arrays import Waiting
 from rlstash.tree.records.numbering import UNSEEN, Numbering
 
+_MOST_VIEWS = 1000  # a save notes no more offsets than that
 _BASE = operator.attrgetter("base")
 
 Outside = list[tuple[ArrayAdapter, Any]]  # the arrays that are in no column
@@ -67,6 +68,24 @@ def find(columns: list[Waiting], outside: Outside) -> Overlaps:
     covers_cluster = (low == low[first]) & (high == np.maximum.reduceat(high, firsts)[cluster])
     is_entangled = holds_for_any(is_outside | covers_cluster) & ~are_twins & ~is_outside
     return Overlaps(originals, order[is_entangled])
+
+
+def few_views(columns: list[Waiting], originals: np.ndarray) -> list[int]:
+    """Return the positions of the views of larger arrays, in the columns that a fresh state may well have too.
+
+    They need nodes, whose offsets tell a restore whether it may write through the target's views into a data set.
+    """
+    has_no_twin = np.bincount(originals)[originals] == 1
+    views: list[int] = []
+    first = 0
+    for column in columns:
+        arrays = column.values.items
+        if len(views) + len(arrays) <= _MOST_VIEWS:
+            for position, array in enumerate(arrays, first):
+                if has_no_twin[position] and column.adapter.offset_in_larger(array) is not None:
+                    views.append(position)
+        first += len(arrays)
+    return views
 
 
 def _memory(columns: list[Waiting], outside: Outside) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

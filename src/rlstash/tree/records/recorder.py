@@ -189,7 +189,7 @@ class Recorder:
         originals = np.arange(firsts[-1])
         if overlaps.may_overlap(columns, outside, self.seen):
             originals, entangled = overlaps.find(columns, outside)
-            for position in entangled.tolist():
+            for position in entangled.tolist() + overlaps.few_views(columns, originals):
                 which = firsts.searchsorted(position, "right") - 1
                 self._link(columns[which].number, columns[which].values, position - int(firsts[which]))
         self._write_once_each(firsts, originals)
