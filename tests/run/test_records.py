@@ -163,6 +163,17 @@ def test_a_milestone_loses_its_records_and_keeps_those_of_other_parts(tmp_path):
         milestone.load("replay")
 
 
+def test_a_part_of_one_of_many_agents_can_be_dropped(tmp_path):
+    agents = [{"number": number, "replay": list(replay(rows=100))} for number in range(8)]
+    with rlstash.Run(tmp_path, keep=Keep(last=1, every=10, drop=["agents/0/replay"])) as run:
+        run.save(0, {"agents": agents})
+        run.save(1, {"agents": agents})
+    milestone = rlstash.open(tmp_path, at=0)
+    assert picture(milestone.load("agents/1")) == picture(agents[1])
+    with pytest.raises(rlstash.Error, match="drop"):
+        milestone.load("agents/0/replay")
+
+
 def test_dropping_records_that_a_kept_part_repeats_says_that_it_frees_nothing(tmp_path):
     rows = replay(observe=frames, rows=3000)
     keep = Keep(last=1, every=10, drop=["replay"])

@@ -116,6 +116,7 @@ class CheckpointManager:
         self.logs.warn_of_problems()
 
     def _capture(self, state: Any) -> dict[str, tree.Snapshot]:
+        self.fresh.to_drop = self._keep.drop if self._keep else ()
         trees = {"state": fresh_states.capture_against(state, self.fresh)}
         self._drop_names.before_save(trees["state"], self.loop_notes["unstored"] if self.loop_notes else ())
         if self._global_rng:

@@ -44,6 +44,7 @@ class FreshState:
         root_names: the keys of the root, if it is a dict or a namespace. A resume wants the very same.
         named_constants: the ids of the values in it that belong to a class, a module or the config.
         restored_rings: by path, the next row and the memory of each ring that a resume has just filled.
+        to_drop: the parts that a checkpoint may lose later. The way to each must not lead through records.
         warned: what a save has warned of already.
     """
 
@@ -61,6 +62,7 @@ class FreshState:
         self.root_names: set[Any] | None = None
         self.named_constants: set[int] = set()
         self.restored_rings: dict[str, tuple[int, object]] = {}
+        self.to_drop: Iterable[str] = ()
         self.warned: set[object] = set()
         self.tracker = Tracker(self._forget)
         self.baseline = Baseline(self.is_in_state, self.tracker.has)

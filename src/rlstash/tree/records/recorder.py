@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import KeysView, Sequence
+from collections.abc import Iterable, KeysView, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -41,6 +41,12 @@ def may_be_records(container: object, path: str, above: list[Holder]) -> bool:
     is_its_state = not path.startswith(join(holder_path, "~"))
     is_its_attributes = path == holder_path and adapter.is_ordinary
     return not (is_its_attributes or (is_its_state and (adapter.strict or adapter.is_model or adapter.wiring)))
+
+
+def leads_to_any(path: str, parts: Iterable[str]) -> bool:
+    """Say whether one of the parts lies below the path. Their names have no `~`, and may have dots for slashes."""
+    inside = join(path.replace("/~", ""), "").replace(".", "/")
+    return any(part.strip("/").replace(".", "/").startswith(inside) for part in parts)
 
 
 def are_many(items: Sequence[Any], keys: Sequence[Any] | None) -> bool:
