@@ -388,6 +388,18 @@ def test_no_code_of_a_rows_class_runs():
     assert not calls
 
 
+def test_buffers_with_long_lists_keep_their_ring_hints():
+    buffers = [{"obs": np.zeros((100, 200)), "count": 3, "infos": [None] * 100} for _ in range(8)]
+    for buffer in buffers:
+        rlstash.ring(buffer, "obs", added="count")
+    assert [blob.ring for blob in Stored({"x": buffers}).blobs] == [(100, 3)] * 8
+
+
+def test_replays_in_a_list_that_is_no_records_are_records_themselves():
+    agents = [{"replay": list(replay(ROW_TYPES["dict"]))} for _ in range(8)]
+    assert len(by_columns({"named": tuple(agents[:5]), "agents": agents}).blobs) < 300
+
+
 def test_a_models_weights_keep_their_own_blobs():
     model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(300)))
     assert "columns" not in Stored({"model": model, "weights": model.state_dict()}).structure

@@ -6,7 +6,7 @@ import inspect
 import math
 import operator
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, KeysView, Mapping
 from typing import Any, TypeVar
 
 from rlstash import containers
@@ -206,6 +206,10 @@ def leaves(value: object) -> Iterator[Any]:
 
 def are_any_marked() -> bool:
     return bool(_hints or _axes_by_form)
+
+
+def marked_ids() -> KeysView[int]:
+    return dict.fromkeys(list(_hints)).keys()  # a copy, since a hint goes when its object does
 
 
 def marked(met: Callable[[int], object]) -> Iterator[tuple[Any, Hint, object]]:

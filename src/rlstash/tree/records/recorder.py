@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from rlstash.text import encodable
-from rlstash.tree import ties
+from rlstash.tree import rings, ties
 from rlstash.tree.adapter import attributes
 from rlstash.tree.array_adapter import ArrayAdapter
 from rlstash.tree.nodes import NAMESPACES, QUEUES, SCALARS, join
 from rlstash.tree.records import overlaps
 from rlstash.tree.records.arrays import Waiting
 from rlstash.tree.records.numbering import UNSEEN, Numbering
-from rlstash.tree.records.splitter import Source, Splitter, Unsuitable
+from rlstash.tree.records.splitter import Source, Splitter, Tangled, Unsuitable
 from rlstash.tree.records.writing import Stored, Values, Writer
 from rlstash.tree.refusals import Holder
 from rlstash.tree.registry import adapter_for, is_record_class, key_label
@@ -93,14 +93,19 @@ class Recorder:
         fresh = walk.fresh
         self._walk = walk
         self._held_by_others = fresh.living_constants() | fresh.config | fresh.arguments | fresh.tracker.successors()
-        # The ids of the objects that need nodes even among records. These views grow with their dicts.
-        self._known: list[KeysView[int]] = [walk.met.keys(), fresh.tracker.by_id.keys(), self._held_by_others.keys()]
+        # The ids of the objects that need nodes even among records. The views grow with their dicts.
+        self._known: list[KeysView[int]] = [
+            walk.met.keys(),
+            fresh.tracker.by_id.keys(),
+            self._held_by_others.keys(),
+            rings.marked_ids(),
+        ]
         self._writer = Writer(walk.blobs)
         self.seen = Numbering()
         self._sources: list[Source] = []
         self._waiting: list[Waiting] = []
         self._with_nodes: set[int] = set()  # the ids of those in `seen` that a column names a node for
-        self._unsuitable: dict[type, str] = {}  # by its items' class: how the paths in the last such container begin
+        self._tangled: dict[type, str] = {}  # by its items' class: how the paths in the last such container begin
         self._links: list[tuple[int, int, Any]] = []  # a column, an index in it, and that value's node
 
     @property
@@ -137,7 +142,7 @@ class Recorder:
 
     def _split(self, container: object, items: list[Any], keys: list[Any] | None, path: str) -> Splitter | None:
         cls = type(items[-1])
-        if cls in self._unsuitable and path.startswith(self._unsuitable[cls]):
+        if cls in self._tangled and path.startswith(self._tangled[cls]):
             return None  # or each level of a search tree would be tried, with all that lies below it
         writer = self._writer
         writer.path = encodable(path)
@@ -146,10 +151,11 @@ class Recorder:
         splitter = Splitter(writer, self.seen, self._sources, self._known, lambda member: self._walk.node(member, ""))
         try:
             splitter.split(container, items, keys, lambda index: join(path, key_label(keys[index]) if keys else index))
-        except Unsuitable:
+        except Unsuitable as error:
             del writer.columns[columns_before:]
             del writer.blobs[blobs_before:]
-            self._unsuitable[cls] = join(path, "")
+            if isinstance(error, Tangled):
+                self._tangled[cls] = join(path, "")
             return None
         return splitter
 

@@ -30,7 +30,11 @@ Split = Callable[[Values], int]  # returns the column's number
 
 
 class Unsuitable(Exception):
-    """The items are no records: they point at each other, say, or have little in common."""
+    """The items are no records."""
+
+
+class Tangled(Unsuitable):
+    """They point at each other, nest deeply or have little in common, as the nodes of a search tree do."""
 
 
 @dataclass
@@ -98,7 +102,7 @@ class Splitter:
 
     def _column(self, values: Values) -> int:
         if self._depth > _DEEPEST or len(self._writer.columns) > self._last_column:
-            raise Unsuitable
+            raise Tangled
         if not values.items:
             return self._nodes(values)
         self._depth += 1
@@ -195,7 +199,7 @@ class Splitter:
         used = [self.sources[index] for index in np.unique(firsts.searchsorted(numbers, "right") - 1)]
         columns = [source.column for source in used if source.column is not None]
         if len(columns) < len(used):  # a value lies inside one of its own kind
-            raise Unsuitable
+            raise Tangled
         return self._writer.repeats(numbers, np.array([source.first for source in used]), columns, are_views=False)
 
     def _unless_known(self, values: Values, split: Split) -> int:
