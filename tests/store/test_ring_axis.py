@@ -377,9 +377,10 @@ def test_packs_that_a_ring_never_quite_overwrites_do_not_fill_the_disk(tmp_path)
     rng = np.random.default_rng(0)
     state = rlstash.ring({"x": rng.random((512, 1024)), "added": 0}, "x", added="added")
     with rlstash.Run(tmp_path, keep=rlstash.Keep(last=1)) as run:
-        for step in range(16):  # each lap leaves some more rows as they are for good
-            changing = np.arange(512) % 128 >= 4 * step
-            state["x"][changing] = rng.random((changing.sum(), 1024))
-            state["added"] += 512
+        for step in range(24):
+            rows = np.arange(state["added"], state["added"] + 128) % 512
+            changing = rows[rows % 32 >= step // 4]  # in each lap, some more rows get the values that they had
+            state["x"][changing] = rng.random((len(changing), 1024))
+            state["added"] += 128
             run.save(step, state)
     assert pack_bytes(tmp_path) < 2 * state["x"].nbytes
