@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import weakref
 from collections import defaultdict, deque
 
 import numpy as np
@@ -12,6 +13,7 @@ import rlstash
 from replays import ROW_TYPES, Transition, episodes, picture, replay, transitions
 from resuming import Thing, assert_exact
 from rlstash import Keep, cli
+from rlstash.tree.nodes import no_gc
 
 
 def files(folder):
@@ -65,6 +67,24 @@ def test_the_disk_stays_bounded_while_a_deque_laps(tmp_path):
             written(run, tmp_path, step, state)
             assert sum(files(tmp_path).values()) < 2 * whole
     assert picture(rlstash.open(tmp_path).load()) == picture(state)
+
+
+@pytest.mark.parametrize("rows", [5, 600])
+def test_a_row_that_leaves_the_replay_is_freed_without_a_garbage_collection(tmp_path, rows):
+    def is_freed(state):
+        obs = weakref.ref(state["replay"][3].obs)
+        state["replay"].clear()
+        return obs() is None
+
+    with no_gc():
+        state = {"replay": replay(rows=rows)}
+        with rlstash.Run(tmp_path) as run:
+            run.save(0, state)
+            run.flush()
+            assert is_freed(state)
+        with rlstash.Run(tmp_path) as run:
+            assert is_freed(run.resume({"replay": deque(replay(rows=2), rows)})[0])
+        assert is_freed(rlstash.open(tmp_path).load())
 
 
 class Row:

@@ -99,7 +99,6 @@ class Planner:
     def __init__(self, structure: Structure) -> None:
         self.structure = structure
         self.fill = structure.fill
-        self.records = Builder(self)
         self.plan = Plan()
         self.classes = ClassFinder()
         self.results: dict[Node, Any] = {}  # set before a node's children are visited, since they may lead back to it
@@ -108,6 +107,7 @@ class Planner:
         self.postponed: list[tuple[Node, Any, str, Mode]] = []
         self.overdue: Node | None = None  # the postponed node that is being planned, and may wait no longer
         self.depth = 0
+        self.records = Builder(self)
 
     def visit(self, encoded: Encoded, target: Any, path: str, mode: Mode) -> Any:
         """Plan one node. Return its value, or a `Later`."""

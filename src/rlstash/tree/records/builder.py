@@ -4,9 +4,9 @@ Where the target has an item of its own that is in use, the planner fills that a
 takes the result.
 """
 
-import functools
 import itertools
 import operator
+import weakref
 from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
@@ -59,9 +59,11 @@ class Builder:
     def __init__(self, planner: "Planner") -> None:
         self.planned: dict[int, Later] = {}
         self.lent: set[int] = set()
-        self._planner = planner
+        self._planner: Planner = weakref.proxy(planner)  # a cycle would keep all that was restored alive
+        self._structure = planner.structure
+        self._results = planner.results
         self._columns = planner.structure.columns
-        self._can_make = functools.cache(self._can_make_all_of)
+        self._makeable: dict[int, bool] = {}
 
     def carry_on_from(self, earlier: "Builder") -> None:
         self.planned = {number: values for number, values in earlier.planned.items() if number not in earlier.lent}
@@ -137,8 +139,11 @@ class Builder:
 
     # What can be made by columns
 
-    def _can_make_all_of(self, number: int) -> bool:
-        return all(self._can_make_own(self._columns[each]) for each in self._columns.reached([number]))
+    def _can_make(self, number: int) -> bool:
+        if number not in self._makeable:
+            columns = map(self._columns.__getitem__, self._columns.reached([number]))
+            self._makeable[number] = all(map(self._can_make_own, columns))
+        return self._makeable[number]
 
     def _can_make_own(self, column: object) -> bool:
         if isinstance(column, Nodes):
@@ -149,11 +154,11 @@ class Builder:
         """Say whether it may be planned before the target's own value for it is seen. A link waits for that."""
         if type(encoded) in SCALARS or has_tag(encoded, "shared"):
             return True
-        return isinstance(self._planner.structure.read(encoded), _NEED_NO_TARGET)
+        return isinstance(self._structure.read(encoded), _NEED_NO_TARGET)
 
     def _example(self, column: Rows) -> Any:
         """Return the node of a row whose fields are all None."""
-        return self._planner.structure.read_anew(cells.row(column, [None] * len(column.fields)))
+        return self._structure.read_anew(cells.row(column, [None] * len(column.fields)))
 
     def _class_of(self, column: Rows) -> type | None:
         cls = self._planner.record_class(cast(ObjectNode, self._example(column)))
@@ -179,12 +184,10 @@ class Builder:
 
     def _with_nodes(self, number: int, values: list[Any], links: dict[int, Any]) -> list[Any]:
         """A value that was planned as a node too, here or at another place, is that node's."""
-        structure = self._planner.structure
-        results = self._planner.results
-        for index, encoded in structure.cells.made.get(number, {}).items():
-            node = structure.read(encoded)
-            if isinstance(node, Node) and node in results:
-                values[index] = now(results[node])
+        for index, encoded in self._structure.cells.made.get(number, {}).items():
+            node = self._structure.read(encoded)
+            if isinstance(node, Node) and node in self._results:
+                values[index] = now(self._results[node])
         for index, planned in links.items():
             values[index] = now(planned)
         return values

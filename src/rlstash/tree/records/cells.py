@@ -54,7 +54,8 @@ class CellMaker:
     def each(self, number: int, start: int, stop: int) -> Iterator[Any]:
         column = self._columns[number]
         if isinstance(column, Numbers) and not column.are_numpy:  # they are their own nodes
-            return iter(self._columns.numbers(column)[start:stop].tolist())
+            numbers: list[Any] = self._columns.numbers(column)[start:stop].tolist()
+            return iter(numbers)
         return (self.cell(number, index) for index in range(start, stop))
 
     def cell(self, number: int, index: int) -> Any:

@@ -18,6 +18,7 @@ from rlstash.tree.records.columns import Arrays, Groups, Numbers, Strings
 from rlstash.tree.records.reader import ColumnReader, Picks
 
 _SET_ATTRIBUTE: Any = object.__setattr__  # past the class's own
+_SET_ITEM: Any = operator.setitem
 
 
 def numbers(reader: ColumnReader, column: Numbers) -> list[Any]:
@@ -64,9 +65,9 @@ def with_fields(cls: Any, names: list[str], fields: list[list[Any]]) -> list[Any
         if name in own_slots:
             _exhaust(map(own_slots[name].__set__, made, values))
         elif issubclass(cls, dict):
-            _exhaust(map(operator.setitem, made, itertools.repeat(name), values))
+            _exhaust(map(_SET_ITEM, made, itertools.repeat(name), values))
         elif cls is SimpleNamespace or hasattr(cls, name):  # which may be a property
-            _exhaust(map(operator.setitem, map(vars, made), itertools.repeat(name), values))
+            _exhaust(map(_SET_ITEM, map(vars, made), itertools.repeat(name), values))
         else:
             _exhaust(map(_SET_ATTRIBUTE, made, itertools.repeat(name), values))
     return made

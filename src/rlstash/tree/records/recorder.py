@@ -1,6 +1,7 @@
 """A save's records: which containers go by columns, and how their values are tied to the rest of the state."""
 
 import itertools
+import weakref
 from collections import deque
 from collections.abc import Iterable, KeysView, Sequence
 from typing import TYPE_CHECKING, Any, cast
@@ -91,7 +92,7 @@ class Recorder:
 
     def __init__(self, walk: "CheckedCapture") -> None:
         fresh = walk.fresh
-        self._walk = walk
+        self._walk: CheckedCapture = weakref.proxy(walk)  # a cycle would keep the rows alive that a replay drops
         self._held_by_others = fresh.living_constants() | fresh.config | fresh.arguments | fresh.tracker.successors()
         # The ids of the objects that need nodes even among records. The views grow with their dicts.
         self._known: list[KeysView[int]] = [
