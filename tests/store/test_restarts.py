@@ -436,6 +436,21 @@ def test_an_edit_after_a_resume_is_saved_and_costs_no_hint(tmp_path, hashed, row
     assert 0 < sum(hashed) < 6 << 20
 
 
+def test_a_resume_after_the_writers_last_save_was_deleted_does_not_take_that_ones_rows(tmp_path):
+    replay = saved_ring(tmp_path)
+    with rlstash.Run(tmp_path) as run:
+        run.resume({"replay": replay})
+        for step, rows in (1, 150_000), (2, 5000):
+            replay.add(rows)
+            run.save(step, {"replay": replay})
+        run.flush()
+        manifest_of(tmp_path, 2).unlink()
+        assert run.resume({"replay": replay})[1] == 2
+        replay.add()
+        run.save(3, {"replay": replay})
+    assert_saved(tmp_path, replay)
+
+
 def test_a_count_that_is_set_only_after_the_resume_is_not_trusted(tmp_path):
     """As in a notebook, it is still where the interrupted cell left it. The rows up to there are all zeros."""
     count = 100_000

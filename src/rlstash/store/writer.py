@@ -331,8 +331,12 @@ class Writer:
     def _needs_new_epoch(self, latest_kept: ControlFile | None) -> bool:
         if self._state in (State.UNCERTAIN, State.REPLACED):
             return True
+        if latest_kept is None or self._state is State.CLAIMED:
+            return False
+        if latest_kept != self.newest:  # the next save would build on the wrong one, even if that has been deleted
+            return True
         # Only a base can set checkpoints aside, and each epoch has just one.
-        return latest_kept is not None and self._state is not State.CLAIMED and latest_kept != self.history.lineage[-1]
+        return latest_kept != self.history.lineage[-1]
 
     def _renew(self) -> None:
         """Move on to the next epoch, or raise `WriterConflict` if another writer has."""
