@@ -206,6 +206,37 @@ def test_a_listing_that_misses_both_manifests_costs_no_pack_and_no_score(tmp_pat
     assert [serial_of(each) for each in rlstash.checkpoints(tmp_path)] == [1, 2, 3]
 
 
+def test_nor_does_a_gc_that_has_yet_to_see_either(tmp_path, monkeypatch):
+    """Step 2 is saved during its first listing, which shows step 3 all the same. It is thinned during the second."""
+
+    def save(step):
+        run.save(step, {"weights": state(step)["weights"], "replay": step})
+        run.flush()
+
+    def during_the_first():
+        save(2)
+        save(3)
+        rlstash.open(tmp_path, 2).record({"return": 1})
+
+    def hook(call, path, do):
+        if (call, os.path.basename(path)) != ("list", "control") or not meanwhile:
+            return do()
+        disk.hook = directly
+        meanwhile.pop(0)()
+        disk.hook = hook
+        return [entry for entry in do() if not entry.path.endswith((".2.manifest", ".02.manifest"))]
+
+    meanwhile = [during_the_first, lambda: save(4)]
+    monkeypatch.setattr(model, "KEEP", Keep(last=2, every=1, drop="replay"))
+    with mounted(Disk()) as disk, open_run(tmp_path) as run:
+        save(1)
+        disk.hook = hook
+        gc(str(tmp_path))
+    milestone = rlstash.open(tmp_path, 2)
+    assert milestone.load("weights").tolist() == state(2)["weights"].tolist()
+    assert milestone.metrics == {"return": 1}
+
+
 def test_a_thin_manifest_that_comes_late_brings_no_deleted_checkpoint_back(monkeypatch):
     monkeypatch.setattr(model, "KEEP", RULES["deleted later"])
     interleave(monkeypatch)

@@ -173,7 +173,7 @@ class _Collection:
         replaced = self._write_thin_manifests(to_thin)
         with self._marked(unwanted | {each.id for each in replaced}) as marked:
             if marked or relist:  # this listing shows every pin whose reader may have missed the markers
-                history.refresh()
+                self._list_again()
                 still_unwanted = self._unwanted()
                 self.found_more = not still_unwanted <= unwanted or not self._to_thin() <= to_thin
                 manifests = [each for each in manifests if each.id in still_unwanted]
@@ -194,6 +194,12 @@ class _Collection:
         cleared = [each for each in orphans if self._delete(each.name)]
         history.assume(deleted + cleared, are_there=False)
         return self.done
+
+    def _list_again(self) -> None:
+        """`gc` may have missed a checkpoint while it was saved, and may miss it once more while it is thinned."""
+        self.history.refresh()
+        if self.writer is None and self.history.base.drop:
+            self.history.refresh()
 
     def _unwanted(self) -> set[Id]:
         retention = self.collector.retention
