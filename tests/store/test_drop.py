@@ -1,6 +1,7 @@
 """`Keep(drop=)`: which checkpoints lose their parts, that the bytes go, and what each way of reading one says."""
 
 import json
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -11,13 +12,15 @@ import rlstash
 from large_runs import kept_up_by
 from old_release import process_of
 from proof.disk import Disk, mounted
-from rlstash import Keep
+from rlstash import Keep, sources
 from rlstash.cli import main
 from rlstash.commands.copying import copy
+from rlstash.commands.diff import diff
+from rlstash.commands.exporting import export
 from rlstash.commands.listing import list_checkpoints
 from rlstash.commands.upkeep import gc, verify
-from rlstash.store import streaming, thin_manifest, thinning
-from rlstash.store.history import History
+from rlstash.store import pins, streaming, thin_manifest, thinning
+from rlstash.store.history import DELETE_MARKER, History, control_file
 from runs import disk, files, flip, manifest_of, place_of, steps_of
 from store.test_large_runs import WAYS, counting
 
@@ -196,6 +199,27 @@ def test_the_other_parts_serve_as_ever(run_of_21, tmp_path):
         np.testing.assert_equal(rlstash.open(pool.add(source, part="agent")).load(), agent)
 
 
+def test_diff_and_export_take_what_is_left_and_say_so(run_of_21, tmp_path):
+    source = f"{run_of_21}@10"
+    write(tmp_path / "whole", [10])
+    with pytest.warns(rlstash.StashWarning, match=f"run@10 {LOST}.* Only the rest is compared"):
+        assert diff(source, str(tmp_path / "whole")) == diff(str(tmp_path / "whole"), source) == ([], 2)
+    with pytest.warns(rlstash.StashWarning, match=LOST):
+        assert {change.path for change in diff(source, str(run_of_21)).changes} == {"agent/w", "agent/updates"}
+    with pytest.warns(rlstash.StashWarning, match=f"run@10 {LOST}.* The rest is exported"):
+        export(sources.reader(source), None, str(tmp_path / "all.npz"), "npz")
+    np.testing.assert_equal(dict(np.load(tmp_path / "all.npz")), {"agent/w": state_at(10)["agent"]["w"]})
+
+
+def test_a_killed_collectors_marker_is_not_called_a_deletion(run_of_21, monkeypatch):
+    monkeypatch.setattr(pins, "protect", partial(pins.protect, patience=0))
+    checkpoint = rlstash.open(run_of_21, 10)
+    stored = checkpoint._reader.stored
+    stored.storage.create(control_file(stored.manifest.id, DELETE_MARKER, pins.token()).name, [])
+    with pytest.raises(rlstash.CheckpointNotFound, match=r"has begun to delete .* try again"):
+        checkpoint.record({"score": 1})
+
+
 def test_the_commands_show_it(run_of_21, tmp_path, capsys):
     def said(*words, exit=0):
         assert main(list(map(str, words))) == exit
@@ -209,8 +233,8 @@ def test_the_commands_show_it(run_of_21, tmp_path, capsys):
     assert json.loads(said("show", f"{run_of_21}@10", "--json"))["dropped"] == ["replay"]
     assert "No damage in 3 checkpoints" in said("verify", run_of_21)
     assert "updates" in said("diff", f"{run_of_21}@10", run_of_21, "--part", "agent", exit=1)
-    assert "has lost 'replay'" in said("export", f"{run_of_21}@10", tmp_path / "all.npz", exit=1)
-    assert "run@10: it has lost 'replay'" in said("diff", f"{run_of_21}@10", run_of_21, exit=1)
+    assert "has lost 'replay'" in said("export", f"{run_of_21}@10", tmp_path / "no.npz", "--part", "replay", exit=1)
+    assert "run@10: it has lost 'replay'" in said("diff", f"{run_of_21}@10", run_of_21, "--part", "replay", exit=1)
     said("report", run_of_21, "-o", tmp_path / "report.html")
     assert "dropped replay" in (tmp_path / "report.html").read_text()
 

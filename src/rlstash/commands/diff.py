@@ -8,6 +8,7 @@ import numpy as np
 
 from rlstash import sources
 from rlstash.commands import Progress, counting, no_progress
+from rlstash.commands.dropped import paths_to_skip
 from rlstash.commands.leaves import Leaves, stored_order
 from rlstash.compare import ABSENT, differences
 from rlstash.tree.dtypes import is_extension
@@ -57,15 +58,21 @@ def diff(
     old: str, new: str, old_part: str | None = None, new_part: str | None = None, progress: Progress = no_progress
 ) -> Comparison:
     with sources.held(old) as old_reader, sources.held(new) as new_reader:
-        return _compare(Leaves(old_reader, old_part), Leaves(new_reader, new_part), progress)
+        old_dropped = paths_to_skip(old_reader, old_part, "Only the rest is compared.")
+        new_dropped = paths_to_skip(new_reader, new_part, "Only the rest is compared.")
+        old_leaves = Leaves(old_reader, old_part, allow_dropped=bool(old_dropped))
+        new_leaves = Leaves(new_reader, new_part, allow_dropped=bool(new_dropped))
+        return _compare(old_leaves, new_leaves, old_dropped + new_dropped, progress)
 
 
-def _compare(old: Leaves, new: Leaves, progress: Progress) -> Comparison:
-    total = sum(leaf.size for leaf in old.leaves.values() if isinstance(leaf, np.ndarray))
+def _compare(old: Leaves, new: Leaves, dropped: list[str], progress: Progress) -> Comparison:
+    skipped = tuple(f"{path}/" for path in dropped)
+    paths = [path for path in old.leaves | new.leaves if not f"{path}/".startswith(skipped)]
+    total = sum(leaf.size for leaf in map(old.leaves.get, paths) if isinstance(leaf, np.ndarray))
     advance = counting(progress, total)
     changes = []
     unchanged = 0
-    for path in old.leaves | new.leaves:
+    for path in paths:
         if found := _changes_at(path, old, new, advance):
             changes += found
         else:

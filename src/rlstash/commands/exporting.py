@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from rlstash import tree
+from rlstash.commands.dropped import paths_to_skip
 from rlstash.commands.output_file import output_file
-from rlstash.errors import StateMismatch, UnsupportedState, warn
+from rlstash.errors import StateMismatch, UnsupportedState, about, warn
 from rlstash.readers import Reader
 from rlstash.text import encodable, listed
 from rlstash.tree.dtypes import is_extension
@@ -41,7 +42,12 @@ def export(checkpoint: Reader, part: str | None, file: str, format: str) -> Expo
 
 
 def _named_arrays(checkpoint: Reader, part: str | None) -> Arrays:
-    arrays = tree.arrays(checkpoint.load(part))
+    if paths_to_skip(checkpoint, part, "The rest is exported.") and (encoded := checkpoint.encoded()):
+        with about(checkpoint.where):
+            data = tree.load(*encoded, part, allow_dropped=True)
+    else:
+        data = checkpoint.load(part)
+    arrays = tree.arrays(data)
     if not arrays:
         raise StateMismatch(f"{checkpoint.where} holds no arrays there. `rlstash show` lists what it holds.")
     # A part that is itself an array has an empty path.

@@ -17,7 +17,7 @@ _BLOCK_ELEMENTS = 1 << 20
 class Leaves:
     """A state's leaves by path. Large arrays are left unfilled, which takes no memory, until `blocks` reads them."""
 
-    def __init__(self, reader: Reader, part: str | None) -> None:
+    def __init__(self, reader: Reader, part: str | None, allow_dropped: bool = False) -> None:
         self._unread: dict[int, tuple[int, np.ndarray]] = {}  # each one's blob and memory, by its address
         self._array_blobs: set[int | None] = set()
         self._fill: tree.Fill = tree.fill_from([])  # another tool's file is read whole, and has no blobs
@@ -25,7 +25,7 @@ class Leaves:
             structure, self._fill = encoded
             self._array_blobs = {entry.blob for entry in reader.outline(part) if entry.kind != "bytes"}
             with about(reader.where):
-                data = tree.load(structure, self._fill_small, part, as_stored=True)
+                data = tree.load(structure, self._fill_small, part, as_stored=True, allow_dropped=allow_dropped)
         else:
             data = reader.load(part)
         self.leaves = tree.leaves(data)

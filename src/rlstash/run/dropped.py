@@ -11,7 +11,7 @@ from rlstash.text import listed
 from rlstash.tree import dropping
 
 _ERRORS_SHOWN = 3
-_BY_PARTS = "In a new run, take its other parts with rlstash.open(...).restore(target, part=...)."
+_BY_PARTS = "Start a new run from its other parts, with rlstash.open(...).restore(target, part=...)."
 
 
 class NameCheck:
@@ -47,7 +47,9 @@ def check_whole(checkpoint: StoredCheckpoint, refusal: str) -> None:
     if checkpoint.head.dropped:
         history = checkpoint.history
         others = [each for each in history.current if each.id != checkpoint.manifest.id]
-        advice = f"So {refusal}. {_BY_PARTS} Or choose a step that is whole: {_whole_steps(history, others)}."
+        advice = f"So {refusal}. {_BY_PARTS}"
+        if steps := _whole_steps(history, others):
+            advice += f" Or choose a step that is whole: {steps}."
         raise DroppedPart.of(checkpoint.head.dropped, advice, checkpoint.where)
 
 
@@ -55,10 +57,9 @@ def stop_resume(checkpoint: StoredCheckpoint, damage: list[str]) -> Exception:
     """Return the error of a resume that has come to one that lost parts. To go further would set milestones aside."""
     history = checkpoint.history
     earlier = [each for each in history.current if each.id < checkpoint.manifest.id]
-    advice = (
-        f"So the run cannot resume from it, and nothing was set aside. {_BY_PARTS} Or go back with run.rewind(step), "
-        f"to a step that is whole: {_whole_steps(history, earlier)}."
-    )
+    advice = f"So the run cannot resume from it, and nothing was set aside. {_BY_PARTS}"
+    if steps := _whole_steps(history, earlier):
+        advice += f" Or go back with run.rewind(step), to a step that is whole: {steps}."
     error = DroppedPart.of(checkpoint.head.dropped, advice, checkpoint.where)
     if not damage:
         return error
@@ -69,4 +70,5 @@ def stop_resume(checkpoint: StoredCheckpoint, damage: list[str]) -> Exception:
 
 def _whole_steps(history: History, manifests: list[ControlFile]) -> str:
     heads = map(history.head_or_none, reversed(manifests))
-    return listed(str(head.step) for head in heads if head is not None and not head.dropped)
+    steps = [str(head.step) for head in heads if head is not None and not head.dropped]
+    return listed(steps) if steps else ""

@@ -52,6 +52,13 @@ def deleted(storage: Storage, manifest: ControlFile) -> CheckpointNotFound:
     )
 
 
+def _marked(storage: Storage, manifest: ControlFile) -> CheckpointNotFound:
+    return CheckpointNotFound(
+        f"The run's Keep rule has begun to delete {storage.url}@{manifest.number}, or to drop its parts. If that "
+        f"process was killed, wait {HOLD_SECONDS // 60} minutes, run `rlstash gc`, and try again."
+    )
+
+
 @contextmanager
 def holding(history: History, manifests: list[ControlFile]) -> Iterator[None]:
     """Hold checkpoints while they are read, or raise `StaleListing` if that comes too late for the last of them.
@@ -121,7 +128,7 @@ def _add_numbered(
     if not in_time:
         with suppress(StorageError):  # collection clears it too
             storage.delete(pin.name)
-        raise deleted(storage, manifest)
+        raise _marked(storage, manifest) if storage.exists(manifest.name) else deleted(storage, manifest)
     return pin
 
 

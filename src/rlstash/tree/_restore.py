@@ -36,10 +36,18 @@ class CannotRebuild(StateMismatch, UnsupportedState):
     """The target lacks an object that cannot be made."""
 
 
-def load(structure: object, fill: Fill, part: str | None = None, as_stored: bool = False) -> Any:
-    """Return plain data, with NumPy arrays that the caller owns. See `load_node` for `as_stored`."""
+def load(
+    structure: object, fill: Fill, part: str | None = None, as_stored: bool = False, allow_dropped: bool = False
+) -> Any:
+    """Return plain data, with NumPy arrays that the caller owns.
+
+    Args:
+        as_stored: see `load_node`.
+        allow_dropped: give None for what `Keep(drop=)` has cut out, and do not raise.
+    """
     found = paths.open_part(structure, fill, part)
-    dropping.check_whole(structure, part, restoring=False)
+    if not allow_dropped:
+        dropping.check_whole(structure, part, restoring=False)
     with no_gc():
         data = load_node(found.structure, found.node, as_stored)
     if type(data) is SimpleNamespace and not part:

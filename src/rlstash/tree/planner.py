@@ -22,6 +22,7 @@ from rlstash.tree.nodes import (
     ArrayNode,
     BytesNode,
     CodeNode,
+    DroppedNode,
     Encoded,
     EnumNode,
     ItemsNode,
@@ -154,6 +155,8 @@ class Planner:
             return self.mapping
         if type(node) in (SequenceNode, NamedTupleNode, ObjectArrayNode):
             return self.sequence
+        if type(node) is DroppedNode and self.loading:  # only a load that allows it gets this far
+            return lambda *_: None
         return self.live_object if type(node) is ObjectNode else self.leaf
 
     # What becomes of the target's own values.
