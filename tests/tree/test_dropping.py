@@ -9,7 +9,7 @@ from stable_baselines3 import DQN
 
 import rlstash
 from rlstash.sb3 import Resume, load_policy
-from rlstash.tree import dropping, nodes
+from rlstash.tree import node_graph, nodes
 from runs import disk
 
 ROWS = 50_000
@@ -142,6 +142,14 @@ def test_a_second_name_that_keeps_the_bytes_is_told(tmp_path, share):
     assert is_freed(tmp_path / "mended")
 
 
+def test_so_is_a_view_that_keeps_a_left_out_array(tmp_path):
+    replay = Buffer()
+    replay.priorities = np.zeros(4 * ROWS)
+    replay.learn = lambda: replay.priorities.fill(1)
+    with pytest.warns(rlstash.StashWarning, match="'replay' shares its data with 'batch'"):
+        thinned(tmp_path, {"batch": replay.priorities[:4], "replay": replay}, "replay")
+
+
 def test_so_is_a_long_list_of_its_records_once_the_buffer_has_filled(tmp_path):
     replay = []
     with rlstash.Run(tmp_path, keep=rlstash.Keep(every=2, drop="replay")) as run:
@@ -155,8 +163,8 @@ def test_so_is_a_long_list_of_its_records_once_the_buffer_has_filled(tmp_path):
 
 
 def test_it_can_walk_every_kind_of_node():
-    walked = {*dropping._LEAVES, *dropping._WITH_ITEMS, *nodes.MAPS, "value", "object", "left out", "array", "code"}
-    assert walked | {"records"} == set(nodes._CLASSES)
+    others = nodes.ValueNode, nodes.ObjectNode, nodes.LeftOutNode, nodes.ArrayNode, nodes.CodeNode, nodes.RecordsNode
+    assert {*node_graph._LEAVES, *node_graph._CONTAINERS, *others} == set(nodes._CLASSES.values())
 
 
 def test_a_loops_variables_are_its_parts(tmp_path):

@@ -201,6 +201,11 @@ _CLASSES: dict[str, type[Node]] = {
 }
 
 
+def as_node(stored: list[Any]) -> Node:
+    """Check a stored list that is no link, and name its fields."""
+    return msgspec.convert(stored, _CLASSES[stored[0]])
+
+
 class Structure:
     """A stored structure, which is not trusted: use it inside `distrust`.
 
@@ -238,10 +243,10 @@ class Structure:
 
     def read_anew(self, encoded: list[Any]) -> Node:
         """Like `read`, for a node that is no link and need not outlive the call."""
-        node = msgspec.convert(encoded, _CLASSES[encoded[0]])
+        node = as_node(encoded)
         if type(node) is not RecordsNode:
             return node
-        container = msgspec.convert(node.container, _CLASSES[node.container[0]])
+        container = as_node(node.container)
         children: Any = [self.cells.cells(column, node.span) for column in node.columns]
         if isinstance(container, MapNode):
             container.values, container.keys = children
