@@ -82,7 +82,7 @@ class Target:
         keep = rlstash.Keep(best=1, by="return", every=2, unscored=1)
         # The real entry lists whichever libraries are imported by now, and the same seed would then give other edits.
         versions = mock.patch("rlstash.run.versions.current", return_value={"python": "3"})
-        few_records = mock.patch("rlstash.tree.records.recorder.ENOUGH_ROWS", 8)
+        few_records = mock.patch("rlstash.tree.records.choosing.ENOUGH_ROWS", 8)
         with versions, few_records, rlstash.Run(self.run, keep=keep, config={"rate": 0.1}, global_rng=False) as run:
             run.save(1, state(), metrics={"loss": 1.0})
         rlstash.open(self.run).record({"return": 1.0})

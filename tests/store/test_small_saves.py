@@ -16,13 +16,12 @@ def new_bytes(run):
 
 
 def test_only_the_changed_leaves_and_rows_of_a_small_state_are_written(tmp_path):
-    """The dict is too short to be stored by columns, where a changed leaf costs its page."""
     rng = np.random.default_rng(0)
-    leaves = {f"leaf{index}": rng.integers(256, size=16 + index % 300, dtype=np.uint8) for index in range(400)}
+    leaves = {f"leaf{index}": rng.integers(256, size=16 + index % 300, dtype=np.uint8) for index in range(1500)}
     state = {"leaves": leaves, "table": rng.integers(256, size=(32, 8192), dtype=np.uint8)}
     with rlstash.Run(tmp_path, global_rng=False) as run:
         for step in range(4):
-            changed = [leaves[f"leaf{index}"] for index in range(step, 400, 100)]
+            changed = [leaves[f"leaf{index}"] for index in range(step, 1500, 100)]
             for array in (*changed, state["table"][step]):
                 array += 1
             run.save(step, state)

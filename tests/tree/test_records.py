@@ -34,7 +34,7 @@ from replays import (
 from resuming import Thing
 from rlstash import tree
 from rlstash.tree import _capture
-from rlstash.tree.records import columns, in_use, pages, recorder, splitter
+from rlstash.tree.records import choosing, columns, in_use, pages, recorder, splitter
 from tree_helpers import Stored
 
 
@@ -433,7 +433,7 @@ def random_value(rng, pool, depth):
 @pytest.mark.parametrize("seed", range(40))
 def test_any_values_with_any_sharing_come_back_whatever_the_target_held(seed, monkeypatch):
     monkeypatch.setattr(_capture, "_FEWEST_RECORDS", 2)
-    monkeypatch.setattr(recorder, "ENOUGH_ROWS", 2)
+    monkeypatch.setattr(choosing, "ENOUGH_ROWS", 2)
 
     def build(seed):
         rng = random.Random(seed)
@@ -451,7 +451,7 @@ def test_any_values_with_any_sharing_come_back_whatever_the_target_held(seed, mo
 
 def test_any_edit_of_the_columns_or_their_bytes_gives_data_or_an_rlstash_error(monkeypatch):
     monkeypatch.setattr(_capture, "_FEWEST_RECORDS", 2)
-    monkeypatch.setattr(recorder, "ENOUGH_ROWS", 2)
+    monkeypatch.setattr(choosing, "ENOUGH_ROWS", 2)
     state = of_every_column()
     sound = by_columns(state)
     assert {column[0] for column in sound.structure["columns"]} == columns.TAGS

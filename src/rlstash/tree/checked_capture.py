@@ -15,7 +15,8 @@ from rlstash.tree.array_notes import ArrayNotes
 from rlstash.tree.fresh import FreshState
 from rlstash.tree.nodes import Encoded, Snapshot, join, shortened
 from rlstash.tree.own_classes import OwnClasses
-from rlstash.tree.records.recorder import Recorder, are_many, leads_to_any, may_be_records
+from rlstash.tree.records.choosing import may_go_by_columns
+from rlstash.tree.records.recorder import Recorder
 from rlstash.tree.registry import holds_no_state, is_service
 from rlstash.tree.targets import adapter_of, children_of
 
@@ -79,9 +80,7 @@ class CheckedCapture(Capture):
     def records(
         self, container: Any, empty: list[Any], items: list[Any], path: str, keys: list[Any] | None = None
     ) -> list[Any] | None:
-        if not (are_many(items, keys) and may_be_records(container, path, self.above)):
-            return None
-        if leads_to_any(path, self.fresh.to_drop):
+        if not (items and may_go_by_columns(container, items, keys, path, self.above, self.fresh.to_drop)):
             return None
         self.recorder = self.recorder or Recorder(self)
         node = self.recorder.add(container, empty, items, keys, path)

@@ -1,86 +1,28 @@
-"""A save's records: which containers go by columns, and how their values are tied to the rest of the state."""
+"""A save's records: how the values in its columns are tied to the rest of the state."""
 
 import itertools
 import weakref
-from collections import deque
-from collections.abc import Iterable, KeysView, Sequence
+from collections.abc import KeysView
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from rlstash.text import encodable
 from rlstash.tree import rings, ties
-from rlstash.tree.adapter import attributes
 from rlstash.tree.array_adapter import ArrayAdapter
-from rlstash.tree.nodes import NAMESPACES, QUEUES, SCALARS, join
+from rlstash.tree.nodes import join
 from rlstash.tree.records import overlaps
 from rlstash.tree.records.arrays import Waiting
 from rlstash.tree.records.numbering import UNSEEN, Numbering
 from rlstash.tree.records.splitter import Source, Splitter, Tangled, Unsuitable
 from rlstash.tree.records.writing import Stored, Values, Writer
-from rlstash.tree.refusals import Holder
-from rlstash.tree.registry import adapter_for, is_record_class, key_label
+from rlstash.tree.registry import adapter_for, key_label
 from rlstash.tree.targets import live_adapter
 
 if TYPE_CHECKING:
     from rlstash.tree.checked_capture import CheckedCapture
 
-ENOUGH_ROWS = 512  # fewer are quicker to walk
-_ROWS_IN_A_SCALAR = 1 / 8
-_SAMPLES = 4
-_FIELDS_SAMPLED = 12
 _LINKS = 2  # in a stored column
-
-
-def may_be_records(container: object, path: str, above: list[Holder]) -> bool:
-    """Not the root's entries, which are its parts, nor a model's or an optimizer's, which are read by name."""
-    if isinstance(container, tuple(NAMESPACES.values())) or getattr(container, "__dict__", None):
-        return type(container) in QUEUES.values()
-    if not above:
-        return bool(path) or not isinstance(container, dict)
-    adapter, _, holder_path = above[-1]
-    is_its_state = not path.startswith(join(holder_path, "~"))
-    is_its_attributes = path == holder_path and adapter.is_ordinary
-    return not (is_its_attributes or (is_its_state and (adapter.strict or adapter.is_model or adapter.wiring)))
-
-
-def leads_to_any(path: str, parts: Iterable[str]) -> bool:
-    """Say whether one of the parts lies below the path. Their names have no `~`, and may have dots for slashes."""
-    inside = join(path.replace("/~", ""), "").replace(".", "/")
-    return any(part.strip("/").replace(".", "/").startswith(inside) for part in parts)
-
-
-def are_many(items: Sequence[Any], keys: Sequence[Any] | None) -> bool:
-    """Say whether a container may be worth columns: it is long, or holds episodes that are, taken together."""
-    if len(items) < ENOUGH_ROWS and ((keys and type(keys[0]) is str) or len(set(map(type, items))) > 1):
-        return False
-    rows = _rows_in(items, levels=2)
-    return (max(rows, _rows_in(keys, levels=0)) if keys else rows) >= ENOUGH_ROWS
-
-
-def _rows_in(items: Sequence[Any], levels: int) -> float:
-    if not items:
-        return 0
-    samples = [items[index] for index in range(len(items) - 1, -1, -1 - len(items) // _SAMPLES)]
-    return len(items) * sum(_rows_of(sample, levels) for sample in samples) / len(samples)
-
-
-def _rows_of(value: Any, levels: int) -> float:
-    cls = type(value)
-    if cls in SCALARS:
-        return _ROWS_IN_A_SCALAR
-    if not levels:
-        return 1
-    if cls is list or cls is deque:
-        return max(1, _rows_in(list(value), levels - 1))
-    if isinstance(value, tuple):
-        fields = list(tuple.__iter__(value))
-    elif cls is dict:
-        fields = list(value.values())
-    else:
-        fields = list(attributes(value).values()) if is_record_class(cls) else []
-    lists = [field for field in fields[:_FIELDS_SAMPLED] if type(field) is list]
-    return max([1, *(len(field) for field in lists)])
 
 
 class Recorder:
