@@ -22,3 +22,8 @@ def encodable(text: str) -> str:
     if text.isascii():
         return text
     return text.encode(errors="backslashreplace").decode()
+
+
+def as_prefix(path: str) -> str:
+    """Spell a path or a part's name so that all below it starts the same. Names have no `~`, and may have dots."""
+    return path.replace("/~", "").replace(".", "/").strip("/") + "/"

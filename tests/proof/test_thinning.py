@@ -18,6 +18,7 @@ from rlstash.commands.listing import list_checkpoints
 from rlstash.commands.upkeep import gc
 from rlstash.storage import Folder
 from rlstash.store.history import History
+from rlstash.store.packing import Packer
 
 # Without the replay, what is left moves into the thin manifest. Without the weights, it stays in shared packs.
 RULES = {
@@ -32,6 +33,8 @@ DURING = "save 3, tag 3, gc, save 4, save 5"
 @pytest.fixture(params=RULES if SOAK else ["milestones"])
 def rule(request, monkeypatch):
     monkeypatch.setattr(model, "KEEP", RULES[request.param])
+    if request.param == "milestones":  # so that chunks have to move, as those of small arrays do
+        monkeypatch.setattr(Packer, "may_be_dropped", lambda self, path: False)
     monkeypatch.setattr(User, "gc", lambda user: gc(str(user.path), set_aside=True))
     return request.param
 

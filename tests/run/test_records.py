@@ -194,14 +194,16 @@ def test_a_part_of_one_of_many_agents_can_be_dropped(tmp_path):
         milestone.load("agents/0/replay")
 
 
-def test_dropping_records_that_a_kept_part_repeats_says_that_it_frees_nothing(tmp_path):
+def test_dropping_records_that_a_kept_part_repeats_leaves_only_that_parts_rows(tmp_path):
     rows = replay(observe=frames, rows=3000)
-    keep = Keep(last=1, every=10, drop=["replay"])
-    with (
-        rlstash.Run(tmp_path, keep=keep) as run,
-        pytest.warns(rlstash.StashWarning, match="shares its data with 'best'"),
-    ):
-        run.save(0, {"replay": rows, "best": list(rows)[:600]})
+    state = {"replay": rows, "best": list(rows)[:600]}
+    with rlstash.Run(tmp_path, keep=Keep(last=1, every=10, drop=["replay"])) as run:
+        run.save(0, state)
+        run.save(1, state)
+    thin, whole = rlstash.checkpoints(tmp_path)
+    assert thin._reader.stored.head.total_bytes < whole._reader.stored.head.total_bytes / 4
+    assert picture(thin.restore([], "best")) == picture(state["best"])
+    assert picture(whole.restore({"replay": replay(rows=3000), "best": []})) == picture(state)
 
 
 def test_the_commands_give_each_rows_path(tmp_path, capsys):

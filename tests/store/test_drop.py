@@ -21,6 +21,7 @@ from rlstash.commands.listing import list_checkpoints
 from rlstash.commands.upkeep import gc, verify
 from rlstash.store import pins, streaming, thin_manifest, thinning
 from rlstash.store.history import DELETE_MARKER, History, control_file
+from rlstash.store.packing import Packer
 from runs import disk, files, flip, manifest_of, place_of, steps_of
 from store.test_large_runs import WAYS, counting
 
@@ -57,6 +58,12 @@ def assert_agent_is_there(location, step):
 def run_of_21(tmp_path):
     write(tmp_path / "run", [10, 19, 20, 21])
     return tmp_path / "run"
+
+
+@pytest.fixture
+def mixed_packs(monkeypatch):
+    """As with small arrays, or saves from before the rule had a `drop`."""
+    monkeypatch.setattr(Packer, "may_be_dropped", lambda self, path: False)
 
 
 def test_milestones_lose_the_part_and_its_bytes(tmp_path):
@@ -239,6 +246,7 @@ def test_the_commands_show_it(run_of_21, tmp_path, capsys):
     assert "dropped replay" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.usefixtures("mixed_packs")
 def test_damage_to_what_is_left_is_still_damage(run_of_21):
     file, offset = place_of(run_of_21, 10, "agent/w")
     assert file == manifest_of(run_of_21, 10)
@@ -248,6 +256,7 @@ def test_damage_to_what_is_left_is_still_damage(run_of_21):
         rlstash.open(run_of_21, 10).load("agent")
 
 
+@pytest.mark.usefixtures("mixed_packs")
 def test_a_drop_does_not_hide_damage(tmp_path):
     write(tmp_path, [10])
     flip(*place_of(tmp_path, 10, "agent/w"))
@@ -373,6 +382,7 @@ def test_chunks_that_a_kept_part_shares_by_digest_stay(tmp_path):
     assert not is_on_disk(tmp_path, state(10)["replay"][10_000:])
 
 
+@pytest.mark.usefixtures("mixed_packs")
 def test_a_pack_that_kept_parts_fill_stays_shared(tmp_path):
     frozen = np.random.default_rng(0).random(500_000)
     write(tmp_path, range(0, 60, 10), state=lambda step: {"frozen": frozen, "replay": state_at(step)["replay"]})
@@ -380,11 +390,18 @@ def test_a_pack_that_kept_parts_fill_stays_shared(tmp_path):
     np.testing.assert_equal(rlstash.open(tmp_path, 20).load("frozen"), frozen)
 
 
+@pytest.mark.usefixtures("mixed_packs")
 def test_frozen_weights_that_share_a_pack_with_the_part_are_not_copied_for_every_milestone(tmp_path):
     state = {"frozen": np.random.default_rng(0).random(100_000), "replay": state_at(1)["replay"]}
     write(tmp_path, range(0, 100, 10), state=lambda step: state)
     assert disk(tmp_path) < 2 * (800_000 + 400_000)
     np.testing.assert_equal(rlstash.open(tmp_path, 50).load("frozen"), state["frozen"])
+
+
+def test_frozen_weights_are_on_disk_once(tmp_path):
+    frozen = np.random.default_rng(0).random(100_000)
+    write(tmp_path, range(1, 32), state=lambda step: {"frozen": frozen, "replay": state_at(step)["replay"]})
+    assert disk(tmp_path) < 1.1 * (800_000 + 2 * 400_000)
 
 
 @pytest.mark.parametrize("make", [list, lambda values: [{str(value): [value]} for value in values]])

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,17 +17,22 @@ from rlstash.store.last_save import MIN_CHUNK, LastSave
 from rlstash.store.new_packs import NewPacks, Stretch, cut_piece, cut_ring_piece, cut_small_blobs
 from rlstash.store.reading import Wanted, fetch
 from rlstash.store.staging import SLAB_BYTES, Batch, Bytes, Piece, Staging
-from rlstash.text import encodable
+from rlstash.text import as_prefix, encodable
 from rlstash.threads import parallel
 
 _PACKS_CHECKED = 4  # each save checks the sizes of this many
 
 
 class Packer:
-    """Writes one save after another, each sharing the unchanged chunks of the one before."""
+    """Writes one save after another, each sharing the unchanged chunks of the one before.
 
-    def __init__(self, storage: Storage) -> None:
+    Args:
+        to_drop: the names in `Keep.drop`. Their large blobs get packs of their own, which a drop frees whole.
+    """
+
+    def __init__(self, storage: Storage, to_drop: Sequence[str] = ()) -> None:
         self.storage = storage
+        self._to_drop = tuple(map(as_prefix, to_drop))
         self.last = LastSave()
         self.pack_numbers = itertools.count(1)
         self.spare_slabs: list[Bytes] = []
@@ -36,6 +42,10 @@ class Packer:
         """Build on another writer's save. New packs are numbered after its own."""
         self.last = last
         self.pack_numbers = itertools.count(max(last.packs, default=0) + 1)
+
+    def may_be_dropped(self, path: str) -> bool:
+        """A wrong answer costs only disk."""
+        return bool(self._to_drop) and as_prefix(path).startswith(self._to_drop)
 
     def prepare_staging(self, size: int) -> None:
         """Touch up to a slab's worth of memory now. Its page faults would double the stall of a save of new rows."""
@@ -159,12 +169,20 @@ class Save:
         large = [self._cut(piece) for piece in batch.pieces]
         abandoned = set(self.changes.abandoned)  # if staging overflows, the caller is still working them out
         self._audit([*itertools.chain(*small), *large], abandoned)
-        packs = NewPacks(self._packer.pack_numbers, self._last.chunks, abandoned.union(self.damaged))
+        new_packs = partial(NewPacks, self._packer.pack_numbers, self._last.chunks, abandoned.union(self.damaged))
+        is_apart = [self._packer.may_be_dropped(self.changes.paths[blob]) for blob, _, _ in batch.pieces]
+        packs = new_packs()
+        apart = new_packs() if any(is_apart) else packs
         for blobs, stretches in zip(batch.small, small, strict=True):
             chunks = itertools.chain(*map(packs.place, stretches))
             self._placed_small.update(zip(blobs.indexes, chunks, strict=True))
-        for (blob, first, _), stretch in zip(batch.pieces, large, strict=True):
-            self._placed_pieces.append((blob, first, packs.place(stretch)))
+        for (blob, first, _), stretch, goes_apart in zip(batch.pieces, large, is_apart, strict=True):
+            self._placed_pieces.append((blob, first, (apart if goes_apart else packs).place(stretch)))
+        self._write_packs(packs)
+        if apart is not packs:
+            self._write_packs(apart)
+
+    def _write_packs(self, packs: NewPacks) -> None:
         self.short_lived.add(packs.short_lived.number)
         for pack in packs.filled():
             name = f"packs/{self._prefix}-{pack.number}.pack"

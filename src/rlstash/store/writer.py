@@ -319,7 +319,7 @@ class Writer:
         next_claim_path = None
         if isinstance(self.storage, Folder):
             next_claim_path = f"{self.storage.url}/{_claim_name(number + 1)}"
-        return _Epoch(number, Packer(self.storage), next_claim_path)
+        return _Epoch(number, Packer(self.storage, self._keep.drop if self._keep else ()), next_claim_path)
 
     def _owns(self, number: int) -> bool:
         """Say whether an epoch's claim is this writer's own, from a try that seemed to fail."""

@@ -121,6 +121,7 @@ class Capture:
         self.getters = 0  # above the start of this turn
         self.refusals = Refusals()
         self.version = 1
+        self.to_drop: list[str] = []  # the names in `Keep.drop`, as prefixes
 
     def snapshot(self, state: object) -> Snapshot:
         try:
@@ -297,7 +298,8 @@ class Capture:
         node = [tag, factory, value_nodes, key_nodes]
         self.met[id(value)] = node, value
         if key_nodes is keys:
-            self.add_children(value_nodes, keys, values, path)
+            if not (self.to_drop and self.add_kept_first(value_nodes, keys, values, path)):
+                self.add_children(value_nodes, keys, values, path)
             if keys and type(keys[0]) is int and keys[0] > LOWEST_ID:
                 self.note_large_keys(node, value, path)
         else:
@@ -306,6 +308,10 @@ class Capture:
         if tag in ("OrderedDict", "Counter") and vars(value):
             self.add_attributes(node, value, path)
         return node
+
+    def add_kept_first(self, nodes: list[Encoded], keys: list[Any], values: list[Any], path: str) -> bool:
+        """If the dict leads to a part in `Keep.drop`, add its children, and say so."""
+        return False
 
     def note_large_keys(self, node: list[Any], table: object, path: str) -> None:
         pass

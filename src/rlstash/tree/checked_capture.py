@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from rlstash.errors import UnsupportedState
-from rlstash.text import encodable
+from rlstash.text import as_prefix, encodable
 from rlstash.tree import constants, digests, foresight, functions, memory, plugins, ties
 from rlstash.tree._capture import LOWEST_ID, Capture
 from rlstash.tree.adapter import Adapter, Extra, attributes
@@ -31,6 +31,7 @@ class CheckedCapture(Capture):
     def __init__(self, fresh: FreshState) -> None:
         super().__init__(playing=False)
         self.fresh = fresh
+        self.to_drop = [as_prefix(name) for name in fresh.to_drop]
         self.ties: ties.Ties | None = None
         self.objects: list[tuple[Adapter, Any, list[Any], str]] = []  # each live object, with its node and path
         self.methods: list[tuple[list[Any], Any]] = []  # each bound method's node and owner
@@ -89,6 +90,21 @@ class CheckedCapture(Capture):
             if keys and type(keys[0]) is int and keys[0] > LOWEST_ID:
                 self.note_large_keys(node, container, path)
         return node
+
+    def add_kept_first(self, nodes: list[Any], keys: list[Any], values: list[Any], path: str) -> bool:
+        """Shared rows lie in the columns of the first container to have them. Those would stay, with all their rows."""
+        here = as_prefix(path) if path else ""
+        below = [name for name in self.to_drop if name.startswith(here) and name != here]
+        if not below:
+            return False
+        children = [as_prefix(join(path, key)) for key in keys]
+        comes_last = [any(name.startswith(child) for name in below) for child in children]
+        order = sorted(range(len(keys)), key=comes_last.__getitem__)
+        walked: list[Any] = []
+        self.add_children(walked, [keys[index] for index in order], [values[index] for index in order], path)
+        by_index = dict(zip(order, walked, strict=True))
+        nodes += map(by_index.get, range(len(keys)))
+        return True
 
     def keyed_by_id(self) -> list[str]:
         """Return the paths of the dicts whose keys mean nothing in another process. Left-out ones are not stored."""
