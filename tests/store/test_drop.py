@@ -62,7 +62,7 @@ def run_of_21(tmp_path):
 
 @pytest.fixture
 def mixed_packs(monkeypatch):
-    """As with small arrays, or saves from before the rule had a `drop`."""
+    """As in saves from before the rule had a `drop`."""
     monkeypatch.setattr(Packer, "may_be_dropped", lambda self, path: False)
 
 
@@ -398,9 +398,14 @@ def test_frozen_weights_that_share_a_pack_with_the_part_are_not_copied_for_every
     np.testing.assert_equal(rlstash.open(tmp_path, 50).load("frozen"), state["frozen"])
 
 
-def test_frozen_weights_are_on_disk_once(tmp_path):
+@pytest.mark.parametrize("arrays", [1, 100])
+def test_frozen_weights_are_on_disk_once(tmp_path, arrays):
     frozen = np.random.default_rng(0).random(100_000)
-    write(tmp_path, range(1, 32), state=lambda step: {"frozen": frozen, "replay": state_at(step)["replay"]})
+
+    def state(step):
+        return {"frozen": frozen, "replay": [each.copy() for each in np.split(state_at(step)["replay"], arrays)]}
+
+    write(tmp_path, range(1, 32), state=state)
     assert disk(tmp_path) < 1.1 * (800_000 + 2 * 400_000)
 
 

@@ -65,10 +65,20 @@ def cut_small_blobs(blobs: SmallBlobs) -> Iterator[Stretch]:
         start = stop
 
 
-class NewPacks:
+class _PackSet:
     """Two packs, since weights are dead by the next save, and would stay on disk as long as replay rows beside them.
 
     Rings have a pack for each sector, so that their packs die one by one as they turn, and none need be rewritten.
+    """
+
+    def __init__(self, numbers: Iterator[int]) -> None:
+        self.short_lived = NewPack(next(numbers))
+        self.long_lived = NewPack(next(numbers))
+        self.by_sector: dict[int, NewPack] = defaultdict(lambda: NewPack(next(numbers)))
+
+
+class NewPacks:
+    """The parts in `Keep.drop` have a set of packs to themselves, which a drop frees whole.
 
     Args:
         known: the chunks of the last commit, by digest.
@@ -76,27 +86,29 @@ class NewPacks:
     """
 
     def __init__(self, numbers: Iterator[int], known: dict[bytes, Chunk], unusable: set[int]) -> None:
-        self.short_lived = NewPack(next(numbers))
-        self.long_lived = NewPack(next(numbers))
-        self._by_sector: dict[int, NewPack] = defaultdict(lambda: NewPack(next(numbers)))
+        self._sets: dict[bool, _PackSet] = defaultdict(lambda: _PackSet(numbers))  # by whether a drop frees it
         self._known = known
         self._unusable = unusable
         self._compressor = _Compressor()
 
-    def place(self, stretch: Stretch) -> list[Chunk]:
-        """Find each chunk a place: the one that it had in the last commit, or one in a new pack."""
+    def place(self, stretch: Stretch, to_drop: Iterator[bool]) -> list[Chunk]:
+        """Find each chunk a place: the one that it had in the last commit, or one in a new pack.
+
+        `to_drop` says for one chunk after another whether it belongs to a part in `Keep.drop`.
+        """
         compressible = None
         chunks = []
         for index, (digest, part) in enumerate(zip(stretch.digests, stretch.parts, strict=True)):
+            packs = self._sets[next(to_drop)]
             old = self._known.get(digest)
             if old is not None and old.pack not in self._unusable:
                 chunks.append(old)
             elif digest == zeros_digest(len(part)):
                 chunks.append(Chunk(digest, 0, 0, 0))
             else:
-                pack = self.short_lived if old is None and not stretch.long_lived else self.long_lived
+                pack = packs.short_lived if old is None and not stretch.long_lived else packs.long_lived
                 if stretch.sectors:
-                    pack = self._by_sector[stretch.sectors[index]]
+                    pack = packs.by_sector[stretch.sectors[index]]
                 if len(part) >= _SMALLEST_COMPRESSED and digest not in pack.chunks:
                     if compressible is None:
                         compressible = self._compressor.is_worth_trying(stretch.data)
@@ -106,7 +118,13 @@ class NewPacks:
         return chunks
 
     def filled(self) -> list["NewPack"]:
-        return [pack for pack in (self.short_lived, self.long_lived, *self._by_sector.values()) if pack.size]
+        found = []
+        for packs in self._sets.values():
+            found += [packs.short_lived, packs.long_lived, *packs.by_sector.values()]
+        return [pack for pack in found if pack.size]
+
+    def short_lived_numbers(self) -> list[int]:
+        return [packs.short_lived.number for packs in self._sets.values()]
 
 
 class _Compressor:

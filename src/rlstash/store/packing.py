@@ -1,9 +1,8 @@
 """From staged copies to packs: hash, reuse, compress, write. All but `Packer.stage` runs in the background."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -27,12 +26,12 @@ class Packer:
     """Writes one save after another, each sharing the unchanged chunks of the one before.
 
     Args:
-        to_drop: the names in `Keep.drop`. Their large blobs get packs of their own, which a drop frees whole.
+        to_drop: the names in `Keep.drop`. Their blobs get packs of their own.
     """
 
     def __init__(self, storage: Storage, to_drop: Sequence[str] = ()) -> None:
         self.storage = storage
-        self._to_drop = tuple(map(as_prefix, to_drop))
+        self.to_drop = tuple(map(as_prefix, to_drop))
         self.last = LastSave()
         self.pack_numbers = itertools.count(1)
         self.spare_slabs: list[Bytes] = []
@@ -45,7 +44,7 @@ class Packer:
 
     def may_be_dropped(self, path: str) -> bool:
         """A wrong answer costs only disk."""
-        return bool(self._to_drop) and as_prefix(path).startswith(self._to_drop)
+        return as_prefix(path).startswith(self.to_drop)
 
     def prepare_staging(self, size: int) -> None:
         """Touch up to a slab's worth of memory now. Its page faults would double the stall of a save of new rows."""
@@ -169,25 +168,25 @@ class Save:
         large = [self._cut(piece) for piece in batch.pieces]
         abandoned = set(self.changes.abandoned)  # if staging overflows, the caller is still working them out
         self._audit([*itertools.chain(*small), *large], abandoned)
-        new_packs = partial(NewPacks, self._packer.pack_numbers, self._last.chunks, abandoned.union(self.damaged))
-        is_apart = [self._packer.may_be_dropped(self.changes.paths[blob]) for blob, _, _ in batch.pieces]
-        packs = new_packs()
-        apart = new_packs() if any(is_apart) else packs
+        packs = NewPacks(self._packer.pack_numbers, self._last.chunks, abandoned.union(self.damaged))
         for blobs, stretches in zip(batch.small, small, strict=True):
-            chunks = itertools.chain(*map(packs.place, stretches))
+            to_drop = self._to_drop(blobs.indexes)
+            chunks = itertools.chain(*(packs.place(stretch, to_drop) for stretch in stretches))
             self._placed_small.update(zip(blobs.indexes, chunks, strict=True))
-        for (blob, first, _), stretch, goes_apart in zip(batch.pieces, large, is_apart, strict=True):
-            self._placed_pieces.append((blob, first, (apart if goes_apart else packs).place(stretch)))
-        self._write_packs(packs)
-        if apart is not packs:
-            self._write_packs(apart)
-
-    def _write_packs(self, packs: NewPacks) -> None:
-        self.short_lived.add(packs.short_lived.number)
+        for (blob, first, _), stretch in zip(batch.pieces, large, strict=True):
+            to_drop = itertools.repeat(next(self._to_drop([blob])))
+            self._placed_pieces.append((blob, first, packs.place(stretch, to_drop)))
+        self.short_lived.update(packs.short_lived_numbers())
         for pack in packs.filled():
             name = f"packs/{self._prefix}-{pack.number}.pack"
             self.written[pack.number] = Pack(name, pack.size, pack.number)
             self._write_pack(name, pack.parts())
+
+    def _to_drop(self, blobs: Iterable[int]) -> Iterator[bool]:
+        """Say for each of these blobs whether it belongs to a part in `Keep.drop`."""
+        if not self._packer.to_drop:
+            return itertools.repeat(False)
+        return (self._packer.may_be_dropped(self.changes.paths[blob]) for blob in blobs)
 
     def _write_pack(self, name: str, parts: list[Buffer]) -> None:
         if self._copied is None:  # the parts lie in a slab, which is needed again
