@@ -33,7 +33,7 @@ DURING = "save 3, tag 3, gc, save 4, save 5"
 @pytest.fixture(params=RULES if SOAK else ["milestones"])
 def rule(request, monkeypatch):
     monkeypatch.setattr(model, "KEEP", RULES[request.param])
-    if request.param == "milestones":  # so that chunks have to move, as those of small arrays do
+    if request.param == "milestones":  # so that chunks have to move, as if the rule had come later
         monkeypatch.setattr(Packer, "may_be_dropped", lambda self, path: False)
     monkeypatch.setattr(User, "gc", lambda user: gc(str(user.path), set_aside=True))
     return request.param
