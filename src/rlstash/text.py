@@ -27,3 +27,9 @@ def encodable(text: str) -> str:
 def as_prefix(path: str) -> str:
     """Spell a path or a part's name so that all below it starts the same. Names have no `~`, and may have dots."""
     return path.replace("/~", "").replace(".", "/").strip("/") + "/"
+
+
+def below(path: str, prefixes: Iterable[str]) -> list[str]:
+    """Return those of the prefixes that lie below a path."""
+    here = as_prefix(path) if path else ""
+    return [prefix for prefix in prefixes if prefix.startswith(here) and prefix != here]

@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from rlstash.errors import UnsupportedState
-from rlstash.text import as_prefix, encodable
+from rlstash.text import as_prefix, below, encodable
 from rlstash.tree import constants, digests, foresight, functions, memory, plugins, ties
 from rlstash.tree._capture import LOWEST_ID, Capture
 from rlstash.tree.adapter import Adapter, Extra, attributes
@@ -81,7 +81,7 @@ class CheckedCapture(Capture):
     def records(
         self, container: Any, empty: list[Any], items: list[Any], path: str, keys: list[Any] | None = None
     ) -> list[Any] | None:
-        if not (items and may_go_by_columns(container, items, keys, path, self.above, self.fresh.to_drop)):
+        if not (items and may_go_by_columns(container, items, keys, path, self.above, self.to_drop)):
             return None
         self.recorder = self.recorder or Recorder(self)
         node = self.recorder.add(container, empty, items, keys, path)
@@ -93,12 +93,11 @@ class CheckedCapture(Capture):
 
     def add_kept_first(self, nodes: list[Any], keys: list[Any], values: list[Any], path: str) -> bool:
         """Shared rows lie in the columns of the first container to have them. Those would stay, with all their rows."""
-        here = as_prefix(path) if path else ""
-        below = [name for name in self.to_drop if name.startswith(here) and name != here]
-        if not below:
+        names = below(path, self.to_drop)
+        if not names:
             return False
         children = [as_prefix(join(path, key)) for key in keys]
-        comes_last = [any(name.startswith(child) for name in below) for child in children]
+        comes_last = [any(name.startswith(child) for name in names) for child in children]
         order = sorted(range(len(keys)), key=comes_last.__getitem__)
         walked: list[Any] = []
         self.add_children(walked, [keys[index] for index in order], [values[index] for index in order], path)

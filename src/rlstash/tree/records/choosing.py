@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from rlstash.text import below
 from rlstash.tree.adapter import attributes
 from rlstash.tree.array_adapter import ArrayAdapter
 from rlstash.tree.nodes import NAMESPACES, QUEUES, SCALARS, join
@@ -27,7 +28,7 @@ def may_go_by_columns(
     are_named = keys is not None and type(keys[0]) is str
     if len(items) < ENOUGH_ROWS and (are_named or type(items[-1]) in SCALARS or len(set(map(type, items))) > 1):
         return False
-    if _is_read_by_name(container, path, above) or _leads_to_any(path, to_drop):
+    if _is_read_by_name(container, path, above) or below(path, to_drop):
         return False
     if not isinstance(container, deque) and _array_bytes(items) >= (_OWN_BLOB_IF_NAMED if are_named else _OWN_BLOB):
         return False
@@ -46,12 +47,6 @@ def _is_read_by_name(container: object, path: str, above: list[Holder]) -> bool:
         return True
     has_attributes = isinstance(container, tuple(NAMESPACES.values())) or bool(getattr(container, "__dict__", None))
     return has_attributes and type(container) not in QUEUES.values()
-
-
-def _leads_to_any(path: str, parts: Iterable[str]) -> bool:
-    """Say whether one of the parts lies below the path. Their names have no `~`, and may have dots for slashes."""
-    inside = join(path.replace("/~", ""), "").replace(".", "/")
-    return any(part.strip("/").replace(".", "/").startswith(inside) for part in parts)
 
 
 def _samples(items: Sequence[Any]) -> list[Any]:
