@@ -25,10 +25,11 @@ def versions(location):
     return head_version, *struct.unpack_from("<I", data, 36 + head_size + 24)
 
 
-@pytest.mark.parametrize(("cls", "body"), [(Thing, 1), (Agent, 2)])
-def test_only_a_body_with_new_records_has_version_2(tmp_path, cls, body):
+@pytest.mark.parametrize(("cls", "version"), [(Thing, 1), (Agent, 2)])
+def test_only_a_manifest_with_new_nodes_has_version_2(tmp_path, cls, version):
+    """Its head has it too, since that is all that an older collector reads."""
     train(tmp_path, lambda: ({"agent": cls(weights=np.ones(2))}, int, int), 1)
-    assert versions(tmp_path) == (1, body)
+    assert versions(tmp_path) == (version, version)
 
 
 def test_a_checkpoint_without_the_records_resumes_as_before(tmp_path, monkeypatch):

@@ -78,12 +78,14 @@ def test_a_first_save_that_was_killed_before_its_manifest_is_no_damage(location,
         from runs import state_at
 
         run = rlstash.Run(sys.argv[1])
+        encode_manifest = writer.encode_manifest
         writer.encode_manifest = lambda *_: 1 / 0
         for step in range({failures}):
             with suppress(ZeroDivisionError):
                 run.save(step, state_at(step))
                 run.flush()
-        writer.encode_manifest = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        writer.encode_manifest = encode_manifest
+        writer.Writer._create_manifest = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
         run.save(5, state_at(5))
         run.flush()
     """

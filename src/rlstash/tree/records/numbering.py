@@ -5,6 +5,7 @@ import copy
 import numpy as np
 
 UNSEEN = -1
+_NUMBER = np.int32  # 2**31 objects would take over 100 GB
 
 
 class Numbering:
@@ -23,7 +24,7 @@ class Numbering:
 
     def find(self, ids: np.ndarray) -> np.ndarray:
         """Return the number of each, or `UNSEEN`."""
-        found = np.full(len(ids), UNSEEN)
+        found = np.full(len(ids), UNSEEN, _NUMBER)
         for known, numbers in self._runs:
             nearest = np.minimum(known.searchsorted(ids), len(known) - 1)
             is_known = known[nearest] == ids
@@ -32,15 +33,21 @@ class Numbering:
 
     def add(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the number of each, and whether it is seen for the first time."""
-        unique, first_seen, which = np.unique(ids, return_index=True, return_inverse=True)
+        order = np.argsort(ids, kind="stable")  # `np.unique` would take twice the memory
+        ids = ids[order]
+        is_first = np.append(True, ids[1:] != ids[:-1])
+        unique = ids[is_first]
         numbers = self.find(unique)
         unseen = numbers == UNSEEN
+        first_seen = order[is_first][unseen]
         is_new = np.zeros(len(ids), bool)
-        is_new[first_seen[unseen]] = True
+        is_new[first_seen] = True
         if unseen.any():
-            numbers[unseen] = self.count + np.cumsum(is_new)[first_seen[unseen]] - 1
+            numbers[unseen] = np.cumsum(is_new, dtype=_NUMBER)[first_seen] + (self.count - 1)
             self._add_run(unique[unseen], numbers[unseen])
-        return numbers[which], is_new
+        of_each = np.empty(len(ids), _NUMBER)
+        of_each[order] = numbers[np.cumsum(is_first, dtype=_NUMBER) - 1]
+        return of_each, is_new
 
     def _add_run(self, ids: np.ndarray, numbers: np.ndarray) -> None:
         self.count += len(ids)

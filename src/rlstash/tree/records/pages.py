@@ -12,7 +12,7 @@ from xxhash import xxh3_64_intdigest
 _SHORTEST_PAGE = 4 << 10  # a page is about twice as long
 _LONGEST_PAGE = 1 << 20
 _ITEMS_IN_A_PAGE = 32  # of large ones, or about that
-_BATCH_BYTES = 4 << 20
+_BATCH_BYTES = 1 << 20
 _ITEM_OVERHEAD = 64  # bytes, for the object that holds one item's copy
 _CONTEXT = 64  # the items before a cut that decide it: one action or flag alone says too little
 _MIXER = 0x9E3779B1

@@ -237,7 +237,8 @@ class Splitter:
         column_picks = column_of_look[picks]
         variants = []
         for _, indices in by_pick(column_picks):
-            used, own_picks = np.unique(picks[indices], return_inverse=True)
+            used = np.flatnonzero(np.bincount(picks[indices]))
+            own_picks = used.searchsorted(picks[indices]).astype(picks.dtype)
             own_looks = [look for index in used if (look := looks[index])]
             if own_looks:
                 number = self._writer.add([])

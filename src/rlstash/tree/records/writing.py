@@ -31,7 +31,8 @@ class Values(NamedTuple):
         if len(indices) == len(self.items):
             return self
         path_of = self.path_of
-        return Values(list(map(self.items.__getitem__, indices.tolist())), lambda index: path_of(int(indices[index])))
+        chosen = indices.astype(np.int32).data  # unlike a list, it holds no object for each
+        return Values(list(map(self.items.__getitem__, chosen)), lambda index: path_of(chosen[index]))
 
     def field(self, name: object, get: Callable[[Any], Any]) -> "Values":
         path_of = self.path_of
