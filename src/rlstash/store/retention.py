@@ -42,9 +42,7 @@ class Retention:
         self._to_judge: set[Id] = set()
         self._unclaimed: list[Id] = []  # in order: those with no reason but, perhaps, one that depends on the time
         self._unsure: set[Id] = set()  # those that no rule keeps for sure
-        self._to_thin: list[
-            Id
-        ] = []  # in order: those that lose parts, unless a reason that depends on the time forbids
+        self._to_thin: list[Id] = []  # in order: those that lose parts, unless a hold or the like forbids it
 
     def reasons(self, ids: Iterable[Id], age: Age) -> dict[Id, list[str]]:
         """Return these manifests' reasons to stay."""
