@@ -1,5 +1,6 @@
 """What the files hold. docs/format.md is the specification."""
 
+import itertools
 import struct
 from collections.abc import Sequence
 from typing import Annotated, Any, TypeVar
@@ -11,9 +12,11 @@ from xxhash import xxh3_128_digest
 from rlstash.errors import CorruptCheckpoint, UnsupportedFormat
 from rlstash.storage import Storage
 from rlstash.store.keep import Keep
+from rlstash.threads import lazy
 
 VERSION = 2  # the newest. A frame is written with the lowest that it needs.
 MAX_CHUNK = 1 << 20
+MAX_RANKS = 1 << 16
 _MAGIC = b"RLSTASH\n"
 _FRAME = struct.Struct("<8s16sIQ")  # magic, checksum of all that follows it, version, payload size
 _CHECKED_FROM = 24
@@ -90,9 +93,10 @@ class Head(msgspec.Struct, omit_defaults=True):
     drop: list[str] = []  # the names in `Keep.drop` that have been applied to it
     dropped: list[str] = []  # those of them that matched
     inside: Count = 0  # the bytes of chunks that lie between the head and the body
+    ranks: Annotated[int, msgspec.Meta(ge=1, le=MAX_RANKS)] = 1  # how many saved it together: each has a Body
 
     def version(self) -> int:
-        return 2 if self.drop or self.inside else self.base.version()
+        return 2 if self.drop or self.inside or self.ranks > 1 else self.base.version()
 
 
 class Tree(msgspec.Struct):
@@ -121,10 +125,22 @@ def decode(data: bytes, kind: type[T], where: str) -> T:
     return _parse(_payload(data, where), kind, where)
 
 
-def encode_manifest(head: Head, body: Body) -> list[bytes]:
+def encode_manifest(head: Head, body: Body, *others: Body) -> list[bytes]:
+    """Return its frames. `body` is rank 0's, and `others` are those of the further ranks."""
     version = max((_version_of(tree.structure) for tree in body.trees.values()), default=1)
     head_version = max(version, head.version())  # collection reads no Body, and must not act on a newer one
-    return [encode(head, head_version), _frame(zstandard.compress(msgspec.msgpack.encode(body), 1), version)]
+    first = msgspec.msgpack.encode(body)
+    frames = [encode(head, head_version), _frame(zstandard.compress(first, 1), version)]
+    if others:
+        compressor = zstandard.ZstdCompressor(level=3, dict_data=_dictionary(first))
+        further = [_frame(compressor.compress(msgspec.msgpack.encode(other)), 2) for other in others]
+        frames += [encode([len(frame) for frame in further], 2), *further]
+    return frames
+
+
+def _dictionary(first_body: bytes) -> zstandard.ZstdCompressionDict:
+    """Ranks are much alike, so what a Body has in common with rank 0's takes next to no room."""
+    return zstandard.ZstdCompressionDict(first_body, dict_type=zstandard.DICT_TYPE_RAWCONTENT)
 
 
 def _version_of(structure: Any) -> int:
@@ -139,30 +155,84 @@ def read_head(storage: Storage, name: str) -> Head:
     return decode(data[:size], Head, f"{storage.url}/{name}")
 
 
-def read_body(storage: Storage, name: str) -> Body:
-    where = f"{storage.url}/{name}"
-    frame = _body_frame(storage, name, where)
+def read_body(storage: Storage, name: str, rank: int = 0) -> Body:
+    return Bodies(storage, name).of(rank)
+
+
+def read_bodies(storage: Storage, name: str) -> list[Body]:
+    return Bodies(storage, name).all()
+
+
+class Bodies:
+    """A manifest's bodies, one for each rank. Rank 0's bytes are read at once, and another's when it is asked for."""
+
+    def __init__(self, storage: Storage, name: str) -> None:
+        self._storage = storage
+        self._name = name
+        self._where = f"{storage.url}/{name}"
+        self._front = storage.read(name, 0, _USUAL_MANIFEST)
+        head_frame = self._frame_at(0)
+        head = decode(head_frame, Head, self._where)
+        self.ranks = head.ranks
+        start = len(head_frame) + min(head.inside, _MAX_BODY)
+        frame = self._read(start) if self.ranks == 1 else self._frame_at(start)
+        self._first = _unpack(frame, self._where)
+        self._index_start = start + len(frame)
+
+    def of(self, rank: int) -> Body:
+        if rank == 0:
+            return _parse(self._first, Body, self._where)
+        if not 0 < rank < self.ranks:
+            raise _damaged(self._where, f"it lacks rank {rank}")
+        start, stop = self._bounds[rank - 1 : rank + 1]
+        return self._further(self._read(start, stop - start))
+
+    def all(self) -> list[Body]:
+        """Read them with one request, which also shows whether the file ends where it should."""
+        bodies = [self.of(0)]
+        if self.ranks > 1:
+            first, *_, end = self._bounds
+            data = self._read(first)
+            if first + len(data) != end:
+                raise _damaged(self._where, "it is cut off, or of the wrong length")
+            for start, stop in itertools.pairwise(self._bounds):
+                bodies.append(self._further(data[start - first : stop - first]))
+        return bodies
+
+    @lazy
+    def _bounds(self) -> list[int]:
+        """Where the body of each rank above 0 starts, and where the last one ends."""
+        frame = self._frame_at(self._index_start)
+        sizes = decode(frame, list[Annotated[int, msgspec.Meta(gt=0, le=_MAX_BODY)]], self._where)
+        if len(sizes) != self.ranks - 1:
+            raise _damaged(self._where, "it lacks some ranks")
+        return list(itertools.accumulate(sizes, initial=self._index_start + len(frame)))
+
+    def _further(self, frame: bytes) -> Body:
+        return _parse(_unpack(frame, self._where, _dictionary(self._first)), Body, self._where)
+
+    def _frame_at(self, start: int) -> bytes:
+        size = _frame_size(self._read(start, _FRAME.size))
+        return self._read(start, min(size, _MAX_BODY))
+
+    def _read(self, start: int, size: int | None = None) -> bytes:
+        data = self._front[start:][:size]
+        if len(self._front) < _USUAL_MANIFEST or len(data) == size:
+            return data
+        return data + self._storage.read(self._name, start + len(data), None if size is None else size - len(data))
+
+
+def _unpack(frame: bytes, where: str, dictionary: zstandard.ZstdCompressionDict | None = None) -> bytes:
     body = bytearray()
     try:
-        with zstandard.ZstdDecompressor().stream_reader(_payload(frame, where)) as stream:
+        with zstandard.ZstdDecompressor(dictionary).stream_reader(_payload(frame, where)) as stream:
             while piece := stream.read(1 << 20):
                 body += piece
                 if len(body) > _MAX_BODY:
                     raise _damaged(where, "it unpacks to more than 1 GiB")
     except zstandard.ZstdError as error:
         raise _damaged(where, str(error)) from None
-    return _parse(body, Body, where)
-
-
-def _body_frame(storage: Storage, name: str, where: str) -> bytes:
-    """Return what follows a manifest's head and the chunks inside it."""
-    data = storage.read(name, 0, _USUAL_MANIFEST)
-    size = _frame_size(data)
-    head = decode(data[:size], Head, where) if size <= len(data) else read_head(storage, name)
-    start = size + min(head.inside, _MAX_BODY)
-    if len(data) < _USUAL_MANIFEST:
-        return data[start:]
-    return data[start:] + storage.read(name, max(start, len(data)))
+    return bytes(body)
 
 
 def _frame(payload: bytes, version: int = 1) -> bytes:
@@ -190,7 +260,7 @@ def _payload(data: bytes, where: str) -> bytes:
     return data[_FRAME.size :]
 
 
-def _parse(payload: bytes | bytearray, kind: type[T], where: str) -> T:
+def _parse(payload: bytes, kind: type[T], where: str) -> T:
     try:
         return msgspec.msgpack.decode(payload, type=kind)
     except (msgspec.MsgspecError, ValueError, TypeError, OverflowError, RecursionError, MemoryError) as error:

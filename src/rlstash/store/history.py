@@ -24,7 +24,9 @@ T = TypeVar("T")
 CONTROL = "control"
 DELETE_MARKER = "doom"  # the kind of file that a collector writes before it deletes a checkpoint
 THINNING = "thinning"  # the kind that pins a checkpoint while its thin manifest is written
-PACK = re.compile(r"(?P<epoch>\d{6,19})-(?P<sequence>\d{8,19})-\d+\.pack(\.[0-9a-f]{12}\.tmp)?", re.ASCII)
+PACK = re.compile(
+    r"(?P<epoch>\d{6,19})-(?P<sequence>\d{8,19})-\d+(-rank(?P<rank>\d{1,9}))?\.pack(\.[0-9a-f]{12}\.tmp)?", re.ASCII
+)
 _NAME = re.compile(
     r"(?P<epoch>\d{6,19})-(?P<sequence>\d{8,19})(?P<fields>(?:\.[0-9a-f]+)*)\.(?P<kind>[a-z]+)"
     r"(?P<unfinished>\.[0-9a-f]{12}\.tmp)?",

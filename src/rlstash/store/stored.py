@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from rlstash.errors import CheckpointNotFound, CorruptCheckpoint, DroppedPart, about
 from rlstash.storage import Storage
 from rlstash.store import pins
-from rlstash.store.format import Body, Head, read_body
+from rlstash.store.format import Bodies, Body, Head
 from rlstash.store.history import ControlFile, History, thinner
 from rlstash.store.metric_history import MetricHistory
 from rlstash.store.reading import Fill, Request, reader
@@ -22,22 +22,39 @@ class StoredCheckpoint:
 
     Args:
         history: the listing that showed it, or an excerpt with its files. What is lacking is listed when it is needed.
+        rank: whose body it reads, if several ranks saved it.
 
     Attributes:
         ranges_read: each (blob, start, stop) that has been read, and found undamaged.
     """
 
-    def __init__(self, storage: Storage, manifest: ControlFile, history: History | None = None) -> None:
+    def __init__(self, storage: Storage, manifest: ControlFile, history: History | None = None, rank: int = 0) -> None:
         self.storage = storage
+        self.rank = rank
         self.manifest = manifest
         self.step = manifest.number
         self.where = f"{storage.url}@{self.step}"
         self.ranges_read: set[tuple[int, int, int]] = set()
         self._history = history
+        self._bodies: dict[ControlFile, Bodies] = {}  # shared with those of the other ranks, if there are any
         self._has_been_thinned = False  # since it was opened, so a caller may have the whole one's structure
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return StoredCheckpoint, (self.storage, self.manifest)
+        return StoredCheckpoint, (self.storage, self.manifest, None, self.rank)
+
+    @property
+    def ranks(self) -> int:
+        """How many saved it together."""
+        return self.head.ranks
+
+    def of_rank(self, rank: int) -> "StoredCheckpoint":
+        """Return the same checkpoint, as another rank saved it."""
+        if rank == self.rank:
+            return self
+        other = StoredCheckpoint(self.storage, self.manifest, self._history, rank)
+        other._has_been_thinned = self._has_been_thinned
+        other._bodies = self._bodies
+        return other
 
     @property
     def history(self) -> History:
@@ -81,7 +98,7 @@ class StoredCheckpoint:
 
     def metric_history(self) -> MetricHistory:
         """Return its saved metrics, and a sample of those of the checkpoints that led to it."""
-        return self.body.metric_history | {self.step: self.head.metrics}
+        return self.of_rank(0).body.metric_history | {self.step: self.head.metrics}
 
     def tags(self) -> list[str]:
         if not self.own_files.pinned("tag", self.manifest.id):
@@ -96,7 +113,10 @@ class StoredCheckpoint:
         self._despite_thinning(lambda: pins.add_tag(self.storage, self.manifest, name))
 
     def _read_body(self) -> Body:
-        body = read_body(self.storage, self.manifest.name)
+        bodies = self._bodies.get(self.manifest) or Bodies(self.storage, self.manifest.name)
+        if bodies.ranks > 1:
+            self._bodies[self.manifest] = bodies
+        body = bodies.of(self.rank)
         if "state" not in body.trees:
             raise CorruptCheckpoint(f"{self.where} is damaged: it holds no state.")
         return body

@@ -51,6 +51,7 @@ class Blob(NamedTuple):
     path: str
     data: Any  # a live C-contiguous array, or a window onto one that is not
     ring: tuple[int, int | None] | None = None  # rows, and rows ever added if that is known
+    twin: int | None = 0  # the lowest rank of the job that may have the same bytes at this path; None if no other has
 
 
 class Snapshot(NamedTuple):
