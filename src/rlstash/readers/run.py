@@ -39,7 +39,12 @@ class RunReader(TreeReader):
             return dict(vars(config) if isinstance(config, Namespace | SimpleNamespace) else config)
 
     def encoded(self) -> tuple[Any, tree.Fill]:
-        return self.stored.tree("state")
+        stored = self.stored
+        structure, fill = stored.tree("state")
+        if not tree.has_shards(structure):
+            return structure, fill
+        with about(self.where):
+            return tree.joined(structure, fill, stored.rank, stored.ranks, lambda rank: stored.of_rank(rank).tree())
 
     def restore(self, target: Any, part: str | None = None) -> Any:
         """A copy of another tool's file restores as that file does, where the target's types win."""

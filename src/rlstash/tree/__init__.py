@@ -6,7 +6,7 @@ from rlstash.tree.checked_capture import checked_capture
 from rlstash.tree.fresh import FreshState
 from rlstash.tree.generators import global_rng
 from rlstash.tree.memory import fill_from
-from rlstash.tree.nodes import Blob, Fill, Snapshot, distrust
+from rlstash.tree.nodes import Blob, Fill, Snapshot, distrust, has_shards, joined
 from rlstash.tree.paths import Entry, arrays, is_plain_dict, leaves, outline, select
 from rlstash.tree.registry import register
 from rlstash.tree.resumed_rings import resumed_rings
@@ -26,7 +26,9 @@ __all__ = [
     "distrust",
     "fill_from",
     "global_rng",
+    "has_shards",
     "is_plain_dict",
+    "joined",
     "leaves",
     "load",
     "outline",

@@ -40,7 +40,8 @@ from rlstash.tree.nodes import (
 )
 from rlstash.tree.refusals import Holder, Refusals
 from rlstash.tree.registry import adapter_for, data_tag, handlers, key_label
-from rlstash.tree.spans import dense_axes
+from rlstash.tree.sharded import Piece, Sharded
+from rlstash.tree.spans import dense_axes, text_of
 from rlstash.tree.values import MUTABLE_VALUES, VALUES, value_kind
 
 INLINE_BYTES = 16 << 10
@@ -111,6 +112,7 @@ class Capture:
         # By each object's id: its node, and the object itself, so that the id is not used again.
         self.met: dict[int, tuple[list[Any], Any]] = {}
         self.shared: dict[int, tuple[int, list[Any]]] = {}  # by the id of each object met twice: its number and node
+        self.sharded: dict[str, int] = {}  # the number of each sharded array's shared node, by its name
         self.rings: list[Ring] = []
         self.may_have_views = False
         self.usual_bounds: dict[int, Bounds] = {}  # by id; see `ArrayAdapter.usual`
@@ -135,7 +137,10 @@ class Capture:
         for index, node in self.shared.values():
             shared.append(node.copy())
             node[:] = "shared", index  # the place where it was first met becomes a link too
-        return Snapshot({"version": self.version, "root": root, "shared": shared}, self.blobs)
+        structure = {"version": self.version, "root": root, "shared": shared}
+        if self.sharded:
+            structure["sharded"] = self.sharded
+        return Snapshot(structure, self.blobs)
 
     def whole(self, state: object) -> Encoded:
         root = self.node(state, "")
@@ -401,17 +406,21 @@ class Capture:
             return self.object_array(array, path)
         try:
             flags = adapter.flags(array)
-            host = adapter.host(array)
+            sharded = adapter.sharded(array)
+            host = adapter.host(array) if sharded is None else None
             dtype = adapter.dtype(array) if host is None else host.dtype
             code = _dtype_codes.get(dtype) or _dtype_code(dtype)
         except (UnsupportedState, RuntimeError, TypeError) as error:
             return self.refuse(array, path, error)
-        contiguous = host is not None and host.flags.c_contiguous
-        data = host if contiguous else _in_stored_order(adapter, array, host, flags)
-        shape = adapter.shape(array) if host is None else host.shape
-        node = ["array", len(self.blobs), code, [*shape], flags]
-        self.blobs.append(tuple.__new__(Blob, (encodable(path), data, None)))
-        self.met[id(array)] = node, array
+        if sharded is not None:
+            node = self.sharded_array(array, sharded, code, flags, path)
+        else:
+            contiguous = host is not None and host.flags.c_contiguous
+            data = host if contiguous else _in_stored_order(adapter, array, host, flags)
+            shape = adapter.shape(array) if host is None else host.shape
+            node = ["array", len(self.blobs), code, [*shape], flags]
+            self.blobs.append(tuple.__new__(Blob, (encodable(path), data, None, 0)))
+            self.met[id(array)] = node, array
         self.may_have_views = True
         if type(array) is np.memmap:
             self.memory_maps.append(array)
@@ -422,6 +431,22 @@ class Capture:
             flags["grad"] = self.node(grad, join(path, "~grad"))
         elif adapter.is_computed(array):
             self.note_graph(array, path)
+        return node
+
+    def sharded_array(self, array: Any, sharded: Sharded, code: DTypeCode, flags: Flags, path: str) -> list[Any]:
+        """Its node is always a shared one, so that another rank finds it by its name, with no walk."""
+        name = encodable(path)
+        while name in self.sharded:  # keys with slashes can spell one path twice
+            name += "'"
+        boxes = []
+        for piece in sharded.filled_pieces():
+            boxes.append([[*piece.start], [*piece.adapter.shape(piece.array)], len(self.blobs)])
+            self.blobs.append(Blob(name + text_of(piece.block), _in_c_order(piece), None, piece.twin))
+        node = ["sharded", code, [*sharded.shape], flags, sharded.group, boxes]
+        self.met[id(array)] = node, array
+        self.sharded[name] = len(self.shared)
+        self.link(array)
+        self.version = 2
         return node
 
     def object_array(self, array: np.ndarray, path: str) -> Encoded:
@@ -499,6 +524,13 @@ def _in_stored_order(adapter: ArrayAdapter, array: Any, host: np.ndarray | None,
     if axes:
         return host.transpose(axes)
     return host.copy() if host.nbytes <= memory.SMALL else Window(host)
+
+
+def _in_c_order(piece: Piece) -> np.ndarray | Window:
+    host = piece.adapter.host(piece.array)
+    if host is None:
+        return Window(piece.array, piece.adapter)
+    return host if host.flags.c_contiguous else Window(host)
 
 
 def _need_no_nodes(items: list[Any]) -> bool:

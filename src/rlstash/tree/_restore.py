@@ -211,8 +211,14 @@ def _place_arrays(planner: RestorePlanner, copy_budget: float) -> None:
         vars(error)["problems"] = plan.problems
         raise error
     if not plan.preparations:
+        homes.shard_new_arrays(places, planner.earlier_places, planner.claimed.values())
         homes.settle_new_arrays(places, planner.earlier_places, planner.claimed.values(), same_devices)
         plan.notes += placement.allocate(places, planner.earlier_places, rewire=planner.checked)
+        structure = planner.structure
+        if sharded := [place for place in places if place.pieces is not None or structure.is_sharded(place.blob)]:
+            from rlstash.tree.shards import placing  # few states need it
+
+            plan.read_pieces = placing.locate(sharded, structure)
 
 
 def _check_dropped(planner: RestorePlanner) -> None:

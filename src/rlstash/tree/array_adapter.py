@@ -6,7 +6,7 @@ import operator
 import threading
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from rlstash.tree.adapter import Adapter
 from rlstash.tree.dtypes import DType
 from rlstash.tree.nodes import Flags
 from rlstash.tree.spans import Span, Stretch, blocks_of, inverse, span_of
+
+if TYPE_CHECKING:
+    from rlstash.tree.sharded import Sharded
 
 T = TypeVar("T")
 Usual = tuple[np.ndarray, int, Flags, Any]  # what `host`, `address`, `flags` and `grad` give
@@ -34,6 +37,7 @@ class ArrayAdapter(Adapter):
     training_flags: tuple[str, ...] = ()  # those of `flags` that a pool's member goes without
     held_by_models = False  # in a strict adapter's state, even one that is no parameter must be filled in place
     scalars_change_dtype = False  # in training, so a strict adapter lets that pass
+    is_sharded = False  # all its arrays are: see `ShardedAdapter`
 
     def host(self, array: Any) -> np.ndarray | None:
         """Return a NumPy view of the array's own memory, or None if that is on a device.
@@ -100,6 +104,22 @@ class ArrayAdapter(Adapter):
     def has_plain_memory(self, array: Any) -> bool:
         """Say whether the methods below can be called on it, whatever kind of array it is."""
         return not (self.immutable or self.prepare or self.holds_objects(array))
+
+    # Arrays that lie on several processes.
+
+    def sharded(self, array: Any) -> "Sharded | None":
+        """Return the pieces that this process holds, or None for an ordinary array.
+
+        If the arrays are `immutable`, `empty` may give a `Sharded` with NumPy pieces, and only those are read.
+        """
+        return None
+
+    def pattern(self, relative: Any, shape: tuple[int, ...], flags: Flags, is_owner: bool) -> Any:
+        """For a stored array that the target lacks: return what stands in as its target, or None to get it whole.
+
+        `relative` is the array that `Adapter.owners` names, or else one that was stored with the same `flags["mesh"]`.
+        """
+        return None
 
     # Its memory.
 

@@ -255,6 +255,9 @@ def _add_array(hasher: Any, adapter: ArrayAdapter, array: Any) -> int:
         hasher.update(ascii((array.shape, array.dtype)).encode())
         return 0
     try:
+        if (sharded := adapter.sharded(array)) is not None:  # only its own pieces are this process's to judge
+            hasher.update(ascii(sharded.shape).encode())
+            return sum(_add_array(hasher, piece.adapter, piece.array) for piece in sharded.pieces)
         host = adapter.host(array)
         window = memory.Window(array, adapter) if host is None else memory.Window(host)
         hasher.update(ascii((window.shape, window.dtype)).encode())

@@ -1,11 +1,11 @@
-"""Which device a restored array goes to.
+"""Which device a restored array goes to, and how it is sharded.
 
 An array of the target stays where it is, and a new one goes where it was saved. This file has the exceptions.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 from rlstash.tree.array_adapter import ArrayAdapter
 from rlstash.tree.nodes import join
@@ -44,12 +44,46 @@ def settle_new_arrays(
     owners = _owners(places, objects)
     moves = {} if same_devices else _moves([*earlier, *places])
     for place in new:
-        path = place.path
-        while path and path not in owners:
-            path, _, _ = path.rpartition("/")
+        path = _owned_at(place.path, owners)
         saved_on = place.flags["device"]
         device = _device_of(owners[path]) if path else moves.get(saved_on, saved_on)
         place.flags = place.flags | {"device": device or "cpu"}
+
+
+def shard_new_arrays(places: list[Place], earlier: list[Place], objects: Iterable[tuple[Any, str]]) -> None:
+    """Cut each array that the target lacks as its owner is cut, or else like the others from its mesh of devices."""
+    new = [place for place in places if place.target() is None]
+    if not new:
+        return
+    owners = _owners(places, objects)
+    has_sharded_owners = any(map(_is_sharded, owners.values()))
+    on_meshes = [place for place in (*earlier, *places) if "mesh" in place.flags]
+    by_mesh = {repr(place.flags["mesh"]): target for place in on_meshes if (target := place.target()) is not None}
+    for place in new:
+        if not (has_sharded_owners or "mesh" in place.flags):
+            continue
+        path = _owned_at(place.path, owners)
+        relative = owners[path] if path else by_mesh.get(repr(place.flags.get("mesh")))
+        if _is_sharded(relative):
+            pattern = _array_adapter(relative).pattern(relative, place.shape, place.flags, is_owner=bool(path))
+            if pattern is not None:
+                place.take_after(Offer(pattern, _array_adapter(pattern), place.path, False, False, False))
+
+
+def _is_sharded(array: object) -> bool:
+    adapter = adapter_of(array)
+    return isinstance(adapter, ArrayAdapter) and (adapter.is_sharded or adapter.sharded(array) is not None)
+
+
+def _array_adapter(array: object) -> ArrayAdapter:
+    return cast(ArrayAdapter, adapter_of(array))
+
+
+def _owned_at(path: str, owners: dict[str, Any]) -> str:
+    """Return the nearest path at or above this one that has an owner, or else an empty one."""
+    while path and path not in owners:
+        path, _, _ = path.rpartition("/")
+    return path
 
 
 def _owners(places: list[Place], objects: Iterable[tuple[Any, str]]) -> dict[str, Any]:

@@ -27,6 +27,7 @@ from rlstash.tree.nodes import (
     RecordsNode,
     ReferenceNode,
     SequenceNode,
+    ShardedNode,
     Structure,
     UnsavedNode,
     ValueNode,
@@ -211,7 +212,7 @@ def _needed_by_a_restore(node: Node) -> list[Encoded]:
     match node:
         case LeftOutNode():
             return [node.changed]
-        case ArrayNode():
+        case ArrayNode() | ShardedNode():
             return [node.flags.get("grad"), node.flags.get("base")]
         case CodeNode():
             return [node.owner]
@@ -229,6 +230,8 @@ def blobs_of(vertices: Iterable[Vertex]) -> set[int]:
     for vertex in vertices:
         if isinstance(vertex, ArrayNode | BytesNode):
             blobs.add(vertex.blob)
+        elif isinstance(vertex, ShardedNode):
+            blobs.update(blob for _, _, blob in vertex.boxes)
         elif isinstance(vertex, Column):
             blobs.update(vertex.blobs())
     return blobs

@@ -23,10 +23,16 @@ from rlstash.tree.dtypes import DTypeCode, raw_dtype
 from rlstash.tree.records.cells import CellMaker
 from rlstash.tree.records.reader import ColumnReader
 
+if TYPE_CHECKING:
+    from rlstash.tree.shards.finding import OfRank
+    from rlstash.tree.shards.reading import Shards
+
 VERSION = 2  # the newest. A structure is written with the lowest that it needs.
 # Deeper levels are walked in a later turn: a level takes up to three Python frames, and the default limit is 1,000.
 MAX_DEPTH = 200
 _LONGEST_PATH = 400
+FIRST_VIRTUAL_BLOB = 1 << 61  # see shards/reading.py
+_JOINED = "joined"  # a key that `joined` adds to a structure, and that is never stored
 
 # The plain containers, by their tags.
 QUEUES: dict[str, type] = {cls.__name__: cls for cls in (Queue, LifoQueue, PriorityQueue)}
@@ -97,6 +103,16 @@ class ArrayNode(Node):
     dtype: DTypeCode
     shape: tuple[int, ...]
     flags: Flags
+
+
+class ShardedNode(Node):
+    """The boxes of an array that one rank held. `Structure.read` gives an `ArrayNode` of the whole."""
+
+    dtype: DTypeCode
+    shape: tuple[int, ...]
+    flags: Flags
+    group: str  # see `Sharded`
+    boxes: list[tuple[tuple[int, ...], tuple[int, ...], int]]  # each one's start, shape and blob
 
 
 class NumpyScalarNode(Node):
@@ -188,6 +204,7 @@ _CLASSES: dict[str, type[Node]] = {
     "namedtuple": NamedTupleNode,
     "objects": ObjectArrayNode,
     "array": ArrayNode,
+    "sharded": ShardedNode,
     "scalar": NumpyScalarNode,
     "bytes": BytesNode,
     "value": ValueNode,
@@ -221,6 +238,10 @@ class Structure:
         self.root: Encoded = stored["root"]
         self.ties = stored.get("ties")  # see ties.py
         self._shared = list(stored["shared"])
+        self._shards: Shards | None = stored.get(_JOINED)
+        if self._shards is None and has_shards(stored):
+            self._shards = _new_shards(stored, fill)
+            fill = self._shards.fill
         self.columns = ColumnReader(stored.get("columns", []), fill)
         self.cells = CellMaker(self.columns, self._shared)
         self.fill: Fill = self.columns.streams.fill
@@ -237,6 +258,8 @@ class Structure:
             if index < 0:
                 raise ValueError("bad link")
             encoded = self._shared[index]
+            if self._shards is not None and encoded[0] == "sharded" and id(encoded) not in self._nodes:
+                self._nodes[id(encoded)] = self._shards.as_array(index)
         node = self._nodes.get(id(encoded))
         if node is None:
             node = self._nodes[id(encoded)] = self.read_anew(encoded)
@@ -245,6 +268,8 @@ class Structure:
     def read_anew(self, encoded: list[Any]) -> Node:
         """Like `read`, for a node that is no link and need not outlive the call."""
         node = as_node(encoded)
+        if type(node) is ShardedNode:
+            raise ValueError("a sharded array has no name")
         if type(node) is not RecordsNode:
             return node
         container = as_node(node.container)
@@ -256,6 +281,16 @@ class Structure:
         else:
             raise ValueError(f"a {container.tag} holds no records")
         return container
+
+    @property
+    def shards(self) -> "Shards":
+        if self._shards is None:  # only the target has any
+            self._shards = _new_shards({"shared": []}, self.fill)
+        return self._shards
+
+    def is_sharded(self, blob: int) -> bool:
+        """Say whether an `ArrayNode` with this blob was stored in pieces."""
+        return blob >= FIRST_VIRTUAL_BLOB and self._shards is not None and self._shards.is_sharded(blob)
 
     def shared(self, number: int) -> Node:
         node = self.read(["shared", number])
@@ -276,6 +311,23 @@ class Structure:
                 return node
             encoded = node.state
         raise ValueError("objects nest too deep")
+
+
+def has_shards(stored: object) -> bool:
+    return isinstance(stored, dict) and "sharded" in stored
+
+
+def joined(stored: Any, fill: Fill, rank: int, ranks: int, of_rank: "OfRank") -> tuple[Any, Fill]:
+    """Return one rank's structure and reader of blobs, made to find the rest of each sharded array on the others."""
+    with distrust():
+        shards = _new_shards(stored, fill, rank, ranks, of_rank)
+    return stored | {_JOINED: shards}, shards.fill
+
+
+def _new_shards(*arguments: Any) -> "Shards":
+    from rlstash.tree.shards.reading import Shards  # few states need it
+
+    return Shards(*arguments)
 
 
 def has_tag(encoded: Encoded, tag: str) -> bool:

@@ -3,7 +3,7 @@
 import math
 import reprlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,7 +57,7 @@ class Entry(NamedTuple):
     shape: tuple[int, ...] | None
     blob: int | None  # equal for one array at several paths
     value: str
-    lies_in: range = range(0)  # the blobs that hold its bytes
+    lies_in: Sequence[int] = range(0)  # the blobs that hold its bytes; of a sharded array, this rank's
 
 
 def _leaves(root: object, children: parts.ChildrenOf, identity: Callable[[Any], int]) -> Iterator[tuple[str, Any]]:
@@ -186,7 +186,8 @@ def _entry(structure: Structure, path: str, encoded: Encoded) -> Entry:
     blobs_of = structure.columns.streams.blobs
     if isinstance(node, ArrayNode):
         size = math.prod(node.shape) * raw_dtype(node.dtype).itemsize
-        return Entry(path, _dtype_name(node), node.shape, node.blob, "", blobs_of(node.blob, size))
+        blobs = structure.shards.own_blobs(node.blob) if structure.is_sharded(node.blob) else blobs_of(node.blob, size)
+        return Entry(path, _dtype_name(node), node.shape, node.blob, "", blobs)
     if isinstance(node, BytesNode):
         return Entry(path, node.tag, (node.length,), node.blob, "", blobs_of(node.blob, node.length))
     kind, text = _kind_and_text(structure, node)

@@ -20,6 +20,7 @@ from rlstash.tree.dtypes import raw_dtype
 from rlstash.tree.memory import Window, flat_bytes
 from rlstash.tree.nodes import ArrayNode, Fill, Flags, show
 from rlstash.tree.registry import adapter_for
+from rlstash.tree.sharded import Piece, Sharded, write_pieces
 from rlstash.tree.spans import Span, span_of
 
 COPY_BUDGET = 128 << 20  # for copies that are handed to a `load_state_dict`; past it, its own arrays are filled
@@ -44,7 +45,7 @@ class Place:
 
     __slots__ = (
         *("blob", "dtype", "shape", "nbytes", "flags", "stored_axes", "adapter"),
-        *("path", "offers", "model", "kept", "array", "overlapping", "covered", "is_lent"),
+        *("path", "offers", "model", "kept", "array", "overlapping", "covered", "is_lent", "pieces"),
     )
 
     def __init__(self, node: ArrayNode, adapter: ArrayAdapter, path: str) -> None:
@@ -68,6 +69,7 @@ class Place:
         self.array: Any = None  # the destination, once it is allocated
         self.overlapping = False  # another array writes the same bytes
         self.covered = False  # it is a new view of another array, and needs no reading
+        self.pieces: list[Piece] | None = None  # of a sharded destination, which shards/placing.py fills
 
     def target(self) -> Any:
         """Return the target's array that the destination is, or takes after."""
@@ -77,6 +79,11 @@ class Place:
             if offer is not None and offer.adapter.kind == self.adapter.kind:
                 return offer.array
         return None
+
+    def take_after(self, model: Offer) -> None:
+        self.model = model
+        if model.adapter.is_sharded:
+            self.adapter = model.adapter
 
     def is_pinned(self) -> bool:
         return self.kept is not None and self.kept.pinned
@@ -93,6 +100,8 @@ class Place:
             self.array = self.kept.array
         else:
             self.array = self.adapter.empty(self.dtype, self.shape, self.flags, self.target())
+        if self.adapter.is_sharded or type(self.array) is Sharded:
+            self.pieces = _as_sharded(self.adapter, self.array).filled_pieces()
 
     def host(self, as_stored: bool = False) -> np.ndarray | None:
         """Return the destination as a NumPy array, or None if it is on a device.
@@ -112,6 +121,10 @@ class Place:
             if not (is_replaced and self.adapter.make_room(error, target)):
                 raise
         return self.adapter.finish(self.array, self.flags, target, grad)
+
+
+def _as_sharded(adapter: ArrayAdapter, array: Any) -> Sharded:
+    return array if type(array) is Sharded else cast(Sharded, adapter.sharded(array))
 
 
 def _in_own_layout(stored: Flags) -> Flags:
@@ -167,7 +180,7 @@ def _can_take(place: Place, offer: Offer) -> bool:
 
 
 def _layout_fits(place: Place, offer: Offer, needed: bool) -> bool:
-    if offer.adapter.contiguous(offer.array) and "axes" not in place.flags:
+    if offer.adapter.is_sharded or (offer.adapter.contiguous(offer.array) and "axes" not in place.flags):
         return True
     span = offer.adapter.span(offer.array)
     if span is None:
@@ -232,7 +245,7 @@ def allocate(places: list[Place], earlier: Iterable[Place], rewire: bool) -> lis
     notes = []
     views = []
     for place in places:
-        if "view" in place.flags and not place.adapter.immutable:
+        if _may_be_view(place):
             views.append(place)
         else:
             place.allocate()
@@ -245,13 +258,17 @@ def allocate(places: list[Place], earlier: Iterable[Place], rewire: bool) -> lis
     return notes
 
 
+def _may_be_view(place: Place) -> bool:
+    return "view" in place.flags and not (place.adapter.immutable or place.adapter.is_sharded)
+
+
 def _saved_span(place: Place) -> Span | None:
     _group, offset, strides = place.flags["view"]
     return span_of(offset, place.shape, strides, place.dtype.itemsize)
 
 
 def _note_if_base(place: Place, bases: dict[int, Place]) -> None:
-    span = _saved_span(place) if "view" in place.flags and not place.adapter.immutable else None
+    span = _saved_span(place) if _may_be_view(place) else None
     if span and (span.address, span.high) == (0, place.nbytes):
         host = place.host()
         if place.adapter.contiguous(place.array) if host is None else host.flags.c_contiguous:
@@ -291,7 +308,7 @@ def read(places: list[Place], fill: Fill) -> None:
     batch = []
     windows = {}
     for place in places:
-        if not place.nbytes or place.covered:
+        if not place.nbytes or place.covered or place.pieces is not None:
             continue
         host = place.host(as_stored=True)
         if host is not None and host.flags.c_contiguous and not (place.overlapping and place.kept):
@@ -314,20 +331,32 @@ def _window(place: Place, host: np.ndarray | None) -> Window:
 
 def lent_digests(places: list[Place]) -> list[int]:
     """Hash the arrays that are handed back to the `load_state_dict` of the object that owns them."""
-    lent = [(place, place.host()) for place in places if place.kept and place.kept.lent and not place.kept.pinned]
+    lent = [place for place in places if place.kept and place.kept.lent and not place.kept.pinned]
     if not lent:
         return []
     from xxhash import xxh3_64_intdigest
 
-    on_host = [flat_bytes(host) for _, host in lent if host is not None and host.flags.c_contiguous]
-    on_devices = Window.read_all(step for place, host in lent if host is None for step in _window(place, None).steps())
+    on_host = []
+    windows = []
+    for place in lent:
+        if place.pieces is not None:
+            windows += [Window(piece.array, piece.adapter) for piece in place.pieces]
+        elif (host := place.host()) is None:
+            windows.append(_window(place, None))
+        elif host.flags.c_contiguous:
+            on_host.append(flat_bytes(host))
+    on_devices = Window.read_all(step for window in windows for step in window.steps())
     return [xxh3_64_intdigest(data.data) for data in itertools.chain(on_host, on_devices)]
 
 
 def put(adapter: ArrayAdapter, target: Any, values: np.ndarray, in_place: bool) -> Any:
     """Return `target` filled with `values`, or a new array like it that holds them."""
-    if adapter.immutable:
+    if adapter.immutable and adapter.sharded(target) is None:
         return adapter.finish(values, {}, target, None)
+    if adapter.immutable:
+        sharded = adapter.empty(values.dtype, values.shape, {}, target)
+        write_pieces(sharded, values)
+        return adapter.finish(sharded, {}, target, None)
     destination = target if in_place else adapter.empty(values.dtype, values.shape, {}, target)
     adapter.write_block(destination, values)
     return destination

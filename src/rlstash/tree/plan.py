@@ -50,6 +50,7 @@ class Plan:
         self.preparations: list[Callable[[], Any]] = []  # they change the target, which then needs a new plan
         self.places: dict[ArrayNode, Place] = {}
         self.readings: list[Callable[[], Any]] = []  # of records' columns
+        self.read_pieces: Callable[[], None] | None = None  # of sharded destinations
         self.steps: list[Later | Node] = []  # a node stands for its `postponed_steps`
         self.postponed_steps: dict[Node, slice] = {}  # of the nodes that were planned after their parents
         self.checks: list[Callable[[], None]] = []  # they look at the result, and add notes
@@ -66,6 +67,8 @@ class Plan:
         for reading in self.readings:
             reading()
         placement.read(list(self.places.values()), fill)
+        if self.read_pieces:
+            self.read_pieces()
 
     def run(self) -> None:
         """Run each step once. It keeps a stack of its own, since a graph may be of any depth."""

@@ -19,6 +19,7 @@ from rlstash.tree.adapter import Adapter, slots
 from rlstash.tree.array_adapter import NUMPY
 from rlstash.tree.general import Code, DictSubclass, FrozenDataclass, Refuse, Registered, Subclass, methods_of
 from rlstash.tree.nodes import MAPS, SCALARS, SEQUENCES, class_name
+from rlstash.tree.sharded import BARE, Sharded
 from rlstash.tree.values import value_kind
 
 _CODE = (
@@ -267,6 +268,8 @@ def built_in_adapter(cls: type) -> Adapter:
         return Code()
     if cls in (np.ndarray, np.memmap, np.recarray, np.matrix):
         return NUMPY
+    if cls is Sharded:
+        return BARE
     return methods_of(cls) or _claimed_by_framework(cls) or _by_attributes(cls)
 
 

@@ -257,7 +257,7 @@ class RestorePlanner(Planner):
             self.plan.preparations.append(functools.partial(adapter.prepare, target, saved))
         elif mode.keep_off:
             self.claimed.setdefault(id(target), (target, path))
-            place.model = Offer(target, adapter, path, False, False, False)
+            place.take_after(Offer(target, adapter, path, False, False, False))
         else:
             pinned = adapter.is_parameter(target) or (mode.strict and not mode.opaque and adapter.held_by_models)
             self.offer(place, Offer(target, adapter, path, pinned, mode.opaque, mode.rebinds), mode)
@@ -273,9 +273,13 @@ class RestorePlanner(Planner):
             self.results[node] = self.plan.add_step(place.finish)
         return place
 
+    def check_size(self, blob: int, size: int) -> None:
+        if not self.structure.is_sharded(blob):  # the target may need only a part of that
+            Planner.check_size(self, blob, size)
+
     def offer(self, place: Place, offer: Offer, mode: Mode) -> None:
         strict = mode.strict
-        if offer.pinned or strict or self.foreign:
+        if offer.pinned or strict or self.foreign or offer.adapter.is_sharded:
             place.adapter = offer.adapter
         if offer.pinned or (strict and not _may_change_dtype(place, offer)):
             self.plan.problems += place.compare(offer)

@@ -58,6 +58,11 @@ def inverse(axes: Sequence[int] | None) -> list[int] | None:
 Block = tuple[slice, ...]  # a rectangular piece of an array, with a start and a stop on each axis
 
 
+def text_of(block: Block) -> str:
+    """Spell it as an index: `[0:3,0:4]`."""
+    return f"[{','.join(f'{axis.start}:{axis.stop}' for axis in block)}]"
+
+
 class Stretch(NamedTuple):
     """The elements of an array from `start` to `stop`, counted in the C order of `array.transpose(axes)`."""
 
