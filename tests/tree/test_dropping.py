@@ -164,6 +164,7 @@ def test_so_is_a_long_list_of_its_records_once_the_buffer_has_filled(tmp_path):
 
 def test_it_can_walk_every_kind_of_node():
     others = nodes.ValueNode, nodes.ObjectNode, nodes.LeftOutNode, nodes.ArrayNode, nodes.CodeNode, nodes.RecordsNode
+    others += (nodes.ShardedNode,)
     assert {*node_graph._LEAVES, *node_graph._CONTAINERS, *others} == set(nodes._CLASSES.values())
 
 

@@ -204,7 +204,7 @@ class Capture:
             elif cls is ndarray and value.flags.c_contiguous and (code := _dtype_codes.get(value.dtype)):
                 node = ["array", len(blobs), code, [*value.shape], {}]
                 name = f"{prefix}{label}"
-                blobs.append(new_tuple(Blob, (name if name.isascii() else encodable(name), value, None)))
+                blobs.append(new_tuple(Blob, (name if name.isascii() else encodable(name), value, None, 0)))
                 met[id(value)] = node, value
                 nodes.append(node)
                 if value.base is not None:
@@ -393,7 +393,7 @@ class Capture:
         host, address, flags, grad = usual
         code = _dtype_codes.get(host.dtype) or _dtype_code(host.dtype)
         node = ["array", len(self.blobs), code, [*host.shape], flags]
-        self.blobs.append(tuple.__new__(Blob, (path if path.isascii() else encodable(path), host, None)))
+        self.blobs.append(tuple.__new__(Blob, (path if path.isascii() else encodable(path), host, None, 0)))
         self.met[id(array)] = node, array
         self.usual_bounds[id(array)] = address, address + host.nbytes
         self.may_have_views = True

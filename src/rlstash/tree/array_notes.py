@@ -150,7 +150,7 @@ class ArrayNotes:
             return {}
         layout = own_flags.get("axes") or list(range(len(shape)))
         axes = _rows_first(layout, shape, ring.axis)
-        path, data, _ = self._blobs[blob]
+        path, data, *_ = self._blobs[blob]
         rows = shape[ring.axis]
         if ring.is_marked and ring.added is not None:
             own_flags["next_row"] = ring.added % rows

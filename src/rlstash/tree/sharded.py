@@ -122,4 +122,4 @@ BARE = BareArrays()
 
 def write_pieces(sharded: Sharded, whole: np.ndarray) -> None:
     for piece in sharded.filled_pieces():
-        piece.adapter.write_block(piece.array, whole[*piece.block, ...])
+        piece.adapter.write_block(piece.array, np.asarray(whole[piece.block]))
