@@ -30,7 +30,7 @@ class _Address(NamedTuple):
     at: int | str | None = None  # what follows the @
 
 
-def open(source: Source, at: int | str | None = None, *, retries: int = 0) -> Checkpoint:
+def open(source: Source, at: int | str | None = None, *, retries: int = 0, rank: int | None = None) -> Checkpoint:
     """Return a checkpoint of a run, a pool's member, or a file or folder that another tool wrote.
 
         rlstash.open("runs/ppo")         # the newest; also "runs/ppo@best", "runs/ppo@1200" and "runs/ppo@a-tag"
@@ -41,24 +41,19 @@ def open(source: Source, at: int | str | None = None, *, retries: int = 0) -> Ch
         source: a path, a URL, a `Run`, a member or a `Checkpoint`.
         at: what would follow the `@`.
         retries: how many more times to try, a second apart, for another tool's file that is still being written.
+        rank: whose state to read, if several ranks saved it together. By default rank 0's. Sharded arrays come whole.
     """
     retries = whole_number("retries", retries)
+    rank = None if rank is None else whole_number("rank", rank)
     named = _unwrap(source)
     if at is not None and not isinstance(at, str):
         at = whole_number("at", at)
     if isinstance(named, Checkpoint):
         if at is not None:
             raise ValueError(f"{reader_of(named).where} is one checkpoint already, so `at` has nothing to choose from.")
-        return named
-    for _ in range(retries):
-        try:
-            found = reader(named, at)
-            if found.format() != "rlstash":  # a file that is written in place may be cut off further on
-                found.outline()
-            return checkpoint_of(found)
-        except UNREADABLE:
-            time.sleep(_RETRY_SECONDS)
-    return checkpoint_of(reader(named, at))
+        view = of_rank(reader_of(named), rank)
+        return named if view is reader_of(named) else checkpoint_of(view, holder=named)
+    return checkpoint_of(of_rank(_reader_once_written(named, at, retries), rank))
 
 
 def checkpoints(location: Source) -> list[Checkpoint]:
@@ -77,6 +72,19 @@ def reader(source: Source, at: int | str | None = None) -> Reader:
     return despite_races(lambda: _find(named, at), named)
 
 
+def of_rank(found: Reader, rank: int | None) -> Reader:
+    """Return the same checkpoint as `rank` saved it, or with None as it is. What one process saved has only rank 0."""
+    stored = found.stored
+    if rank is None or rank == (stored.rank if stored else 0):
+        return found
+    if stored is None:
+        raise CheckpointNotFound(f"{found.where} has no rank {rank}: only the checkpoints of a run have ranks.")
+    if rank >= stored.ranks:
+        savers = f"ranks 0 to {stored.ranks - 1}" if stored.ranks > 1 else "one process alone, as rank 0"
+        raise CheckpointNotFound(f"{stored.of_rank(0).where} has no rank {rank}: it was saved by {savers}.")
+    return RunReader(stored.of_rank(rank))
+
+
 def readers(source: Source, *, required: bool = False) -> list[Reader]:
     """`checkpoints`, for rlstash's own use. If they are `required`, none at all is an error that says why."""
     named = _unwrap(source)
@@ -92,7 +100,7 @@ def readers(source: Source, *, required: bool = False) -> list[Reader]:
 
 
 @contextmanager
-def held(source: Source) -> Iterator[Reader]:
+def held(source: Source, rank: int | None = None) -> Iterator[Reader]:
     """Open a source, and keep a live run from deleting it while it is read."""
     named = _unwrap(source)
     with ExitStack() as holds:
@@ -103,7 +111,7 @@ def held(source: Source) -> Iterator[Reader]:
                 holds.enter_context(pins.holding(found.stored.own_files, [found.stored.manifest]))
             return found
 
-        yield despite_races(find_and_hold, named)
+        yield of_rank(despite_races(find_and_hold, named), rank)
 
 
 def is_source(value: object) -> TypeGuard[Source]:
@@ -153,6 +161,18 @@ def _unwrap(source: object) -> Location | Checkpoint:
     if isinstance(source, str | os.PathLike | Checkpoint):
         return source
     return source.__rlstash_source__()
+
+
+def _reader_once_written(location: Location, at: int | str | None, retries: int) -> Reader:
+    for _ in range(retries):
+        try:
+            found = reader(location, at)
+            if found.format() != "rlstash":  # a file that is written in place may be cut off further on
+                found.outline()
+            return found
+        except UNREADABLE:
+            time.sleep(_RETRY_SECONDS)
+    return reader(location, at)
 
 
 def _find(location: Location, at: int | str | None) -> Reader:

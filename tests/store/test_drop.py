@@ -210,7 +210,7 @@ def test_diff_and_export_take_what_is_left_and_say_so(run_of_21, tmp_path):
     source = f"{run_of_21}@10"
     write(tmp_path / "whole", [10])
     with pytest.warns(rlstash.StashWarning, match=f"run@10 {LOST}.* Only the rest is compared"):
-        assert diff(source, str(tmp_path / "whole")) == diff(str(tmp_path / "whole"), source) == ([], 2)
+        assert diff(source, str(tmp_path / "whole")) == diff(str(tmp_path / "whole"), source) == ([], 2, (1, 1))
     with pytest.warns(rlstash.StashWarning, match=LOST):
         assert {change.path for change in diff(source, str(run_of_21)).changes} == {"agent/w", "agent/updates"}
     with pytest.warns(rlstash.StashWarning, match=f"run@10 {LOST}.* The rest is exported"):

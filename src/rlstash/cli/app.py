@@ -1,7 +1,7 @@
 """The commands and their options. Their help is their docstrings, and their work is in `rlstash.commands`."""
 
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import typer
 
@@ -15,6 +15,8 @@ Location = Annotated[str, typer.Argument(help="A run or a pool: a folder or a bu
 PoolLocation = Annotated[str, typer.Argument(metavar="POOL", help="A folder or a bucket's URL.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Part = Annotated[str | None, typer.Option(help="Only this part, such as model or agent/actor.")]
+Rank = Annotated[int | None, typer.Option(min=0, help="Whose state, if several ranks saved it. By default rank 0's.")]
+T = TypeVar("T")
 
 _FINDING = 1  # the exit code for a difference or for damage
 
@@ -87,11 +89,12 @@ def ls(
 def show(
     source: Source,
     part: Part = None,
+    rank: Rank = None,
     everything: Annotated[bool, typer.Option("--all", help="List long sequences in full.")] = False,
     json: Json = False,
 ) -> None:
     """Show one checkpoint: its tree, config, versions and parent."""
-    listing.print_description(describe(source, part), part, everything, json)
+    listing.print_description(describe(source, part, rank), part, everything, json)
 
 
 @app.command()
@@ -99,29 +102,33 @@ def diff(
     old: Source,
     new: Source,
     part: Annotated[list[str] | None, typer.Option(help="Only this part. Give it twice for one on each side.")] = None,
+    rank: Annotated[
+        list[int] | None, typer.Option(min=0, help="Only this rank, and not all. Give it twice for one on each side.")
+    ] = None,
     json: Json = False,
 ) -> None:
     """Say what is added, removed and changed, and by how much. Exits 1 if anything is."""
     from rlstash.cli.diff import print_comparison
     from rlstash.commands.diff import diff
 
-    old_part, new_part = _part_on_each_side(part or [])
+    old_part, new_part = _on_each_side(part or [], "--part")
+    old_rank, new_rank = _on_each_side(rank or [], "--rank")
     with output.progress("Comparing") as progress:
-        comparison = diff(old, new, old_part, new_part, progress)
+        comparison = diff(old, new, old_part, new_part, progress, old_rank=old_rank, new_rank=new_rank)
     print_comparison(comparison, json)
     if comparison.changes:
         raise typer.Exit(_FINDING)
 
 
-def _part_on_each_side(parts: list[str]) -> tuple[str | None, str | None]:
-    match parts:
+def _on_each_side(values: list[T], option: str) -> tuple[T | None, T | None]:
+    match values:
         case []:
             return None, None
         case [both]:
             return both, both
         case [old, new]:
             return old, new
-    raise typer.BadParameter("give it once or twice", param_hint="--part")
+    raise typer.BadParameter("give it once or twice", param_hint=option)
 
 
 @app.command()
@@ -177,6 +184,7 @@ def export(
     source: Source,
     file: Annotated[str, typer.Argument(help="A path or a bucket's URL that ends in .safetensors, .npz, .pt or .pth.")],
     part: Part = None,
+    rank: Rank = None,
     format: Annotated[Format | None, typer.Option(help="For a file with another ending.")] = None,
 ) -> None:
     """Write a checkpoint's arrays to a file for other tools."""
@@ -185,7 +193,7 @@ def export(
     chosen = format or export.format_of(file)
     if not chosen:
         raise typer.BadParameter("end its name in .safetensors, .npz, .pt or .pth, or give --format", param_hint="FILE")
-    with sources.held(source) as checkpoint:
+    with sources.held(source, rank) as checkpoint:
         export.export(checkpoint, part, file, chosen)
 
 

@@ -1,7 +1,7 @@
 """The output of `diff`."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlstash.cli import output
 from rlstash.commands.diff import ArrayType, Change, Comparison
@@ -10,22 +10,58 @@ from rlstash.compare import ABSENT
 _KINDS = ("added", "removed", "changed")
 
 
+class _Line(NamedTuple):
+    """A change, and the ranks that have one which reads the same. None are named unless several were compared."""
+
+    change: Change
+    ranks: list[int]
+
+
 def print_comparison(comparison: Comparison, json: bool) -> None:
-    groups = {kind: [change for change in comparison.changes if change.kind == kind] for kind in _KINDS}
+    lines = _lines(comparison)
+    groups = {kind: [line for line in lines if line.change.kind == kind] for kind in _KINDS}
+    old_ranks, new_ranks = comparison.ranks
     if json:
-        listed = {kind: list(map(_as_json, changes)) for kind, changes in groups.items()}
-        output.as_json({**listed, "unchanged": comparison.unchanged})
-    elif comparison.changes:
-        lines = [(change.kind, change.path or "(root)", _as_text(change)) for change in comparison.changes]
-        output.table(["", "", ""], lines, left=(0, 1, 2))
-        counts = ", ".join(f"{len(changes):,} {kind}" for kind, changes in groups.items())
+        listed = {kind: list(map(_as_json, group)) for kind, group in groups.items()}
+        ranks = {"ranks": {"old": old_ranks, "new": new_ranks}} if max(comparison.ranks) > 1 else {}
+        output.as_json({**listed, "unchanged": comparison.unchanged, **ranks})
+        return
+    if lines:
+        rows = list(map(_row, lines))
+        output.table([""] * len(rows[0]), rows, left=range(len(rows[0])))
+        counts = ", ".join(f"{len({each.change.path for each in group}):,} {kind}" for kind, group in groups.items())
         output.say(f"{counts}, {comparison.unchanged:,} the same.")
     else:
-        output.say(f"Identical: {output.count(comparison.unchanged, 'value')}, bit for bit.")
+        on_all = f", on all {max(comparison.ranks):,} ranks" if max(comparison.ranks) > 1 else ""
+        output.say(f"Identical: {output.count(comparison.unchanged, 'value')}, bit for bit{on_all}.")
+    if old_ranks != new_ranks:
+        output.say(
+            f"OLD has {output.count(old_ranks, 'rank')} and NEW has {new_ranks:,}. "
+            "A side's rank 0 stood in for those that it lacks."
+        )
 
 
-def _as_json(change: Change) -> dict[str, Any]:
+def _lines(comparison: Comparison) -> list[_Line]:
+    if max(comparison.ranks) == 1:
+        return [_Line(change, []) for change in comparison.changes]
+    lines: dict[str, _Line] = {}
+    for change in comparison.changes:
+        wording = repr(_as_json(_Line(change, [])))
+        lines.setdefault(wording, _Line(change, [])).ranks.append(change.rank)
+    return list(lines.values())
+
+
+def _row(line: _Line) -> list[str]:
+    change = line.change
+    ranks = [output.ranks(line.ranks)] if line.ranks else []
+    return [change.kind, *ranks, change.path or "(root)", _as_text(change)]
+
+
+def _as_json(line: _Line) -> dict[str, Any]:
+    change = line.change
     fields: dict[str, Any] = {"change": change.kind, "path": change.path, **_sides(change)}
+    if line.ranks:
+        fields["ranks"] = line.ranks
     if change.amounts is not None:
         fields |= {name: value for name, value in change.amounts._asdict().items() if value is not None}
     return fields

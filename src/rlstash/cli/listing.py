@@ -38,21 +38,30 @@ def metric_cells(row: Row, names: list[str]) -> list[str]:
     return [output.number(row.metrics.get(name)) for name in names]
 
 
+def size_titles(with_ranks: bool) -> list[str]:
+    return ["ranks", "new", "total"] if with_ranks else ["new", "total"]
+
+
+def size_cells(row: Row, with_ranks: bool) -> list[str]:
+    sizes = [output.size(row.new_bytes), output.size(row.total_bytes)]
+    return [str(row.ranks or ""), *sizes] if with_ranks else sizes
+
+
 def _print_rows(listing: Listing) -> None:
     metrics = listing.metric_names()
     in_a_run = any(row.kept or row.time is not None for row in listing.rows)
     if in_a_run:
-        lines = [_run_line(row, metrics) for row in listing.rows]
-        output.table(["step", "time", *metrics, "new", "total", "kept"], lines, left=(1, -1), fold=True)
+        with_ranks = listing.has_ranks()
+        lines = [_run_line(row, metrics, with_ranks) for row in listing.rows]
+        output.table(["step", "time", *metrics, *size_titles(with_ranks), "kept"], lines, left=(1, -1), fold=True)
     elif listing.rows:
         lines = [_file_line(row, metrics) for row in listing.rows]
         output.table(["step", "format", *metrics, "total"], lines, left=(1,), fold=True)
 
 
-def _run_line(row: Row, metrics: list[str]) -> list[object]:
-    sizes = [output.size(row.new_bytes), output.size(row.total_bytes)]
+def _run_line(row: Row, metrics: list[str], with_ranks: bool) -> list[object]:
     kept = why_kept(row) or "no: goes at the next gc"
-    return [row.step, output.moment(row.time), *metric_cells(row, metrics), *sizes, kept]
+    return [row.step, output.moment(row.time), *metric_cells(row, metrics), *size_cells(row, with_ranks), kept]
 
 
 def _file_line(row: Row, metrics: list[str]) -> list[object]:
@@ -83,15 +92,17 @@ def print_description(found: Description, part: str | None, everything: bool, js
         "parent": found.parent,
         "tags": found.tags,
         "dropped": found.dropped,
+        "ranks": found.ranks,
         "bytes": size,
     }
     if json:
         sections = {"metrics": found.metrics, "config": found.config, "versions": found.versions}
-        output.as_json({**facts, **sections, "tree": list(map(_entry_as_json, found.entries))})
+        output.as_json({**facts, "rank": found.rank, **sections, "tree": list(map(_entry_as_json, found.entries))})
         return
     facts["time"] = output.moment(found.time)
     facts["tags"] = ", ".join(found.tags)
     facts["dropped"] = ", ".join(found.dropped)
+    facts["ranks"] = f"{found.ranks}; this is the state of rank {found.rank}: see --rank" if found.ranks > 1 else ""
     facts["bytes"] = output.size(size)
     output.table(["", ""], [(name, fact) for name, fact in facts.items() if fact not in (None, "")], left=(0, 1))
     _print_section("metrics", found.metrics, output.number)

@@ -161,6 +161,18 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{ending}"
 
 
+def ranks(numbers: Sequence[int]) -> str:
+    """Spell rising numbers as "rank 2", or as "ranks 0-3, 6"."""
+    spans: list[list[int]] = []
+    for number in numbers:
+        if spans and spans[-1][-1] == number - 1:
+            spans[-1].append(number)
+        else:
+            spans.append([number])
+    spelled = ", ".join(f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans)
+    return f"rank {spelled}" if len(numbers) == 1 else f"ranks {spelled}"
+
+
 @contextmanager
 def progress(what: str, at_once: bool = True) -> Iterator[Progress]:
     """Show a bar on stderr, if that is a terminal. Unless it shows `at_once`, it waits for the first report."""

@@ -19,7 +19,8 @@ def print_verdict(verdict: Verdict, json: bool) -> None:
 def _finding(finding: Finding) -> str:
     step = "" if finding.step is None else f"step {finding.step}: "
     arrays = f", which damages {', '.join(finding.arrays)}" if finding.arrays else ""
-    return f"{step}{finding.problem}{arrays}"
+    ranks = f" of {output.ranks(finding.ranks)}" if finding.ranks else ""
+    return f"{step}{finding.problem}{arrays}{ranks}"
 
 
 def _damage_found(verdict: Verdict) -> str:

@@ -1,17 +1,20 @@
 """What `rlstash diff` does: compare two states, leaf by leaf and bit for bit."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rlstash import sources
 from rlstash.commands import Progress, counting, no_progress
-from rlstash.commands.dropped import paths_to_skip
+from rlstash.commands.dropped import dropped_paths, warn_of_dropped
 from rlstash.commands.leaves import Leaves, stored_order
 from rlstash.compare import ABSENT, differences
+from rlstash.readers import Reader
 from rlstash.tree.dtypes import is_extension
+from rlstash.tree.parts import MissingPart
 
 _UNSIGNED_SIZES = (1, 2, 4, 8)
 
@@ -39,6 +42,7 @@ class Change(NamedTuple):
     old: Any
     new: Any
     amounts: Amounts | None = None
+    rank: int = 0
 
     @property
     def kind(self) -> str:
@@ -51,33 +55,76 @@ class Change(NamedTuple):
 
 class Comparison(NamedTuple):
     changes: list[Change]
-    unchanged: int  # how many leaves are
+    unchanged: int  # how many paths are, on every rank that has them
+    ranks: tuple[int, int] = 1, 1  # how many of each side were compared
+
+
+class _Side:
+    """One of the two checkpoints. Unless it takes `all_ranks`, the reader's own is the only one."""
+
+    def __init__(self, reader: Reader, part: str | None, all_ranks: bool) -> None:
+        self.ranks = reader.stored.ranks if reader.stored and all_ranks else 1
+        self._reader = reader
+        self._part = part
+        self._has_warned = False
+        self._first = self._read(reader)
+
+    def leaves(self, rank: int) -> Leaves:
+        """Rank 0 stands in for a rank that this side lacks."""
+        if not 0 < rank < self.ranks:
+            return self._first
+        try:
+            return self._read(sources.of_rank(self._reader, rank))
+        except MissingPart:
+            return Leaves(None, None)
+
+    def _read(self, reader: Reader) -> Leaves:
+        dropped = dropped_paths(reader, self._part)
+        if dropped and not self._has_warned:
+            self._has_warned = True
+            warn_of_dropped(reader, "Only the rest is compared.")
+        return Leaves(reader, self._part, dropped)
 
 
 def diff(
-    old: str, new: str, old_part: str | None = None, new_part: str | None = None, progress: Progress = no_progress
+    old: str,
+    new: str,
+    old_part: str | None = None,
+    new_part: str | None = None,
+    progress: Progress = no_progress,
+    *,
+    old_rank: int | None = None,
+    new_rank: int | None = None,
 ) -> Comparison:
-    with sources.held(old) as old_reader, sources.held(new) as new_reader:
-        old_dropped = paths_to_skip(old_reader, old_part, "Only the rest is compared.")
-        new_dropped = paths_to_skip(new_reader, new_part, "Only the rest is compared.")
-        old_leaves = Leaves(old_reader, old_part, allow_dropped=bool(old_dropped))
-        new_leaves = Leaves(new_reader, new_part, allow_dropped=bool(new_dropped))
-        return _compare(old_leaves, new_leaves, old_dropped + new_dropped, progress)
+    """Without a rank, all of that side's are compared, each with its like."""
+    with sources.held(old, old_rank) as old_reader, sources.held(new, new_rank) as new_reader:
+        old_side = _Side(old_reader, old_part, all_ranks=old_rank is None)
+        new_side = _Side(new_reader, new_part, all_ranks=new_rank is None)
+        return _compare_ranks(old_side, new_side, progress)
 
 
-def _compare(old: Leaves, new: Leaves, dropped: list[str], progress: Progress) -> Comparison:
-    skipped = tuple(f"{path}/" for path in dropped)
+def _compare_ranks(old: _Side, new: _Side, progress: Progress) -> Comparison:
+    ranks = max(old.ranks, new.ranks)
+
+    def report(rank: int, done: int, total: int) -> None:
+        progress(rank * total + done, ranks * total)  # ranks are of much the same size
+
+    changes = []
+    is_changed: dict[str, bool] = {}  # by path
+    for rank in range(ranks):
+        for path, found in _compare(old.leaves(rank), new.leaves(rank), partial(report, rank)):
+            changes += [change._replace(rank=rank) for change in found]
+            is_changed[path] = is_changed.get(path) or bool(found)
+    return Comparison(changes, len(is_changed) - sum(is_changed.values()), (old.ranks, new.ranks))
+
+
+def _compare(old: Leaves, new: Leaves, progress: Progress) -> Iterator[tuple[str, list[Change]]]:
+    skipped = tuple(f"{path}/" for path in old.dropped + new.dropped)
     paths = [path for path in old.leaves | new.leaves if not f"{path}/".startswith(skipped)]
     total = sum(leaf.size for leaf in map(old.leaves.get, paths) if isinstance(leaf, np.ndarray))
     advance = counting(progress, total)
-    changes = []
-    unchanged = 0
     for path in paths:
-        if found := _changes_at(path, old, new, advance):
-            changes += found
-        else:
-            unchanged += 1
-    return Comparison(changes, unchanged)
+        yield path, _changes_at(path, old, new, advance)
 
 
 def _changes_at(path: str, old: Leaves, new: Leaves, advance: Callable[[int], None]) -> list[Change]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rlstash import tree
-from rlstash.commands.dropped import paths_to_skip
+from rlstash.commands.dropped import dropped_paths, warn_of_dropped
 from rlstash.commands.output_file import output_file
 from rlstash.errors import StateMismatch, UnsupportedState, about, warn
 from rlstash.readers import Reader
@@ -42,7 +42,8 @@ def export(checkpoint: Reader, part: str | None, file: str, format: str) -> Expo
 
 
 def _named_arrays(checkpoint: Reader, part: str | None) -> Arrays:
-    if paths_to_skip(checkpoint, part, "The rest is exported.") and (encoded := checkpoint.encoded()):
+    if dropped_paths(checkpoint, part) and (encoded := checkpoint.encoded()):
+        warn_of_dropped(checkpoint, "The rest is exported.")
         with about(checkpoint.where):
             data = tree.load(*encoded, part, allow_dropped=True)
     else:

@@ -1,6 +1,6 @@
 """Reading a state for a comparison, without holding its large arrays in memory."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -15,20 +15,27 @@ _BLOCK_ELEMENTS = 1 << 20
 
 
 class Leaves:
-    """A state's leaves by path. Large arrays are left unfilled, which takes no memory, until `blocks` reads them."""
+    """A state's leaves by path. Large arrays are left unfilled, which takes no memory, until `blocks` reads them.
 
-    def __init__(self, reader: Reader, part: str | None, allow_dropped: bool = False) -> None:
+    Args:
+        reader: None stands for a rank that lacks the part, and so has no leaves.
+        dropped: the paths that the part has lost. Unless they are given, such a part cannot be read.
+    """
+
+    def __init__(self, reader: Reader | None, part: str | None, dropped: Sequence[str] = ()) -> None:
+        self.dropped = list(dropped)
         self._unread: dict[int, tuple[int, np.ndarray]] = {}  # each one's blob and memory, by its address
         self._array_blobs: set[int | None] = set()
         self._fill: tree.Fill = tree.fill_from([])  # another tool's file is read whole, and has no blobs
+        self.leaves = {} if reader is None else tree.leaves(self._load(reader, part))
+
+    def _load(self, reader: Reader, part: str | None) -> object:
         if encoded := reader.encoded():
             structure, self._fill = encoded
             self._array_blobs = {entry.blob for entry in reader.outline(part) if entry.kind != "bytes"}
             with about(reader.where):
-                data = tree.load(structure, self._fill_small, part, as_stored=True, allow_dropped=allow_dropped)
-        else:
-            data = reader.load(part)
-        self.leaves = tree.leaves(data)
+                return tree.load(structure, self._fill_small, part, as_stored=True, allow_dropped=bool(self.dropped))
+        return reader.load(part)
 
     def _fill_small(self, requests: list[tuple[int, int, np.ndarray]]) -> None:
         small = []

@@ -33,6 +33,7 @@ class Row:
     tags: list[str] = field(default_factory=list)
     problem: str | None = None
     dropped: list[str] = field(default_factory=list)  # the parts that it has lost
+    ranks: int | None = 1  # how many saved it together; the sizes are of them all. None if it cannot be read
 
 
 class RunFacts(NamedTuple):
@@ -47,6 +48,9 @@ class Listing(NamedTuple):
 
     def metric_names(self) -> list[str]:
         return list(dict.fromkeys(name for row in self.rows for name in row.metrics))
+
+    def has_ranks(self) -> bool:
+        return any(row.ranks not in (None, 1) for row in self.rows)
 
 
 def list_checkpoints(source: str, *, set_aside: bool = False, progress: Progress = no_progress) -> Listing:
@@ -82,13 +86,14 @@ def _run_rows(history: History, manifests: list[ControlFile]) -> list[Row]:
     reasons = retention.reasons(history, collection.ages(history.storage))
     rows = []
     for manifest in manifests:
-        row = Row(manifest.number, kept=reasons[manifest.id])
+        row = Row(manifest.number, kept=reasons[manifest.id], ranks=None)
         try:
             head = history.head(manifest)
             row.time = head.time
             row.new_bytes = head.new_bytes
             row.total_bytes = head.total_bytes
             row.dropped = head.dropped
+            row.ranks = head.ranks
             row.metrics = head.metrics  # these stay if a late score is damaged
             row.metrics = history.metrics(manifest)
             row.tags = history.tag_names(manifest)
@@ -114,7 +119,7 @@ def _file_rows(readers: list[Reader], progress: Progress) -> list[Row]:
         except UNREADABLE as error:
             if total == 1:
                 raise
-            rows.append(Row(reader.step, "unreadable", problem=str(error)))
+            rows.append(Row(reader.step, "unreadable", problem=str(error), ranks=None))
     return rows
 
 
@@ -133,15 +138,19 @@ class Description:
     tags: list[str] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=dict)
     dropped: list[str] = field(default_factory=list)
+    ranks: int = 1
+    rank: int = 0  # whose tree, config and versions these are
 
 
-def describe(source: str, part: str | None = None) -> Description:
-    with sources.held(source) as reader:
+def describe(source: str, part: str | None = None, rank: int | None = None) -> Description:
+    with sources.held(source, rank) as reader:
         entries = reader.outline(part)
         found = Description(reader.where, reader.format(), reader.step, reader.metrics(), reader.config(), entries)
         if stored := reader.stored:
             found.time = stored.head.time
             found.dropped = stored.head.dropped
+            found.ranks = stored.ranks
+            found.rank = stored.rank
             found.parent = stored.body.parent
             found.tags = stored.tags()
             found.versions = stored.body.versions

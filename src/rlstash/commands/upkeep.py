@@ -24,6 +24,7 @@ class Finding:
     step: int | None = None
     member: str | None = None
     arrays: tuple[str, ...] = ()
+    ranks: tuple[int, ...] = ()  # whose arrays those are, if several saved the checkpoint
 
 
 @dataclass
@@ -68,7 +69,7 @@ def _verify_run(history: History, only: ControlFile | None, progress: Progress) 
     verdict = Verdict("run" if only is None else None)
     damaged = set()
     for damage in find_damage(history, chosen, advance):
-        finding = Finding(damage.file, damage.problem, arrays=damage.arrays)
+        finding = Finding(damage.file, damage.problem, arrays=damage.arrays, ranks=damage.ranks)
         if damage.manifest is not None:
             damaged.add(damage.manifest)
             finding.step = damage.manifest.number

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
@@ -10,9 +11,10 @@ from msgspec.structs import replace
 
 from rlstash.errors import CorruptCheckpoint
 from rlstash.storage import Buffer, Storage
-from rlstash.store.format import Body, Chunk, Contents, Head, Pack, Record, Tree, encode, encode_manifest, read_body
+from rlstash.store.format import Body, Chunk, Contents, Head, Pack, Record, Tree, encode, encode_manifest, read_bodies
 from rlstash.store.history import PACK, ControlFile, History, thinner
-from rlstash.store.reading import Checker, Wanted, chunks_of
+from rlstash.store.places import Place, place_of, stored_chunks
+from rlstash.store.reading import Checker, Wanted
 
 _WORTH_KEEPING = 0.9  # a pack stays if the kept parts fill this share of it
 _MOST_MOVED = 256 << 20  # bytes, which are all in memory at once
@@ -43,43 +45,58 @@ def make(history: History, manifest: ControlFile, cutter: Cutter) -> ThinManifes
     """Return the successor of `manifest`, unwritten."""
     storage = history.storage
     head = history.head(manifest)
-    body = read_body(storage, manifest.name)
     names = [name for name in history.base.drop if name not in head.drop]
-    remains = cutter(body.trees["state"].structure, names)
-    blobs = _kept_blobs(body, remains.blobs)
+    bodies = []
+    dropped: set[str] = set()  # by any rank
+    for body in read_bodies(storage, manifest.name):
+        if "state" not in body.trees:
+            raise CorruptCheckpoint(f"{storage.url}/{manifest.name} is damaged: it holds no state.")
+        remains = cutter(body.trees["state"].structure, names)
+        bodies.append(_what_remains(body, remains))
+        dropped.update(remains.dropped)
 
-    wanted: dict[int, dict[Chunk, Wanted]] = defaultdict(dict)  # by pack
-    for blob in blobs:
-        for each in chunks_of(blob, manifest.name):
-            if each.chunk.length:
-                wanted[each.chunk.pack][each.chunk] = each
-    packs = [pack for pack in body.contents.packs if pack.number in wanted]
-    moved: dict[Chunk, bytes] = {}
-    used = {pack: sum(chunk.length for chunk in wanted[pack.number]) for pack in packs}
-    for pack in _packs_to_leave(history, manifest, used, frees_nothing=not remains.dropped):
-        if chunks := _read_undamaged(storage, pack, list(wanted[pack.number].values())):
+    packs, wanted = _in_use(bodies, manifest.name)
+    used = {pack: sum(each.chunk.length for each in wanted[name].values()) for name, pack in packs.items()}
+    moved: dict[Place, bytes] = {}
+    for pack in _packs_to_leave(history, manifest, used, frees_nothing=not dropped):
+        if chunks := _read_undamaged(storage, pack, wanted[pack.name]):
             moved |= chunks
-            packs.remove(pack)
+            del packs[pack.name]
         elif pack.name == manifest.name:
             raise CorruptCheckpoint(f"{storage.url}/{manifest.name} is damaged.")
 
     file = thinner(manifest)
     head = replace(
         head,
-        packs=[pack.name for pack in packs],
-        total_bytes=sum(blob.size for blob in blobs),
+        packs=list(packs),
+        total_bytes=sum(blob.size for body in bodies for blob in body.contents.blobs),
         drop=[*head.drop, *names],
-        dropped=[*head.dropped, *remains.dropped],
+        dropped=[*head.dropped, *(name for name in names if name in dropped)],
         inside=sum(map(len, moved.values())),
     )
-    contents = Contents(packs, blobs)
-    if moved:
-        start = len(encode(head))
-        number = 1 + max(pack.number for pack in body.contents.packs)
-        contents = _with_moved(contents, list(moved), Pack(file.name, start + head.inside, number), start)
+    start = len(encode(head))
+    offsets = dict(zip(moved, accumulate(map(len, moved.values()), initial=start), strict=False))
+    own = Pack(file.name, start + head.inside, number=0)
+    bodies = [replace(body, contents=_with_moved(body.contents, offsets, own)) for body in bodies]
+    first, *rest = encode_manifest(head, *bodies)
+    return ThinManifest(file, head, [first, *moved.values(), *rest])
+
+
+def _what_remains(body: Body, remains: Remains) -> Body:
     state = Tree(remains.structure, body.trees["state"].first_blob)
-    first, last = encode_manifest(head, replace(body, trees=body.trees | {"state": state}, contents=contents))
-    return ThinManifest(file, head, [first, *moved.values(), last])
+    contents = Contents(body.contents.packs, _kept_blobs(body, remains.blobs))
+    return replace(body, trees=body.trees | {"state": state}, contents=contents)
+
+
+def _in_use(bodies: list[Body], where: str) -> tuple[dict[str, Pack], dict[str, dict[Place, Wanted]]]:
+    """Return the packs that any rank needs, and the chunks in each. They go by name, which all ranks have in common."""
+    packs: dict[str, Pack] = {}
+    wanted: dict[str, dict[Place, Wanted]] = defaultdict(dict)
+    for body in bodies:
+        for place, each in stored_chunks(body.contents, where):
+            wanted[place.pack][place] = each
+        packs |= {pack.name: pack for pack in body.contents.packs if pack.name in wanted}
+    return packs, wanted
 
 
 def _kept_blobs(body: Body, needed: set[int]) -> list[Record]:
@@ -119,30 +136,34 @@ def _is_wasteful(history: History, manifest: ControlFile, pack: Pack, used: int)
     return earlier_copies * used < pack.size - used
 
 
-def _read_undamaged(storage: Storage, pack: Pack, wanted: list[Wanted]) -> dict[Chunk, bytes] | None:
+def _read_undamaged(storage: Storage, pack: Pack, wanted: dict[Place, Wanted]) -> dict[Place, bytes] | None:
     """Return chunks as they are stored. None if one is damaged: their pack then stays, for `verify` to report."""
-    start = min(each.chunk.offset for each in wanted)
-    stop = max(each.chunk.offset + each.chunk.length for each in wanted)
+    start = min(place.offset for place in wanted)
+    stop = max(place.offset + place.length for place in wanted)
     try:
         data = storage.read(pack.name, start, stop - start)
     except FileNotFoundError:
         return None
     checker = Checker()
     chunks = {}
-    for each in wanted:
-        offset = each.chunk.offset - start
-        stored = data[offset : offset + each.chunk.length]
-        if len(stored) != each.chunk.length or not checker.deliver(each, memoryview(stored)):
+    for place, each in wanted.items():
+        offset = place.offset - start
+        stored = data[offset : offset + place.length]
+        if len(stored) != place.length or not checker.deliver(each, memoryview(stored)):
             return None
-        chunks[each.chunk] = stored
+        chunks[place] = stored
     return chunks
 
 
-def _with_moved(contents: Contents, moved: list[Chunk], own: Pack, offset: int) -> Contents:
-    """Point at the new places of the `moved` chunks, which follow each other in the manifest from `offset` on."""
-    places = {}
-    for chunk in moved:
-        places[chunk] = Chunk(chunk.digest, own.number, offset, chunk.length)
-        offset += chunk.length
-    blobs = [replace(blob, chunks=[places.get(chunk, chunk) for chunk in blob.chunks]) for blob in contents.blobs]
-    return Contents([*contents.packs, own], blobs)
+def _with_moved(contents: Contents, offsets: dict[Place, int], own: Pack) -> Contents:
+    """Point at the `offsets` of the chunks that have moved into the manifest, and list only the packs in use."""
+    names = contents.pack_names()
+    own = replace(own, number=1 + max(names, default=0))
+
+    def placed(chunk: Chunk) -> Chunk:
+        offset = offsets.get(place_of(chunk, names))
+        return chunk if offset is None else Chunk(chunk.digest, own.number, offset, chunk.length)
+
+    blobs = [replace(blob, chunks=list(map(placed, blob.chunks))) for blob in contents.blobs]
+    used = {chunk.pack for blob in blobs for chunk in blob.chunks if chunk.length}
+    return Contents([pack for pack in (*contents.packs, own) if pack.number in used], blobs)

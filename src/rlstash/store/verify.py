@@ -1,16 +1,20 @@
 """Rereading every byte of a run."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from rlstash.errors import CorruptCheckpoint
 from rlstash.storage import Storage
 from rlstash.store import lost_manifests
-from rlstash.store.format import Chunk, decode, read_body
+from rlstash.store.format import Contents, decode, read_bodies
 from rlstash.store.history import CONTROL, ControlFile, History
+from rlstash.store.places import Place, place_of
 from rlstash.store.reading import Damage, chunks_of, fetch
 
 _BATCH = 256  # chunks between two reports of progress
+
+_Checked = dict[Place, Damage | None]  # checkpoints and ranks share chunks, and each is read once
 
 
 class Finding(NamedTuple):
@@ -18,6 +22,7 @@ class Finding(NamedTuple):
     problem: str
     manifest: ControlFile | None = None
     arrays: tuple[str, ...] = ()
+    ranks: tuple[int, ...] = ()  # whose arrays those are, if several saved the checkpoint
 
 
 def verify(
@@ -30,11 +35,11 @@ def verify(
         findings += _check_small_files(history)
         if not any(each.file.endswith(".base") for each in findings):  # without it, the lineage is unknown
             findings += _check_for_lost_manifests(history)
-    undamaged: set[tuple[str | None, Chunk]] = set()  # by pack, since checkpoints share chunks
+    checked: _Checked = {}
     for manifest in manifests:
         try:
             history.head(manifest)
-            found = _check_chunks(history.storage, manifest, undamaged, progress)
+            found = _check_manifest(history.storage, manifest, checked, progress)
         except CorruptCheckpoint as error:
             found = [Finding(manifest.name, str(error), manifest)]
         except FileNotFoundError:
@@ -62,28 +67,33 @@ def _check_for_lost_manifests(history: History) -> Iterator[Finding]:
         yield Finding(CONTROL, str(error))
 
 
-def _check_chunks(
-    storage: Storage, manifest: ControlFile, undamaged: set[tuple[str | None, Chunk]], progress: Callable[[int], None]
+def _check_manifest(
+    storage: Storage, manifest: ControlFile, checked: _Checked, progress: Callable[[int], None]
 ) -> list[Finding]:
-    contents = read_body(storage, manifest.name).contents
+    """Return a finding for each pack and kind of damage."""
+    bodies = read_bodies(storage, manifest.name)
+    harmed: dict[tuple[str, str], list[tuple[int, str]]] = defaultdict(list)  # each rank and array
+    for rank, body in enumerate(bodies):
+        for damage in _check_chunks(storage, body.contents, manifest.name, checked, progress):
+            harmed[damage.pack, damage.why].append((rank, damage.wanted.path))
+    findings = []
+    for (pack, why), users in harmed.items():
+        arrays = tuple(dict.fromkeys(path for _, path in users))
+        ranks = tuple(dict.fromkeys(rank for rank, _ in users)) if len(bodies) > 1 else ()
+        findings.append(Finding(pack, f"{pack} {why}", manifest, arrays, ranks))
+    return findings
+
+
+def _check_chunks(
+    storage: Storage, contents: Contents, where: str, checked: _Checked, progress: Callable[[int], None]
+) -> Iterator[Damage]:
     packs = contents.pack_names()
-    wanted = [each for blob in contents.blobs for each in chunks_of(blob, manifest.name)]
-    damage: list[Damage] = []
+    wanted = [each for blob in contents.blobs for each in chunks_of(blob, where)]
     for start in range(0, len(wanted), _BATCH):
-        batch = wanted[start : start + _BATCH]
-        unchecked = [each for each in batch if (packs.get(each.chunk.pack), each.chunk) not in undamaged]
-        found = fetch(storage, packs, unchecked)
-        bad = {each.wanted.chunk for each in found}
-        undamaged.update((packs.get(each.chunk.pack), each.chunk) for each in unchecked if each.chunk not in bad)
-        damage += found
-        progress(sum(each.size for each in batch))
-    return _by_pack(manifest, damage)
-
-
-def _by_pack(manifest: ControlFile, damage: list[Damage]) -> list[Finding]:
-    arrays: dict[tuple[str, str], list[str]] = {}
-    for each in damage:
-        arrays.setdefault((each.pack, each.why), []).append(each.wanted.path)
-    return [
-        Finding(pack, f"{pack} {why}", manifest, tuple(dict.fromkeys(paths))) for (pack, why), paths in arrays.items()
-    ]
+        batch = [(place_of(each.chunk, packs), each) for each in wanted[start : start + _BATCH]]
+        found = fetch(storage, packs, [each for place, each in batch if place not in checked])
+        checked.update({place_of(each.wanted.chunk, packs): each for each in found})
+        for place, each in batch:
+            if damage := checked.setdefault(place, None):
+                yield damage._replace(wanted=each)
+        progress(sum(each.size for _, each in batch))

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from rlstash.cli import output
-from rlstash.cli.listing import metric_cells, why_kept
+from rlstash.cli.listing import metric_cells, size_cells, size_titles, why_kept
 from rlstash.cli.report import page
 from rlstash.cli.report.page import COLOURS, Html, section, tag
 from rlstash.commands.listing import Listing, Row, list_checkpoints
@@ -118,14 +118,15 @@ def _checkpoints(listing: Listing) -> Html:
     note = "Newest first."
     if left_out := len(newest_first) - len(shown):
         note += f" {left_out:,} older ones are left out."
-    lines = [_line(row, names) for row in shown]
-    table = page.table(["step", "time", *names, "new", "total", "kept"], lines, left=(1, -1))
+    with_ranks = listing.has_ranks()
+    lines = [_line(row, names, with_ranks) for row in shown]
+    table = page.table(["step", "time", *names, *size_titles(with_ranks), "kept"], lines, left=(1, -1))
     return section("Checkpoints", note, table)
 
 
-def _line(row: Row, metrics: list[str]) -> list[str]:
+def _line(row: Row, metrics: list[str], with_ranks: bool) -> list[str]:
     step = "-" if row.step is None else f"{row.step:,}"
-    sizes = [output.size(row.new_bytes), output.size(row.total_bytes)]
+    sizes = size_cells(row, with_ranks)
     return [step, output.moment(row.time), *metric_cells(row, metrics), *sizes, why_kept(row) or row.problem or ""]
 
 

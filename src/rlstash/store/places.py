@@ -1,0 +1,29 @@
+"""Where chunks lie, in terms that hold beyond one body. A pack's number does not."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from rlstash.store.format import Chunk, Contents
+from rlstash.store.reading import Wanted, chunks_of
+
+
+class Place(NamedTuple):
+    """Equal for one stored chunk, whichever checkpoint or rank names it."""
+
+    pack: str  # "" if the body names no such pack
+    offset: int
+    length: int
+    digest: bytes
+
+
+def place_of(chunk: Chunk, pack_names: dict[int, str]) -> Place:
+    return Place(pack_names.get(chunk.pack, ""), chunk.offset, chunk.length, chunk.digest)
+
+
+def stored_chunks(contents: Contents, where: str) -> Iterator[tuple[Place, Wanted]]:
+    """Yield each use of a chunk that takes room in a pack, as one of zeros does not."""
+    names = contents.pack_names()
+    for blob in contents.blobs:
+        for each in chunks_of(blob, where):
+            if each.chunk.length:
+                yield place_of(each.chunk, names), each
