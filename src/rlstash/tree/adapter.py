@@ -243,6 +243,10 @@ class Framework:
         """Say whether an OrderedDict that has attributes is a model's parameters, which must all match."""
         return False
 
+    def serves_training(self, obj: object) -> bool:
+        """Say whether it is an optimizer, or goes with one as a scheduler does. A job's new rank always gets those."""
+        return False
+
     def lacks_device(self, name: str) -> bool:
         """Say whether the text names one of its devices that this machine does not have."""
         return False

@@ -188,6 +188,10 @@ class DroppedNode(Node):
     part: str
 
 
+class KeptNode(Node):
+    """Stands where the target keeps its own value. It is never stored: `regrouping/` puts it in before a restore."""
+
+
 class RecordsNode(Node):
     """A container whose children lie in columns. `Structure.read` gives the container, with `Cells` for its lists."""
 

@@ -26,6 +26,7 @@ from rlstash.tree.nodes import (
     Encoded,
     EnumNode,
     ItemsNode,
+    KeptNode,
     MapNode,
     NamedTupleNode,
     Node,
@@ -62,7 +63,7 @@ from rlstash.tree.targets import (
 from rlstash.tree.values import MUTABLE_VALUES, VALUES
 
 _UNCHECKED_BYTES = 1 << 28  # this much may be allocated on a node's word alone
-_NOT_STORED = CodeNode, ReferenceNode, UnsavedNode
+_NOT_STORED = CodeNode, KeptNode, ReferenceNode, UnsavedNode
 _LEAVES = NumpyScalarNode, BytesNode, EnumNode, ValueNode
 _SETS = "set", "frozenset"
 

@@ -17,6 +17,7 @@ from rlstash.tree.nodes import (
     ArrayNode,
     CodeNode,
     Encoded,
+    KeptNode,
     LeftOutNode,
     MapNode,
     NamedTupleNode,
@@ -108,9 +109,9 @@ class RestorePlanner(Planner):
         if type(node) is ArrayNode and not mode.opaque and ownership.is_plainly_free(node, target):
             self.lent.discard(node)
             return target, mode
-        if ownership.edited is False and type(node) is not CodeNode and is_own_code(target):
+        if ownership.edited is False and type(node) not in (CodeNode, KeptNode) and is_own_code(target):
             return ABSENT, mode  # training put data in its place
-        if not isinstance(node, Node):
+        if not isinstance(node, Node) or type(node) is KeptNode:
             return target, mode
         if not mode.opaque:
             self.lent.discard(node)
@@ -230,7 +231,7 @@ class RestorePlanner(Planner):
         elif type(node) is CodeNode and node.name is not None and rebinding.fits_code(target):
             owner = self.structure.read(node.owner)
             return self.plan.add_step(functools.partial(self.rebinding.choose, node, owner, target, path))
-        else:
+        elif type(node) is not KeptNode:
             rebinding.compare_kinds(self.plan, node, target, path, self.foreign)
         return target
 

@@ -44,6 +44,10 @@ class Torch(Framework):
     def is_model_state(self, entries: dict[Any, Any]) -> bool:
         return hasattr(entries, "_metadata")
 
+    def serves_training(self, obj: object) -> bool:
+        schedulers = torch.optim.lr_scheduler
+        return isinstance(obj, (torch.optim.Optimizer, schedulers.LRScheduler, schedulers.ReduceLROnPlateau, _SCALER))
+
 
 FRAMEWORK = Torch()
 
