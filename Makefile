@@ -7,7 +7,7 @@ PINS = tests/stacks/environments
 unexport PYTHONDONTWRITEBYTECODE
 PIP_INSTALL_PINS = -m pip install --quiet --disable-pip-version-check --no-compile -e . -r
 PYTEST = -m pytest -n 2
-SLOW_TO_START = tests/examples tests/test_ray.py
+SLOW_TO_START = tests/examples tests/ranks tests/test_ray.py
 
 .PHONY: demo test test-stacks test-examples test-libraries test-releases test-azure bench soak minio azurite
 

@@ -54,6 +54,14 @@ class StorageError(Error):
     """The folder or bucket failed. It does not mean that anything stored is damaged."""
 
 
+class RankError(Error, RuntimeError):
+    """Another rank of the job has failed, or is lost."""
+
+
+class RanksDisagree(RankError, ValueError):
+    """The ranks of a job make different calls, or do not share a location."""
+
+
 class StashWarning(UserWarning):
     """The base of every rlstash warning."""
 

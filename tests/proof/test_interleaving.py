@@ -76,7 +76,9 @@ class Machine(RuleBasedStateMachine):
             except rlstash.StorageError:
                 # A successor clears half-written packs, and a cache may hide its claim from their writer.
                 actor, run = self.actors[name], self.runs.get(name)
-                if not actor.killed and not (actor.caching and run and run._manager.writer.epoch < self.history.epoch):
+                if not actor.killed and not (
+                    actor.caching and run and run._manager.writer.epochs.epoch < self.history.epoch
+                ):
                     raise
 
     def look(self):
@@ -148,7 +150,7 @@ class Machine(RuleBasedStateMachine):
 
     def rewind(self, name, back=1):
         # To a writer that has not yet noticed a takeover, a step that its successor saved again means its own.
-        if own := [each for each in self.history.current if each.id[0] <= self.runs[name]._manager.writer.epoch]:
+        if own := [each for each in self.history.current if each.id[0] <= self.runs[name]._manager.writer.epochs.epoch]:
             target = own[max(0, len(own) - 1 - back)]
             with self.changing(name, self.ids[target.id]):
                 self.runs[name].rewind(target.number)

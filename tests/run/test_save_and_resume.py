@@ -265,7 +265,7 @@ def test_a_closed_run_refuses(tmp_path):
 @pytest.mark.parametrize("padding", [0, 5 << 20], ids=["small", "large"])
 def test_what_changes_before_the_background_starts_is_not_saved(tmp_path, monkeypatch, padding):
     go = threading.Event()
-    monkeypatch.setattr("rlstash.store.writer.spawn", lambda task: spawn(lambda: go.wait() and task()))
+    monkeypatch.setattr("rlstash.store.saver.spawn", lambda task: spawn(lambda: go.wait() and task()))
     kinds = [np.uint8, np.float32, ml_dtypes.bfloat16, "datetime64[s]", [("a", "i1"), ("b", "f8")]]
     state = [np.ones(shape, kind) for kind in kinds for shape in ((), 0, 3, 9000)] + [np.ones(padding, np.uint8)]
     expected = [array.tobytes() for array in state]

@@ -137,9 +137,9 @@ def test_an_earlier_failure_does_not_cost_the_last_save(run, monkeypatch):
 def test_a_script_of_several_learn_calls(tmp_path, failing_step, monkeypatch):
     commit = rlstash.store.writer.Writer._commit
 
-    def slowly(writer, staged):  # still in flight when the script starts again, as in a notebook
-        time.sleep(0.5 * (staged.manifest.number == 64))
-        return commit(writer, staged)
+    def slowly(writer, manifest, staged):  # still in flight when the script starts again, as in a notebook
+        time.sleep(0.5 * (manifest.number == 64))
+        return commit(writer, manifest, staged)
 
     monkeypatch.setattr(rlstash.store.writer.Writer, "_commit", slowly)
 

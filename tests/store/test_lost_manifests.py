@@ -74,18 +74,18 @@ def test_it_is_damaged_and_nothing_deletes_its_packs(location, past, capsys):
 def test_a_first_save_that_was_killed_before_its_manifest_is_no_damage(location, failures):
     code = f"""
         from contextlib import suppress
-        from rlstash.store import writer
+        from rlstash.store import epochs
         from runs import state_at
 
         run = rlstash.Run(sys.argv[1])
-        encode_manifest = writer.encode_manifest
-        writer.encode_manifest = lambda *_: 1 / 0
+        encode_manifest = epochs.encode_manifest
+        epochs.encode_manifest = lambda *_: 1 / 0
         for step in range({failures}):
             with suppress(ZeroDivisionError):
                 run.save(step, state_at(step))
                 run.flush()
-        writer.encode_manifest = encode_manifest
-        writer.Writer._create_manifest = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        epochs.encode_manifest = encode_manifest
+        epochs.Epochs.create = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
         run.save(5, state_at(5))
         run.flush()
     """

@@ -46,7 +46,7 @@ def test_an_unreadable_metric_history_is_logged_and_costs_no_save(tmp_path, monk
         raise rlstash.StorageError("bad sector")
 
     train(tmp_path, 3)
-    monkeypatch.setattr("rlstash.store.writer.read_body", unreadable)
+    monkeypatch.setattr("rlstash.store.epochs.read_body", unreadable)
     with rlstash.Run(tmp_path) as run:
         run.save(5, {"x": 1})
     assert rlstash.open(tmp_path).load() == {"x": 1}

@@ -9,8 +9,9 @@ import pytest
 import rlstash
 from rlstash.storage import Folder
 from rlstash.store import inputs, last_save
+from rlstash.store.saver import Notes
 from rlstash.store.stored import StoredCheckpoint
-from rlstash.store.writer import Notes, Writer
+from rlstash.store.writer import Writer
 from runs import flip
 
 

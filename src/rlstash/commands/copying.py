@@ -13,7 +13,7 @@ from rlstash.run.config import capture_config
 from rlstash.storage import Folder, Location, Storage, locate
 from rlstash.store import kind_at
 from rlstash.store.copying import ORIGIN, Destination, copy_checkpoint, copy_run
-from rlstash.store.writer import Notes
+from rlstash.store.saver import Notes
 from rlstash.text import encodable
 from rlstash.tree import dropping
 

@@ -6,7 +6,7 @@ from rlstash import store
 from rlstash.errors import CorruptCheckpoint
 from rlstash.members.roster import Inline
 from rlstash.storage import Storage
-from rlstash.store.writer import Snapshot
+from rlstash.store.saver import Snapshot
 
 
 class Policy(msgspec.Struct):

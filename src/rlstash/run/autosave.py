@@ -125,10 +125,10 @@ class Autosave:
     def _save(self, step: int, state: Any, final: bool) -> bool:
         """Return whether a signal has come. If so, the save is durable."""
         manager = self._manager
-        trusted_hints = not final and not self._signals.have_come()
+        trusted_hints = not final and not self._is_stopping()
         kept_metrics = manager.own_metrics if step == manager.own_step else None  # the loop saved this step itself
         manager.save(step, state, kept_metrics, final=final)
-        if not self._signals.have_come():
+        if not self._is_stopping():
             return False
 
         if trusted_hints:  # the signal came during that save, and a save before an exit trusts no ring hint
@@ -138,6 +138,9 @@ class Autosave:
         else:
             self._flush()
         return True
+
+    def _is_stopping(self) -> bool:
+        return self._signals.have_come()
 
     def _plan_next(self, saved_step: int) -> None:
         self._signals.is_up_to_date = not self._manager.holds_signals_until_close

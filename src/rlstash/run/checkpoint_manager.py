@@ -20,24 +20,25 @@ from rlstash.errors import (
     warn,
 )
 from rlstash.logs import Caller, LogKeeper
+from rlstash.ranks.team import Team
 from rlstash.readers import Reader, RunReader
 from rlstash.run import dropped, fresh_states, start, versions
 from rlstash.run.config import capture_config, warn_of_config_changes
 from rlstash.run.signals import Signals
+from rlstash.run.teams import new_writer
 from rlstash.run.warm_start import State, WarmStart, call_warm_start, check_warm_start, is_function
 from rlstash.script import frames
 from rlstash.storage import Storage
 from rlstash.store.keep import Keep
+from rlstash.store.saver import Notes, Saver
 from rlstash.store.stored import StoredCheckpoint
-from rlstash.store.writer import Notes, Writer
 from rlstash.text import encodable, listed
-from rlstash.tree import dropping
 from rlstash.tree.fresh import Watched
 from rlstash.tree.nodes import no_gc
 
 _ERRORS_SHOWN = 3
 
-_latest_writers: WeakValueDictionary[tuple[int, str], Writer] = WeakValueDictionary()  # by process and location
+_latest_writers: WeakValueDictionary[tuple[int, str], Saver] = WeakValueDictionary()  # by process and location
 
 
 class CheckpointManager:
@@ -46,8 +47,10 @@ class CheckpointManager:
     It is apart from `Run` so that rlstash's own loops and callbacks can use more than the public calls.
 
     Attributes:
+        ranks: the processes that write the run together, which is mostly this one alone.
         writer: None until the first call that writes, and after `close`.
         signals: holds back SIGTERM, SIGUSR1 and Ctrl-C, for an `Autosave` or for `stop_requested`.
+        joint_stops: which signals several ranks have agreed on. See `joint_autosave.py`.
         holds_signals_until_close: whether `stop_requested` has been read. If so, a loop's end delivers no signal.
         own_step: the step that it saved or resumed last, which alone may be saved again.
         own_metrics: the metrics that it saved with that step.
@@ -68,11 +71,14 @@ class CheckpointManager:
         global_rng: bool = True,
         writable: bool = True,
         settings: object = None,
+        ranks: Team | None = None,
     ) -> None:
         self.storage = storage
         self.url = storage.url
-        self.writer: Writer | None = None
+        self.ranks = ranks or Team()
+        self.writer: Saver | None = None
         self.signals = Signals(self.url)
+        self.joint_stops: Any = None
         self.holds_signals_until_close = False
         self.own_step: int | None = None
         self.own_metrics: dict[str, float] = {}
@@ -110,8 +116,8 @@ class CheckpointManager:
         """A `final` save, like one that follows a signal, trusts no ring hint."""
         self._check_open()
         step = whole_number("step", step)
-        given = {} if metrics is None else real_numbers(metrics)
-        with no_gc():
+        with self.ranks.preparing(f"save step {step}"), no_gc():
+            given = {} if metrics is None else real_numbers(metrics)
             self._write(step, self._capture(state), given, final)  # the capture may refuse, so it precedes any claim
         self.logs.warn_of_problems()
 
@@ -144,12 +150,13 @@ class CheckpointManager:
                 self._stage(writer, step, trees, metrics, final)
 
     def _stage(
-        self, writer: Writer, step: int, trees: dict[str, tree.Snapshot], metrics: dict[str, float], final: bool
+        self, writer: Saver, step: int, trees: dict[str, tree.Snapshot], metrics: dict[str, float], final: bool
     ) -> None:
         writer.check_takeover()
         self._check_order(step, newest=writer.newest.number if writer.newest else -1)
         means = {name: total / count for name, (total, count) in self._recorded.items()}
-        notes = Notes(means | metrics, versions.current(), self._parent)
+        counts = {name: count for name, (_, count) in self._recorded.items() if name not in metrics}
+        notes = Notes(means | metrics, versions.current(), self._parent, counts=counts)
         trust_hints = not final and not self.signals.have_come()
         writer.save(step, trees, notes, trust_hints=trust_hints, on_copied=trees.clear)
         self.own_step = step
@@ -179,6 +186,7 @@ class CheckpointManager:
     def finish(self) -> None:
         with self._lock_if_open():
             self._become_writer().finish()
+            self.signals.adopt(self.ranks.end_turns())
             self.signals.is_active = False
             self.logs.stop_listening()
 
@@ -241,13 +249,14 @@ class CheckpointManager:
         self._recorded.clear()
         damage: list[str] = []
         for manifest in reversed(history.lineage):
-            checkpoint = StoredCheckpoint(self.storage, manifest, history)
-            reader = RunReader(checkpoint)
             try:
-                with no_gc():  # this decodes the manifest
-                    writer.metric_history = checkpoint.metric_history()
-                if not checkpoint.head.dropped:
-                    state = self._restore(reader, target_for(reader), own_run=True)
+                with self.ranks.together(f"resume from step {manifest.number}"):
+                    checkpoint = self._own_part(StoredCheckpoint(self.storage, manifest, history))
+                    reader = RunReader(checkpoint)
+                    with no_gc():  # this decodes the manifest
+                        writer.go_on_with_metrics(checkpoint.metric_history())
+                    if not checkpoint.head.dropped:
+                        state = self._restore(reader, target_for(reader), own_run=True)
             except CorruptCheckpoint as error:
                 damage.append(str(error))
                 continue
@@ -278,6 +287,9 @@ class CheckpointManager:
         writer.start()
         return None
 
+    def _own_part(self, checkpoint: StoredCheckpoint) -> StoredCheckpoint:
+        return checkpoint.of_rank(self.ranks.rank if self.ranks.rank < checkpoint.ranks else 0)
+
     def _fork(self, parent: Reader, state: State) -> tuple[State, int]:
         state = self._restore(parent, state, own_run=False)
         if self._config is not None and parent.stored and parent.config():
@@ -300,15 +312,16 @@ class CheckpointManager:
         with self._lock_if_open():
             writer = self._become_writer()
             history = writer.reload()
-            manifest = next((each for each in history.current if each.number == step), None)
-            if manifest is None:
-                raise CheckpointNotFound(
-                    f"The run {self.url!r} has no step {step} to rewind to. Its steps: {history.steps()}."
-                )
-            checkpoint = StoredCheckpoint(self.storage, manifest, history)
-            metric_history = checkpoint.metric_history()
-            dropped.check_whole(checkpoint, "the run cannot be rewound to it")
-            writer.metric_history = metric_history
+            with self.ranks.together(f"rewind to step {step}"):
+                manifest = next((each for each in history.current if each.number == step), None)
+                if manifest is None:
+                    raise CheckpointNotFound(
+                        f"The run {self.url!r} has no step {step} to rewind to. Its steps: {history.steps()}."
+                    )
+                checkpoint = StoredCheckpoint(self.storage, manifest, history)
+                metric_history = checkpoint.metric_history()
+                dropped.check_whole(checkpoint, "the run cannot be rewound to it")
+            writer.go_on_with_metrics(metric_history)
             self._parent = checkpoint.body.parent
             writer.rewind(manifest)
             self.own_step = None
@@ -329,6 +342,7 @@ class CheckpointManager:
             self.writer.release_staging()
             self.writer.unlock()
         self.writer = None
+        self.ranks.leave()
         self.fresh = tree.FreshState()  # it holds parts of the state
         self.logs.stop_listening()
         self._closed = True
@@ -348,13 +362,13 @@ class CheckpointManager:
         self._check_open()  # first, since a forked child may inherit the lock held
         return self._lock
 
-    def _become_writer(self) -> Writer:
+    def _become_writer(self) -> Saver:
         if self.writer is None:
             key = os.getpid(), self.url
             earlier = _latest_writers.get(key)
             if earlier is not None:
                 earlier.join()  # a notebook cell that is run again gets its last save
-            self.writer = Writer(self.storage, self._keep, dropping.cut)
+            self.writer = new_writer(self.storage, self._keep, self.ranks)
             _latest_writers[key] = self.writer
         self.signals.activate()
         return self.writer

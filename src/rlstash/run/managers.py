@@ -5,20 +5,20 @@ from typing import Any
 from rlstash import sources
 from rlstash.run.checkpoint_manager import CheckpointManager
 from rlstash.run.config import capture_config
+from rlstash.run.teams import new_team
 from rlstash.sources import Source
 from rlstash.storage import locate_for_writing
 from rlstash.storage.scratch import Scratch
-from rlstash.store import mark
 from rlstash.store.keep import Keep
 
 
-def new_manager(location: Source, keep: Keep | None, config: Any, global_rng: bool) -> CheckpointManager:
+def new_manager(location: Source, keep: Keep | None, config: Any, global_rng: bool, ranks: object) -> CheckpointManager:
     storage = locate_for_writing(sources.location_of(location))
     captured = None if config is None else capture_config(config)
-    mark(storage, "run")
+    options = {"config": captured, "global_rng": global_rng, "settings": config, "ranks": new_team(storage, ranks)}
     scratch = Scratch.of_this_process()
     if scratch is not None:  # `rlstash check` has started this process, and needs every checkpoint: so no `keep`
         from rlstash.run.checked_script import CheckedManager  # here, to keep `import rlstash` quick
 
-        return CheckedManager(scratch, storage, config=captured, global_rng=global_rng, settings=config)
-    return CheckpointManager(storage, keep=keep, config=captured, global_rng=global_rng, settings=config)
+        return CheckedManager(scratch, storage, **options)
+    return CheckpointManager(storage, keep=keep, **options)

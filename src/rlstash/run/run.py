@@ -33,12 +33,22 @@ class Run:
         keep: which checkpoints stay. None keeps all.
         config: a mapping, Namespace or dataclass of settings, stored with each checkpoint as it is now.
         global_rng: whether Python's, NumPy's and torch's global generators are saved, and set by a resume.
+        ranks: True if all processes of a torch.distributed or jax.distributed job write this run together, or a torch
+            `ProcessGroup` for some of them. Each must then make the same calls. False if this one has its own run.
     """
 
-    def __init__(self, location: Source, *, keep: Keep | None = None, config: Any = None, global_rng: bool = True):
+    def __init__(
+        self,
+        location: Source,
+        *,
+        keep: Keep | None = None,
+        config: Any = None,
+        global_rng: bool = True,
+        ranks: Any = None,
+    ):
         if keep is not None and not isinstance(keep, Keep):
             raise TypeError(f"keep must be None or a Keep, such as rlstash.Keep(last=3), not {keep!r}.")
-        self._manager = new_manager(location, keep, config, global_rng)
+        self._manager = new_manager(location, keep, config, global_rng, ranks)
 
     def save(self, step: int, state: Any, *, metrics: Mapping[str, Any] | None = None) -> None:
         """Copy `state`, and commit it in the background.
@@ -146,6 +156,7 @@ class Run:
                 train(state)
 
         From the first read on, these signals are held back until `close`, of this and of every other such `Run`.
+        With `ranks`, it turns True at the same read on all of them, whichever got the signal. So all read it alike.
         """
         manager = self._manager
         if not manager.holds_signals_until_close and manager.is_open():
@@ -154,6 +165,10 @@ class Run:
             manager.signals.hold()
             _close_at_exit.add(self)
             at_exit(_close_all)
+        if manager.ranks.size > 1 and manager.is_open():
+            from rlstash.run.joint_autosave import stops_of  # here, to keep `import rlstash` quick
+
+            return stops_of(manager).are_requested()
         return manager.signals.have_come()
 
     def record(self, metrics: Mapping[str, Any]) -> None:
@@ -224,7 +239,12 @@ def manager_of(run: Run) -> CheckpointManager:
 
 def autosave_for(run: Run, schedule: Schedule) -> Autosave:
     """Return what a training loop needs to save `run` on a schedule, and on a signal."""
-    return Autosave(manager_of(run), schedule, flush=run.flush, finish=run.finish)
+    manager = manager_of(run)
+    if manager.ranks.size > 1:
+        from rlstash.run.joint_autosave import JointAutosave  # here, to keep `import rlstash` quick
+
+        return JointAutosave(manager, schedule, flush=run.flush, finish=run.finish)
+    return Autosave(manager, schedule, flush=run.flush, finish=run.finish)
 
 
 _close_at_exit: set[Run] = set()  # those that hold signals back for `stop_requested`

@@ -19,6 +19,7 @@ PATIENCE_SECONDS = 5.0  # how long a signal waits for a loop that has saved ever
 _holders: list["Signals"] = []
 _held: dict[int, float] = {}  # the signals that have come and are not delivered yet, and when each came
 _sent_by_threads: set[int] = set()  # a signal that only asks the main thread to deliver
+_adopted: set[int] = set()  # those of `_held` that have come only to another rank
 _postponed_errors: list[Exception] = []
 
 
@@ -53,6 +54,12 @@ class Signals:
             self.pending = list(_held)
         if _in_main_thread():
             handlers.guard(_intercept)
+
+    def adopt(self, numbers: set[int]) -> None:
+        """Go on as if signals that another rank got had come here."""
+        for number in sorted(numbers.difference(_held)):
+            if _intercept(number):
+                _adopted.add(number)
 
     def activate(self) -> None:
         """Note that the run is being written, and so no longer by an earlier `Run` of the same location."""
@@ -114,9 +121,10 @@ def _intercept(number: int) -> bool:
         return True
     if not _holders:
         return False
-    if number == signal.SIGINT and number in _held:
+    if number == signal.SIGINT and number in _held and number not in _adopted:
         _forget(number)
         return False
+    _adopted.discard(number)
     _held.setdefault(number, time.monotonic())
     for holder in list(_holders):
         if number not in holder.pending:
@@ -127,6 +135,7 @@ def _intercept(number: int) -> bool:
 
 def _forget(number: int) -> None:
     _held.pop(number, None)
+    _adopted.discard(number)
     for holder in list(_holders):
         holder.pending = [each for each in holder.pending if each != number]
 

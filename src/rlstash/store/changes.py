@@ -10,15 +10,14 @@ from numpy.typing import NDArray
 from xxhash import xxh3_128_digest
 
 from rlstash.errors import InexactWarning, warn
-from rlstash.store.format import MAX_CHUNK, Record, count_chunks
+from rlstash.store.chunk_sizes import ChunkSizes, SizesForAllRanks
+from rlstash.store.format import Record, count_chunks
 from rlstash.store.inputs import Blob, Copied, Live
 from rlstash.store.last_save import MIN_CHUNK, LastSave, Ring
 from rlstash.store.reading import raw
 from rlstash.store.staging import Bytes, Staging, Windowed, read_windows
 from rlstash.threads import CORES, parallel
 
-_CHUNKS_IN_ALL = 1024  # or about that: finer chunks would save more bytes, but each costs time
-_CHUNKS_PER_BLOB = 256
 _RECHECK_BYTES = 1 << 20  # of rows that a ring hint says are unchanged, per save, beside those being audited
 _LARGE_RINGS_BYTES = 1 << 20
 _TAIL_BYTES = 32 << 10
@@ -65,7 +64,7 @@ _Scan = tuple[_Steady, Sequence[int]]  # a blob, and those of its chunks that ar
 class Changes:
     """Stages what changed. Blobs that changed last time are copied unseen, since a copy costs no more than a hash."""
 
-    def __init__(self, last: LastSave, wrong_hints: set[str]) -> None:
+    def __init__(self, last: LastSave, wrong_hints: set[str], is_joint: bool) -> None:
         self.paths: list[str] = []
         self.sizes: list[int] = []
         self.large: dict[int, Layout] = {}  # by index; each of the other blobs is one chunk, and always staged
@@ -75,6 +74,7 @@ class Changes:
         self.abandoned: set[int] = set()  # those, and the ones that are not worth their space
         self._last = last
         self._wrong_hints = wrong_hints
+        self._is_joint = is_joint
 
     def stage(self, blobs: Live | Copied, staging: Staging, trust_hints: bool) -> None:
         self.paths = blobs.paths
@@ -103,7 +103,10 @@ class Changes:
         ring_sizes = {blob.path: self.sizes[index] for index, blob in large.items() if blob.ring}
         if sum(ring_sizes.values()) >= _LARGE_RINGS_BYTES:
             self.large_rings = set(ring_sizes)
-        chunk_sizes = _ChunkSizes(self._last, sum(self.sizes), len(large))
+        total_bytes = sum(self.sizes)
+        chunk_sizes = (
+            SizesForAllRanks(self._last) if self._is_joint else ChunkSizes(self._last, total_bytes, len(large))
+        )
         steady: dict[str, _Steady] = {}
         for index, blob in large.items():
             size = self.sizes[index]
@@ -188,35 +191,6 @@ class Changes:
                     dying_bytes[old[index].pack] += old[index].length
         self.abandoned.update(pack for pack, size in dying_bytes.items() if self._last.is_mostly_dead(pack, size))
         self.abandoned -= self._last.left_to_die(self.abandoned - self.damaged, self.large_rings, dying_bytes)
-
-
-class _ChunkSizes:
-    """Chooses them for one save. The same bytes must be cut as they were, or they would share no chunk."""
-
-    def __init__(self, last: LastSave, total_bytes: int, large_blobs: int) -> None:
-        self._last = last
-        self._by_size = dict(last.chunk_sizes)
-        self._largest = total_bytes // _CHUNKS_IN_ALL
-        fair_share = _CHUNKS_IN_ALL // (1 + large_blobs)
-        self._chunks_each = min(_CHUNKS_PER_BLOB, max(2, fair_share))
-
-    def choose(self, blob: Blob, size: int, old: Record | None) -> int:
-        if blob.ring:
-            return self._by_path(size, _CHUNKS_PER_BLOB, old)
-        if size > MAX_CHUNK and blob.path in self._last.steady:  # a buffer may grow to another's size
-            return self._by_path(size, self._chunks_each, old)
-        # The items of a list that shifts change their paths, but not their sizes.
-        if size not in self._by_size:
-            self._by_size[size] = self._by_path(size, self._chunks_each, old)
-        return self._by_size[size]
-
-    def _by_path(self, size: int, chunk_count: int, old: Record | None) -> int:
-        ideal = min(self._largest, size // chunk_count)
-        # A new size shares no chunk with the old one, so it has to be much better.
-        if old and (old.size == size or old.chunk_size * 8 > min(ideal, MAX_CHUNK)):
-            return old.chunk_size
-        power_of_two = 1 << max(0, ideal - 1).bit_length()
-        return min(MAX_CHUNK, max(MIN_CHUNK, power_of_two))
 
 
 def ring_now(blob: Blob) -> Ring | None:

@@ -15,10 +15,11 @@ from rlstash.store.history import ControlFile, History, control_file
 from rlstash.store.keep import Keep
 from rlstash.store.marks import kind_at, mark
 from rlstash.store.races import StaleListing, despite_races
+from rlstash.store.saver import Notes, Snapshot
 from rlstash.store.stored import StoredCheckpoint
 from rlstash.store.streaming import stream_trees
 from rlstash.store.thin_manifest import Cutter
-from rlstash.store.writer import Notes, Snapshot, Writer
+from rlstash.store.writer import Writer
 
 Progress = Callable[[int, int], None]  # hears of how much is done, and how much there is in all
 
@@ -186,7 +187,7 @@ def _copy(
     versions = body.versions | {ORIGIN: _origin(original.history, original.manifest.id)}
     notes = Notes(metrics, versions, body.parent, original.head.time, original.head)
     if related and step == original.step:
-        destination.writer().metric_history |= body.metric_history
+        destination.writer().epochs.metric_history |= body.metric_history
     try:
         copy = destination.save(step, stream_trees(original, report), notes)
     except DroppedPart:  # the source's Keep rule has thinned it meanwhile

@@ -87,6 +87,16 @@ def stem(id: Id) -> str:
     return f"{epoch:06}-{sequence:08}"
 
 
+def pack_name(prefix: str, number: int, rank: int = 0) -> str:
+    return f"packs/{prefix}-{number}-rank{rank}.pack" if rank else f"packs/{prefix}-{number}.pack"
+
+
+def rank_of_pack(name: str) -> int:
+    """Return which rank wrote it."""
+    match = PACK.fullmatch(name.removeprefix("packs/"))
+    return int(match["rank"] or 0) if match else 0
+
+
 def control_file(id: Id, kind: str, *fields: object) -> ControlFile:
     texts = tuple(map(str, fields))
     return ControlFile(id, kind, texts, f"{CONTROL}/" + ".".join((stem(id), *texts, kind)))

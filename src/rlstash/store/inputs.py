@@ -21,6 +21,8 @@ class Blob(Protocol):
     def data(self) -> NDArray[Any] | Windowed: ...
     @property
     def ring(self) -> tuple[int, int | None] | None: ...  # rows, and rows ever added if that is known
+    @property
+    def twin(self) -> int | None: ...  # the lowest rank of the job that may have the same bytes at this path
 
 
 class Live:
@@ -52,6 +54,7 @@ class _CopiedBlob(NamedTuple):
     path: str
     data: Bytes
     ring: None = None
+    twin: None = None
 
 
 class Copied:

@@ -1,7 +1,7 @@
 """Chunks on their way into new packs: hashed, compressed where that pays, and laid one after the other."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from itertools import accumulate, pairwise
 
 import zstandard
@@ -83,12 +83,16 @@ class NewPacks:
     Args:
         known: the chunks of the last commit, by digest.
         unusable: the numbers of its packs that must not be built on.
+        lent: the digests of chunks that another rank stores. Like zeros, they get no place here.
     """
 
-    def __init__(self, numbers: Iterator[int], known: dict[bytes, Chunk], unusable: set[int]) -> None:
+    def __init__(
+        self, numbers: Iterator[int], known: dict[bytes, Chunk], unusable: set[int], lent: Container[bytes]
+    ) -> None:
         self._sets: dict[bool, _PackSet] = defaultdict(lambda: _PackSet(numbers))  # by whether a drop frees it
         self._known = known
         self._unusable = unusable
+        self._lent = lent
         self._compressor = _Compressor()
 
     def place(self, stretch: Stretch, to_drop: Iterator[bool]) -> list[Chunk]:
@@ -103,7 +107,7 @@ class NewPacks:
             old = self._known.get(digest)
             if old is not None and old.pack not in self._unusable:
                 chunks.append(old)
-            elif digest == zeros_digest(len(part)):
+            elif digest == zeros_digest(len(part)) or digest in self._lent:
                 chunks.append(Chunk(digest, 0, 0, 0))
             else:
                 pack = packs.short_lived if old is None and not stretch.long_lived else packs.long_lived

@@ -1,9 +1,10 @@
 """From staged copies to packs: hash, reuse, compress, write. All but `Packer.stage` runs in the background."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from rlstash.errors import StorageError
 from rlstash.storage import Buffer, Storage
 from rlstash.store.changes import Changes
 from rlstash.store.format import Chunk, Contents, Pack, Record, count_chunks
+from rlstash.store.history import pack_name
 from rlstash.store.inputs import Blob, Copied, Live, copy_if_small
 from rlstash.store.last_save import MIN_CHUNK, LastSave
 from rlstash.store.new_packs import NewPacks, Stretch, cut_piece, cut_ring_piece, cut_small_blobs
@@ -22,25 +24,55 @@ from rlstash.threads import parallel
 _PACKS_CHECKED = 4  # each save checks the sizes of this many
 
 
+class Hashed(NamedTuple):
+    """Some chunks of one blob, which follow each other."""
+
+    blob: int
+    first: int
+    digests: list[bytes]
+
+
+class Partners(Protocol):
+    """The other ranks of a joint save, which may have the same chunks."""
+
+    def begin(self, blobs: Sequence[Blob]) -> None: ...
+
+    def lent(self, batch: list[Hashed], batch_count: int | None, known: Container[bytes]) -> Container[bytes]:
+        """Return the digests in a batch that another rank stores. The last batch comes with the count of all."""
+
+
 class Packer:
     """Writes one save after another, each sharing the unchanged chunks of the one before.
 
     Args:
         to_drop: the names in `Keep.drop`. Their blobs get packs of their own.
+        rank, ranks: which of how many it writes for. Their packs' numbers differ, so a manifest can keep them.
     """
 
-    def __init__(self, storage: Storage, to_drop: Sequence[str] = ()) -> None:
+    def __init__(self, storage: Storage, to_drop: Sequence[str] = (), rank: int = 0, ranks: int = 1) -> None:
         self.storage = storage
+        self.rank = rank
+        self.ranks = ranks
         self.to_drop = tuple(map(as_prefix, to_drop))
         self.last = LastSave()
-        self.pack_numbers = itertools.count(1)
+        self.pack_numbers = self._numbers_after(0)
         self.spare_slabs: list[Bytes] = []
         self.wrong_hints: set[str] = set()
 
     def go_on_from(self, last: LastSave) -> None:
         """Build on another writer's save. New packs are numbered after its own."""
         self.last = last
-        self.pack_numbers = itertools.count(max(last.packs, default=0) + 1)
+        self.pack_numbers = self._numbers_after(max(last.packs, default=0))
+
+    def successor(self) -> "Packer":
+        """Return one that builds on nothing. It goes on counting, so no pack gets the name of a failed save's."""
+        packer = Packer(self.storage, (), self.rank, self.ranks)
+        packer.to_drop = self.to_drop
+        packer.pack_numbers = self.pack_numbers
+        return packer
+
+    def _numbers_after(self, number: int) -> Iterator[int]:
+        return itertools.count((number // self.ranks + 1) * self.ranks + self.rank, self.ranks)
 
     def may_be_dropped(self, path: str) -> bool:
         """A wrong answer costs only disk."""
@@ -52,9 +84,15 @@ class Packer:
         slab[:size] = 0
         self.spare_slabs.append(slab)
 
-    def stage(self, prefix: str, blobs: Sequence[Blob], trust_hints: bool = False) -> "Save":
+    def stage(
+        self,
+        name_pack: Callable[[int], str],
+        blobs: Sequence[Blob],
+        trust_hints: bool = False,
+        partners: Partners | None = None,
+    ) -> "Save":
         """Copy what is needed of `blobs`. The caller may change them once this returns."""
-        save = Save(self, prefix, trust_hints)
+        save = Save(self, name_pack, trust_hints, partners)
         try:
             save.take(blobs)
         except BaseException:
@@ -66,15 +104,18 @@ class Packer:
 class Save:
     """One save's blobs, on their way from staging to packs."""
 
-    def __init__(self, packer: Packer, prefix: str, trust_hints: bool) -> None:
-        self.changes = Changes(packer.last, packer.wrong_hints)
+    def __init__(
+        self, packer: Packer, name_pack: Callable[[int], str], trust_hints: bool, partners: Partners | None
+    ) -> None:
+        self.changes = Changes(packer.last, packer.wrong_hints, is_joint=packer.ranks > 1)
         self.written: dict[int, Pack] = {}
         self.short_lived: set[int] = set()  # those of `written` that the next save is not likely to use
         self.damaged: dict[int, str] = {}  # packs of the last commit that turned out bad
         self._packer = packer
         self._storage = packer.storage
         self._last = packer.last
-        self._prefix = prefix
+        self._name_pack = name_pack
+        self._partners = partners
         self._trust_hints = trust_hints
         self._placed_small: dict[int, Chunk] = {}  # by the index of the blob
         self._placed_pieces: list[tuple[int, int, list[Chunk]]] = []  # a blob's index, a chunk's, and those from there
@@ -84,6 +125,8 @@ class Save:
         self._staging: Staging | None = None  # it points back here, so it is let go as soon as it is done
 
     def take(self, blobs: Sequence[Blob]) -> None:
+        if self._partners is not None:
+            self._partners.begin(blobs)
         self._copied = copy_if_small(blobs)
         if self._copied is None:
             self._stage(Live(blobs))
@@ -100,6 +143,9 @@ class Save:
         packs = self._last.packs | self.written
         used = {chunk.pack for blob in blobs for chunk in blob.chunks if chunk.length}
         return Contents([packs[number] for number in sorted(used)], blobs)
+
+    def new_bytes(self) -> int:
+        return sum(pack.size for pack in self.written.values())
 
     def as_last_save(self, contents: Contents) -> LastSave:
         """Return what the next save builds on, once this one is committed."""
@@ -168,7 +214,8 @@ class Save:
         large = [self._cut(piece) for piece in batch.pieces]
         abandoned = set(self.changes.abandoned)  # if staging overflows, the caller is still working them out
         self._audit([*itertools.chain(*small), *large], abandoned)
-        packs = NewPacks(self._packer.pack_numbers, self._last.chunks, abandoned.union(self.damaged))
+        lent = self._lent(batch, small, large)
+        packs = NewPacks(self._packer.pack_numbers, self._last.chunks, abandoned.union(self.damaged), lent)
         for blobs, stretches in zip(batch.small, small, strict=True):
             to_drop = self._to_drop(blobs.indexes)
             chunks = itertools.chain(*(packs.place(stretch, to_drop) for stretch in stretches))
@@ -178,9 +225,20 @@ class Save:
             self._placed_pieces.append((blob, first, packs.place(stretch, to_drop)))
         self.short_lived.update(packs.short_lived_numbers())
         for pack in packs.filled():
-            name = f"packs/{self._prefix}-{pack.number}.pack"
+            name = self._name_pack(pack.number)
             self.written[pack.number] = Pack(name, pack.size, pack.number)
             self._write_pack(name, pack.parts())
+
+    def _lent(self, batch: Batch, small: list[list[Stretch]], large: list[Stretch]) -> Container[bytes]:
+        if self._partners is None:
+            return ()
+        hashed = []
+        for blobs, stretches in zip(batch.small, small, strict=True):
+            digests = itertools.chain(*(stretch.digests for stretch in stretches))
+            hashed += [Hashed(blob, 0, [digest]) for blob, digest in zip(blobs.indexes, digests, strict=True)]
+        for (blob, first, _), stretch in zip(batch.pieces, large, strict=True):
+            hashed.append(Hashed(blob, first, stretch.digests))
+        return self._partners.lent(hashed, batch.count, self._last.chunks)
 
     def _to_drop(self, blobs: Iterable[int]) -> Iterator[bool]:
         """Say for each of these blobs whether it belongs to a part in `Keep.drop`."""
@@ -218,7 +276,7 @@ class Save:
 
 def write_blobs(storage: Storage, prefix: str, blobs: Sequence[Blob]) -> Contents:
     """Write blobs that share nothing with any others, durably."""
-    save = Packer(storage).stage(prefix, blobs)
+    save = Packer(storage).stage(partial(pack_name, prefix), blobs)
     try:
         contents = save.write()
         save.make_durable()

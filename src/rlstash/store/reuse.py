@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from rlstash.errors import CorruptCheckpoint
 from rlstash.store.changes import is_unchanged, ring_now
 from rlstash.store.format import Base, Chunk, Contents, Head, Record, count_chunks
-from rlstash.store.history import DELETE_MARKER, ControlFile, History, stem
+from rlstash.store.history import DELETE_MARKER, ControlFile, History, rank_of_pack, stem
 from rlstash.store.inputs import Blob
 from rlstash.store.last_save import LastSave, Ring
 from rlstash.store.stored import StoredCheckpoint
@@ -30,12 +30,15 @@ def is_safe(history: History, resumed: ControlFile, epoch: int) -> bool:
         return False
 
 
-def as_last_save(resumed: StoredCheckpoint) -> LastSave:
-    """Return what the commit of `resumed` left its own writer, as far as the manifest tells."""
+def as_last_save(resumed: StoredCheckpoint, rank: int | None = None) -> LastSave:
+    """Return what the commit of `resumed` left its own writer, or one rank of several, as far as the manifest tells."""
     contents = resumed.body.contents
+    blobs_before = _blobs_before(resumed.head, contents)
+    if rank is not None:
+        contents = _own_share(contents, rank)
     # Each start takes up the checks that go round in turns at another place, or short lives would never get round.
     turn = max((pack.number for pack in contents.packs), default=0)
-    before = LastSave(number=turn, blobs=_blobs_before(resumed.head, contents))
+    before = LastSave(number=turn, blobs=blobs_before)
     last = before.followed_by(contents, [blob.path for blob in contents.blobs], rings={}, damaged_packs=())
     _audit_unread(last, _unread(contents, resumed.ranges_read))
     return last
@@ -56,6 +59,17 @@ def rings_as_saved(last: LastSave, rings: Iterable[tuple[Blob, bool]]) -> dict[s
         if (is_as_read or is_unchanged(blob, old)) and (now := ring_now(blob)):
             found[blob.path] = now
     return found
+
+
+def _own_share(contents: Contents, rank: int) -> Contents:
+    """Take the chunks in other ranks' packs as lent. Only its writer can tell whether a pack is still worth keeping."""
+    packs = [pack for pack in contents.packs if rank_of_pack(pack.name) == rank]
+    own = {pack.number for pack in packs}
+    blobs = []
+    for blob in contents.blobs:
+        chunks = [chunk if chunk.pack in own else Chunk(chunk.digest, 0, 0, 0) for chunk in blob.chunks]
+        blobs.append(Record(blob.path, blob.size, blob.chunk_size, chunks))
+    return Contents(packs, blobs)
 
 
 def _blobs_before(head: Head, contents: Contents) -> dict[str, Record]:

@@ -40,6 +40,7 @@ class Batch:
     slab: Bytes | None = None
     small: list[SmallBlobs] = field(default_factory=list)
     pieces: list[Piece] = field(default_factory=list)
+    count: int | None = None  # of a save's batches, if this is its last
 
 
 class Windowed(Protocol):
@@ -87,6 +88,7 @@ class Staging:
         self._full: list[Batch] = []
         self._writing: deque[Future[None]] = deque()
         self._open = Batch()
+        self._sealed = 0
         self._used = 0
         self._copies: list[list[tuple[Bytes, Bytes]]] = [[]]
         self._share = 0  # bytes in the last of `_copies`, each of which is one thread's work
@@ -140,6 +142,7 @@ class Staging:
 
     def write(self) -> None:
         """Write what is left, and wait for all of it."""
+        self._open.count = self._sealed + 1
         try:
             parallel(self._write_batch, [*self._full, self._open], self._streams)
         finally:
@@ -163,6 +166,7 @@ class Staging:
     def _seal(self) -> None:
         """Close the open slab. Once all are taken, start writing, and wait until one is free again."""
         self._full.append(self._open)
+        self._sealed += 1
         self._open = Batch()
         self._used = 0
         if len(self._full) + len(self._writing) >= self._most_slabs:

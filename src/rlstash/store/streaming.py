@@ -61,6 +61,7 @@ class _Blob(NamedTuple):
     path: str
     data: _Window
     ring: None = None
+    twin: int | None = 0
 
 
 class StreamedTree(NamedTuple):
