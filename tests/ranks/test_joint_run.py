@@ -84,9 +84,10 @@ def test_each_rank_goes_on_with_its_own_state(tmp_path, ranks):
 
 @pytest.mark.parametrize("size", [MB, 6 * MB], ids=["copied whole", "staged"])
 def test_what_is_equal_is_stored_once_and_saves_stay_incremental(tmp_path, size):
-    forked(training, 3, tmp_path, 3, None, size)
     forked(training, 3, tmp_path, 7, None, size)
-    first, second, *later = (stored(tmp_path, index=index).head.new_bytes for index in range(4))
+    forked(training, 3, tmp_path, 11, None, size)
+    # The third frees the pack that rank 0's first weights share with its replay.
+    first, second, _, *later = (stored(tmp_path, index=index).head.new_bytes for index in range(6))
     assert 4 * size <= first < 4.05 * size
     assert size < min(second, *later) <= max(second, *later) < 1.5 * size  # the first after the resume too
     assert {rank_of_pack(name) for name in stored(tmp_path).head.packs} == {0, 1, 2}
