@@ -11,7 +11,7 @@ from unittest import mock
 
 from rlstash.pool import outbox
 from rlstash.storage import Folder, atomic, folder
-from rlstash.store import in_flight, pins, writer
+from rlstash.store import in_flight, pins, saver
 
 SOAK = bool(os.environ.get("RLSTASH_SOAK"))
 WRITES = {"mkdir", "create", "write", "fsync", "link", "rename", "unlink"}
@@ -125,11 +125,11 @@ def mounted(disk):
             (Folder, "streams", 1),
             (pins, "os", disk),
             (pins, "time", _Clock()),
-            (writer, "spawn", _inline),
+            (saver, "spawn", _inline),
             (in_flight, "_unreported", set()),
             (in_flight, "_last_saves", {}),
             (outbox.Outbox, "schedule", lambda self: None),
             (outbox, "_unflushed", set()),
         ]:
-            stack.enter_context(mock.patch.object(owner, name, value, create=True))
+            stack.enter_context(mock.patch.object(owner, name, value, create=name == "open"))
         yield disk

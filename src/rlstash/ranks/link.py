@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 _POLL_SECONDS = 0.04
 _POLLS_A_SECOND = 4000  # by all ranks together, since one server answers them
-_SHORTEST_PAUSE = 0.0002
+_FIRST_POLLS_A_SECOND = 10_000  # the same, while a wait is young
 _POLLS_BETWEEN_CHECKS = 5  # of whether the senders are still there
 _REMARK_SECONDS = 60
 
@@ -102,7 +102,7 @@ class Link:
                 watch.check({rank: presences[rank] for rank in reversed(missing)}, ended)
                 next_check = time.monotonic() + _POLLS_BETWEEN_CHECKS * self.poll_seconds
             waited = time.monotonic() - watch.began
-            time.sleep(min(self.poll_seconds, max(_SHORTEST_PAUSE, waited / 16)))
+            time.sleep(min(self.poll_seconds, max(self.size / _FIRST_POLLS_A_SECOND, waited / 16)))
 
     def beat_until(self, stop: threading.Event) -> None:
         """Show the others that this rank is at work, however long that takes."""
