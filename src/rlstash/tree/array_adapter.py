@@ -127,6 +127,17 @@ class ArrayAdapter(Adapter):
         """Return its device as `flags["device"]` names it, or None for the CPU."""
         return None
 
+    def placement(self, array: Any) -> str | None:
+        """Return a text that differs between arrays on other devices, or cut otherwise over them."""
+        return self.device(array)
+
+    def lies_as_saved(self, array: Any, flags: Flags) -> bool:
+        return self.device(array) == flags.get("device")
+
+    def is_placed(self, array: Any) -> bool:
+        """Say whether it stays where it is. If not, the framework moves it to wherever it is first used."""
+        return True
+
     def identity(self, array: Any) -> object:
         """Return a value that stays equal for as long as the array has the same memory. It keeps no memory alive."""
         return self.address(array)

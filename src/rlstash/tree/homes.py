@@ -25,7 +25,7 @@ def drop_placeholders(places: list[Place]) -> None:
 
 
 def _lies_elsewhere(offer: Offer, place: Place) -> bool:
-    return offer.adapter.kind == place.flags["kind"] and _device_of(offer.array) != place.flags.get("device")
+    return offer.adapter.kind == place.flags["kind"] and not offer.adapter.lies_as_saved(offer.array, place.flags)
 
 
 def settle_new_arrays(
@@ -51,23 +51,30 @@ def settle_new_arrays(
 
 
 def shard_new_arrays(places: list[Place], earlier: list[Place], objects: Iterable[tuple[Any, str]]) -> None:
-    """Cut each array that the target lacks as its owner is cut, or else like the others from its mesh of devices."""
-    new = [place for place in places if place.target() is None]
+    """Cut each array that has no place yet as its owner is cut, or else like the others from its mesh of devices."""
+    new = [place for place in places if _placed_target(place) is None]
     if not new:
         return
     owners = _owners(places, objects)
     has_sharded_owners = any(map(_is_sharded, owners.values()))
     on_meshes = [place for place in (*earlier, *places) if "mesh" in place.flags]
-    by_mesh = {repr(place.flags["mesh"]): target for place in on_meshes if (target := place.target()) is not None}
+    by_mesh = {repr(each.flags["mesh"]): target for each in on_meshes if (target := _placed_target(each)) is not None}
     for place in new:
         if not (has_sharded_owners or "mesh" in place.flags):
             continue
         path = _owned_at(place.path, owners)
         relative = owners[path] if path else by_mesh.get(repr(place.flags.get("mesh")))
-        if _is_sharded(relative):
+        if relative is not None and (not path or _is_sharded(relative)):
             pattern = _array_adapter(relative).pattern(relative, place.shape, place.flags, is_owner=bool(path))
             if pattern is not None:
+                place.offers = []
                 place.take_after(Offer(pattern, _array_adapter(pattern), place.path, False, False, False))
+
+
+def _placed_target(place: Place) -> Any:
+    target = place.target()
+    is_loose = target is not None and "mesh" in place.flags and not _array_adapter(target).is_placed(target)
+    return None if is_loose else target
 
 
 def _is_sharded(array: object) -> bool:

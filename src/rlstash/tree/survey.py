@@ -155,8 +155,8 @@ class Survey:
         is_view = False
         if isinstance(adapter, ArrayAdapter) and not _holds_objects(value):
             self._layout.append(f"{path} {adapter.outline(value)}")
-            if device := adapter.device(value):
-                self._devices.append(f"{path} {device}")
+            if placement := adapter.placement(value):
+                self._devices.append(f"{path} {placement}")
             is_view = not around.in_framework and adapter.is_borrowed(value)
         elif _has_parts(value):
             self._todo.append((value, path, around))

@@ -8,10 +8,11 @@ import numpy as np
 
 from rlstash.errors import UnsupportedState
 from rlstash.tree import memory
-from rlstash.tree.adapters.jax import devices
+from rlstash.tree.adapters.jax import devices, shardings
 from rlstash.tree.array_adapter import NUMPY, ArrayAdapter
 from rlstash.tree.dtypes import DType
 from rlstash.tree.nodes import Flags
+from rlstash.tree.sharded import Piece, Sharded
 from rlstash.tree.spans import Stretch
 
 _ALIGNMENT = 64  # on the CPU, JAX adopts memory that is aligned like this, and copies any other
@@ -19,6 +20,10 @@ _ALIGNMENT = 64  # on the CPU, JAX adopts memory that is aligned like this, and 
 
 def _is_key(array: Any) -> bool:
     return bool(jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key))
+
+
+def _data_of(array: Any) -> Any:
+    return jax.random.key_data(array) if _is_key(array) else array
 
 
 def _key_kind(key: Any) -> str:
@@ -30,6 +35,7 @@ class JaxArrays(ArrayAdapter):
 
     kind = "jax"
     immutable = True
+    training_flags = shardings.FLAGS
     scalars_change_dtype = True  # in the first step, when a weak type meets a strong one
 
     def dtype(self, array: Any) -> DType:
@@ -43,20 +49,48 @@ class JaxArrays(ArrayAdapter):
             raise UnsupportedState("it is a tracer. Save outside jit, grad and vmap")
         if array.is_deleted():
             raise UnsupportedState("this array was donated or deleted. Put the function's result back into the state")
+        flags = {"kind": "jax", **shardings.described(shardings.chosen(array))}
+        if "spec" in flags and getattr(array.sharding.spec, "unreduced", None):
+            raise UnsupportedState("each device holds only a summand of this array. Reduce it first, with jax.reshard")
         if _is_key(array):
-            return {"kind": "jax", "key": _key_kind(array)}
-        if not array.is_fully_addressable:
-            raise UnsupportedState("this array spans several hosts. Gather it first")
-        return {"kind": "jax", "weak": True} if array.weak_type else {"kind": "jax"}
+            flags["key"] = _key_kind(array)
+        elif array.weak_type:
+            flags["weak"] = True
+        return flags
+
+    def sharded(self, array: Any) -> Sharded | None:
+        if shardings.is_whole_here(shardings.chosen(array)):
+            return None
+        if isinstance(array, jax.ShapeDtypeStruct) or array.is_deleted():  # a target, of which only the layout counts
+            return Sharded(self.dtype(array), self.shape(array), [])
+        data = _data_of(array)
+        on_device = {shard.device: shard.data for shard in data.addressable_shards}
+        boxes = shardings.local_boxes(data.sharding, data.shape)
+        pieces = [Piece(box.start, on_device[box.device], self, box.twin) for box in boxes]
+        return Sharded(self.dtype(data), data.shape, pieces, group=shardings.group(data.sharding))
+
+    def pattern(self, relative: Any, shape: tuple[int, ...], flags: Flags, is_owner: bool) -> Any:
+        sharding = shardings.like(shardings.chosen(relative), flags, shape)
+        return jax.ShapeDtypeStruct(shape, np.uint8, sharding=sharding)
+
+    def is_placed(self, array: Any) -> bool:
+        return shardings.chosen(array) is not None
+
+    def lies_as_saved(self, array: Any, flags: Flags) -> bool:
+        return shardings.is_as_saved(shardings.chosen(array), flags)
+
+    def placement(self, array: Any) -> str | None:
+        return shardings.text_of(shardings.chosen(array))
 
     def host(self, array: Any) -> Any:
         if _is_key(array):
-            return np.asarray(jax.random.key_data(array))
+            devices.check_whole(array)
+            return np.asarray(_data_of(array))
         return np.asarray(array) if devices.is_in_host_memory(array) else None
 
     def identity(self, array: Any) -> object:
         """Each step makes a new array. One that was donated passes its buffers on."""
-        return [shard.data.unsafe_buffer_pointer() for shard in array.addressable_shards]
+        return [shard.data.unsafe_buffer_pointer() for shard in _data_of(array).addressable_shards]
 
     def outline(self, array: Any) -> object:
         return array.shape
@@ -79,7 +113,10 @@ class JaxArrays(ArrayAdapter):
     def likeness(self, array: Any) -> Hashable:
         if not isinstance(array, jax.Array) or isinstance(array, jax.core.Tracer) or array.is_deleted():
             return None
-        return None if _is_key(array) else (array.dtype, array.shape, array.weak_type, array.is_fully_addressable)
+        sharding = shardings.chosen(array)
+        if _is_key(array) or not shardings.is_whole_here(sharding):
+            return None
+        return array.dtype, array.shape, array.weak_type, sharding
 
     def bytes_of_each(self, arrays: list[Any], axes: Sequence[int] | None) -> Iterable[Any]:
         return NUMPY.bytes_of_each(jax.device_get(arrays), axes)
@@ -94,22 +131,38 @@ class JaxArrays(ArrayAdapter):
             raise UnsupportedState(
                 f"JAX would narrow a stored {dtype} array. Turn on jax_enable_x64, as when it was saved"
             )
-        if "axes" in flags:
-            return NUMPY.empty(dtype, shape, flags, target)
-        size = int(np.prod(shape)) * dtype.itemsize
-        raw = np.empty(size + _ALIGNMENT, np.uint8)
-        start = -raw.ctypes.data % _ALIGNMENT
-        return raw[start : start + size].view(dtype).reshape(shape)
+        sharding = self._destination(shape, flags, target)
+        if not shardings.is_whole_here(sharding):
+            boxes = shardings.local_boxes(sharding, shape)
+            return Sharded(dtype, shape, [Piece(box.start, _aligned(dtype, box.shape), NUMPY) for box in boxes])
+        return NUMPY.empty(dtype, shape, flags, target) if "axes" in flags else _aligned(dtype, shape)
 
     def finish(self, array: Any, flags: Flags, target: Any, grad: Any) -> Any:
-        if "key" in flags or (target is not None and _is_key(target) and "kind" not in flags):
-            array = jax.random.wrap_key_data(array, impl=flags.get("key") or _key_kind(target))
-        elif flags.get("weak"):
-            array = _weak(array) if array.ndim else jax.numpy.asarray(array.item())
-        placed = jax.device_put(array, _chosen_sharding(target, array.shape))
+        sharding = self._destination(array.shape, flags, target)
+        is_spread = sharding is not None and not sharding.is_fully_addressable
+        with devices.without_mesh():
+            if is_spread:
+                array = _spread(array, sharding)
+            if "key" in flags or (target is not None and _is_key(target) and "kind" not in flags):
+                array = jax.random.wrap_key_data(array, impl=flags.get("key") or _key_kind(target))
+            elif flags.get("weak"):
+                array = _weak(array) if array.ndim or is_spread else jax.numpy.asarray(array.item())
+            placed = array if is_spread else jax.device_put(array, sharding)
         if array.size > memory.SMALL:
             placed.block_until_ready()  # so that a full device shows now
         return placed
+
+    def _destination(self, shape: tuple[int, ...], flags: Flags, target: Any) -> Any:
+        """Return the sharding for a restored array, or None to leave that to JAX."""
+        own = shardings.chosen(target)
+        if own is None:  # in one process, a target that was put nowhere is taken at its word
+            follows_target = "mesh" not in flags or (target is not None and jax.process_count() == 1)
+            return None if follows_target else shardings.as_saved(flags, shape)
+        if self.shape(target) != shape:
+            return shardings.like(own, flags, shape)
+        if own.is_fully_addressable or isinstance(own, jax.sharding.NamedSharding):
+            return own
+        return _data_of(target).sharding  # other kinds count the axes, and a key's data has more
 
     def make_room(self, error: Exception, target: Any) -> bool:
         """Only as a last resort: the script may still hold the old array under another name."""
@@ -119,13 +172,25 @@ class JaxArrays(ArrayAdapter):
         return True
 
 
-def _chosen_sharding(target: Any, shape: tuple[int, ...]) -> Any:
-    """Return None unless the target was put somewhere on purpose."""
-    placed = getattr(target, "_committed", isinstance(target, jax.ShapeDtypeStruct))
-    return target.sharding if placed and target.shape == shape else None
+def _aligned(dtype: DType, shape: tuple[int, ...]) -> np.ndarray:
+    size = int(np.prod(shape)) * dtype.itemsize
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    return raw[start : start + size].view(dtype).reshape(shape)
 
 
-def _weak(array: np.ndarray) -> Any:
+def _spread(values: Sharded | np.ndarray, sharding: Any) -> Any:
+    """Make an array over several processes from this one's share. `device_put` would compare all their values."""
+    if isinstance(values, Sharded):
+        by_corner = {piece.start: piece.array for piece in values.pieces}
+    else:
+        by_corner = {(0,) * values.ndim: values}
+    if not by_corner:  # this process has none of the mesh's devices
+        return jax.make_array_from_single_device_arrays(values.shape, sharding, [], dtype=values.dtype)
+    return jax.make_array_from_callback(values.shape, sharding, lambda index: by_corner[shardings.corner(index)])
+
+
+def _weak(array: Any) -> Any:
     from jax._src.lax.lax import _convert_element_type  # no public function makes a weakly typed array from data
 
     return _convert_element_type(array, array.dtype, weak_type=True)

@@ -14,7 +14,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from rlstash.errors import UnsupportedState
 from rlstash.tree import memory
+from rlstash.tree.adapters.jax import shardings
 from rlstash.tree.spans import Block, Stretch, blocks_of, inverse, permuted
 
 TILE_BYTES = 1 << 20
@@ -33,11 +35,16 @@ def is_in_host_memory(array: Any) -> bool:
     return [device.platform for device in array.devices()] == ["cpu"]
 
 
+def check_whole(array: Any) -> None:
+    if not shardings.is_whole_here(array.sharding):
+        raise UnsupportedState("this process holds only a part of a sharded array. Gather it first")
+
+
 def download(stretches: list[Stretch], out: np.ndarray) -> None:
     """Copy the stretches end to end into `out`. Many copies are under way before the first is waited for."""
     under_way: deque[tuple[_Tile, Any]] = deque()
     size = 0
-    with jax.transfer_guard("allow"), _without_mesh():
+    with jax.transfer_guard("allow"), without_mesh():
         for tile in _tiles(stretches, out):
             piece = _fetch(tile)
             under_way.append((tile, piece))
@@ -48,7 +55,7 @@ def download(stretches: list[Stretch], out: np.ndarray) -> None:
             _deliver(*under_way.popleft())
 
 
-def _without_mesh() -> Any:
+def without_mesh() -> Any:
     """Under `jax.set_mesh`, no program may run on a single device."""
     if not hasattr(jax, "set_mesh") or jax.sharding.get_abstract_mesh().empty:
         return contextlib.nullcontext()
@@ -97,8 +104,11 @@ def _tiles(stretches: list[Stretch], out: np.ndarray) -> list[_Tile]:
 
 def _shards(array: Any) -> Iterator[tuple[Any, Block]]:
     """Yield one replica of each shard, and where it lies in the array."""
-    for shard in array.addressable_shards:
-        if shard.replica_id == 0:
+    check_whole(array)
+    shards = array.addressable_shards
+    replica = min(shard.replica_id for shard in shards)  # the first may be another process's
+    for shard in shards:
+        if shard.replica_id == replica:
             yield shard, tuple(map(_extent, shard.index, array.shape))
 
 
