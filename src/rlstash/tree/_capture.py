@@ -18,6 +18,7 @@ from rlstash.tree.adapter import HINT, Adapter, Extra, Ring
 from rlstash.tree.array_adapter import NUMPY, ArrayAdapter, Bounds
 from rlstash.tree.array_notes import ArrayNotes
 from rlstash.tree.dtypes import DType, DTypeCode, encode_dtype
+from rlstash.tree.elsewhere import Elsewhere
 from rlstash.tree.general import Code, Value
 from rlstash.tree.generators import GlobalRandom, global_rng, pack_globals, read_globals
 from rlstash.tree.memory import Window
@@ -113,6 +114,7 @@ class Capture:
         self.met: dict[int, tuple[list[Any], Any]] = {}
         self.shared: dict[int, tuple[int, list[Any]]] = {}  # by the id of each object met twice: its number and node
         self.sharded: dict[str, int] = {}  # the number of each sharded array's shared node, by its name
+        self.holders: dict[str, list[int]] = {}  # by path: this rank, and the number of each such object's shared node
         self.rings: list[Ring] = []
         self.may_have_views = False
         self.usual_bounds: dict[int, Bounds] = {}  # by id; see `ArrayAdapter.usual`
@@ -140,6 +142,8 @@ class Capture:
         structure = {"version": self.version, "root": root, "shared": shared}
         if self.sharded:
             structure["sharded"] = self.sharded
+        if self.holders:
+            structure["holders"] = self.holders
         return Snapshot(structure, self.blobs)
 
     def whole(self, state: object) -> Encoded:
@@ -359,6 +363,21 @@ class Capture:
         self.above.pop()
         return node
 
+    def holder(self, adapter: Adapter, obj: object, path: str) -> Encoded:
+        """For an object whose state has parts on other ranks. Those find its node by its path."""
+        node: Any = self.live_object(adapter, obj, path)
+        if has_tag(node, "object") and adapter.holder:
+            rank, whole_class = adapter.holder(obj)
+            node[1]["class"] = class_name(whole_class)
+            link: Any = self.link(obj)
+            self.holders[encodable(path)] = [rank, link[1]]
+        return node
+
+    def elsewhere(self, value: Elsewhere, path: str) -> Encoded:
+        _, _, holder_path = self.above[-1]
+        self.version = 2
+        return ["elsewhere", value.rank, encodable(holder_path), path.removeprefix(holder_path).strip("/")]
+
     def note_object(self, adapter: Adapter, obj: object, node: list[Any], path: str) -> None:
         pass
 
@@ -479,12 +498,14 @@ def _handler(cls: type) -> Handler:
         handler = _BY_TAG[tag]
     elif hasattr(cls, "__rlstash_reference__"):
         handler = Capture.reference
+    elif cls is Elsewhere:
+        handler = Capture.elsewhere
     elif isinstance(adapter := adapter_for(cls), Code):
         handler = _code
     elif isinstance(adapter, ArrayAdapter):
         handler = _with(Capture.array, adapter)
     else:
-        handler = _with(Capture.live_object, adapter)
+        handler = _with(Capture.holder if adapter.holder else Capture.live_object, adapter)
     handlers[cls] = handler
     return handler
 

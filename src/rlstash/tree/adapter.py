@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType, MemberDescriptorType
 from typing import Any, Literal, NamedTuple
 
+from rlstash.tree.elsewhere import Holding
+
 HINT = "_rlstash_ring"  # see rings.py
 
 Extra = dict[str, Any]
@@ -67,6 +69,7 @@ class Adapter:
     opaque = False  # `set` hands the state to the object's own code, so it gets copies, not the target's own parts
     rebinds = False  # small arrays are replaced, not filled, since they may be constants that others hold
     prepare: Callable[[Any, Saved], None] | None = None  # as a method: runs before the children are restored
+    holder: Callable[[Any], Holding] | None = None  # as a method: other ranks hold parts of its state; see elsewhere.py
 
     wiring: tuple[str, ...] = ()  # those of `left_out` that point at other parts of the state: always stored, set last
 
@@ -180,8 +183,12 @@ class Adapter:
         return frozenset()
 
     def own_names(self, obj: Any, stored: list[Any]) -> list[Any]:
-        """Return the target's spelling of each stored key of its state, or of its `extra`."""
+        """Return the target's spelling of each stored key of its state, or of its `extra`. None leaves one out."""
         return stored
+
+    def core(self, obj: Any) -> Any:
+        """Return the object that it only wraps, or else itself. A script may wrap it at one start and not the next."""
+        return obj
 
     def new(self, cls: Any, info: Any) -> Any:
         return object.__new__(cls)

@@ -15,6 +15,7 @@ from rlstash.tree.nodes import (
     BytesNode,
     CodeNode,
     DroppedNode,
+    ElsewhereNode,
     Encoded,
     EnumNode,
     LeftOutNode,
@@ -43,7 +44,7 @@ Vertex: TypeAlias = Node | Column  # both compare by identity
 
 _CHILDREN = 2  # where every stored container has its items or values
 _CONTAINERS = MapNode, NamedTupleNode, SequenceNode, ObjectArrayNode
-_LEAVES = BytesNode, NumpyScalarNode, EnumNode, UnsavedNode, ReferenceNode, DroppedNode
+_LEAVES = BytesNode, NumpyScalarNode, EnumNode, UnsavedNode, ReferenceNode, DroppedNode, ElsewhereNode
 
 
 class Slot:

@@ -10,7 +10,7 @@ import sys
 import traceback
 from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from queue import LifoQueue, PriorityQueue, Queue
 from types import ModuleType, NoneType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -115,6 +115,14 @@ class ShardedNode(Node):
     boxes: list[tuple[tuple[int, ...], tuple[int, ...], int]]  # each one's start, shape and blob
 
 
+class ElsewhereNode(Node):
+    """A part of an object's state that another rank held. See `Structure.fetch`."""
+
+    rank: int  # in the whole job
+    path: str  # of the object
+    part: str
+
+
 class NumpyScalarNode(Node):
     dtype: DTypeCode
     data: bytes
@@ -209,6 +217,7 @@ _CLASSES: dict[str, type[Node]] = {
     "objects": ObjectArrayNode,
     "array": ArrayNode,
     "sharded": ShardedNode,
+    "elsewhere": ElsewhereNode,
     "scalar": NumpyScalarNode,
     "bytes": BytesNode,
     "value": ValueNode,
@@ -296,6 +305,16 @@ class Structure:
         """Say whether an `ArrayNode` with this blob was stored in pieces."""
         return blob >= FIRST_VIRTUAL_BLOB and self._shards is not None and self._shards.is_sharded(blob)
 
+    def real_blobs(self, blob: int, size: int) -> Sequence[int]:
+        """Return this rank's own blobs that hold the bytes of an `ArrayNode` or a `BytesNode`."""
+        if self._shards is not None and self._shards.is_virtual(blob):
+            return self._shards.own_blobs(blob)
+        return self.columns.streams.blobs(blob, size)
+
+    def fetch(self, node: ElsewhereNode) -> Node | None:
+        """Return the node that the other rank stored there, if any."""
+        return self.shards.fetcher.fetch(node)
+
     def shared(self, number: int) -> Node:
         node = self.read(["shared", number])
         assert isinstance(node, Node)
@@ -308,9 +327,12 @@ class Structure:
         return node
 
     def content(self, encoded: Encoded) -> Node | Scalar:
-        """Like `read`, but an object gives way to its state."""
+        """Like `read`, but an object gives way to its state, and another rank's part is fetched."""
         for _ in range(MAX_DEPTH):
             node = self.read(encoded)
+            if type(node) is ElsewhereNode:
+                with contextlib.suppress(StateMismatch):  # only a read of it fails, if no rank saved it
+                    node = self.fetch(node) or MapNode.of({})
             if not isinstance(node, ObjectNode):
                 return node
             encoded = node.state
@@ -318,7 +340,7 @@ class Structure:
 
 
 def has_shards(stored: object) -> bool:
-    return isinstance(stored, dict) and "sharded" in stored
+    return isinstance(stored, dict) and ("sharded" in stored or "holders" in stored)
 
 
 def joined(stored: Any, fill: Fill, rank: int, ranks: int, of_rank: "OfRank") -> tuple[Any, Fill]:

@@ -17,7 +17,7 @@ from rlstash.tree.fresh import FreshState
 from rlstash.tree.nodes import ArrayNode, Node, Structure, show
 from rlstash.tree.plan import Mode
 from rlstash.tree.spans import span_of
-from rlstash.tree.targets import ABSENT, adapter_of, children_of, live_adapter
+from rlstash.tree.targets import ABSENT, adapter_of, children_of, have_one_core, live_adapter
 from rlstash.tree.ties import Ties
 
 
@@ -75,6 +75,11 @@ class Ownership:
     def changed_settings(self, node: Node, target: object) -> list[str] | None:
         """If both are the script's settings, return the keys that training changed."""
         return self._saved_settings.get(node) if self.fresh.is_settings(target) else None
+
+    def origin_of(self, node: Node, target: object) -> Any:
+        """Return the node's object in `origins`, or the target if the script now has that in a wrapper."""
+        origin = self.origins[node]
+        return target if self.edited and have_one_core(target, origin) else origin
 
     def is_plainly_free(self, node: ArrayNode, target: object) -> bool:
         """The usual case, of which a state may have very many: an array that nothing else points at or looks into."""

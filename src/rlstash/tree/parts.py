@@ -2,7 +2,8 @@
 
 A part is a path of keys, joined by "/". If nothing lies at exactly that path, "/", "." and "," all count as
 separators, since torch and TensorFlow keep a whole model under flat names. So "model/head" is the group of
-"head.weight" and "head.bias" in "model", and "model/head/bias" is one of them.
+"head.weight" and "head.bias" in "model", and "model/head/bias" is one of them. The "module." that parallel
+training puts into such names may be left out.
 """
 
 import difflib
@@ -16,6 +17,7 @@ from rlstash.text import quoted
 from rlstash.tree.nodes import join, show
 
 _SEPARATORS = "[/.,]+"
+_WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod)\.")
 
 ChildrenOf = Callable[[Any], Children | None]
 
@@ -55,6 +57,8 @@ def find(root: Any, part: str | None, children: ChildrenOf) -> Any:
 
     found = _find_loosely(root, _loosely(part), children)
     if found is None:
+        found = _find_loosely(root, _loosely(part), lambda value: unwrapped(children(value) or []))
+    if found is None:
         raise _missing(part, nearest, children)
     return found.value
 
@@ -80,6 +84,11 @@ def starting_with(prefix: str, entries: Children) -> dict[str, Any]:
         if isinstance(key, str) and (match := start.match(key)):
             found[free_name(key[match.end() :], found)] = child
     return found
+
+
+def unwrapped(entries: Children) -> Children:
+    """Return the entries under their flat names, less the levels that wrappers of a model add."""
+    return [(_WRAPPERS.sub("", key) if isinstance(key, str) else key, child) for key, child in entries]
 
 
 def free_name(name: str, taken: dict[str, Any]) -> str:

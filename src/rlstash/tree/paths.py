@@ -20,6 +20,7 @@ from rlstash.tree.nodes import (
     BytesNode,
     CodeNode,
     DroppedNode,
+    ElsewhereNode,
     Encoded,
     EnumNode,
     Fill,
@@ -183,13 +184,11 @@ def _entry(structure: Structure, path: str, encoded: Encoded) -> Entry:
     node = structure.content(encoded)
     if not isinstance(node, Node):
         return Entry(path, type(node).__name__, None, None, _SHORT.repr(node))
-    blobs_of = structure.columns.streams.blobs
     if isinstance(node, ArrayNode):
         size = math.prod(node.shape) * raw_dtype(node.dtype).itemsize
-        blobs = structure.shards.own_blobs(node.blob) if structure.is_sharded(node.blob) else blobs_of(node.blob, size)
-        return Entry(path, _dtype_name(node), node.shape, node.blob, "", blobs)
+        return Entry(path, _dtype_name(node), node.shape, node.blob, "", structure.real_blobs(node.blob, size))
     if isinstance(node, BytesNode):
-        return Entry(path, node.tag, (node.length,), node.blob, "", blobs_of(node.blob, node.length))
+        return Entry(path, node.tag, (node.length,), node.blob, "", structure.real_blobs(node.blob, node.length))
     kind, text = _kind_and_text(structure, node)
     return Entry(path, kind, None, None, text)
 
@@ -205,6 +204,8 @@ def _kind_and_text(structure: Structure, node: Node) -> tuple[str, str]:
             return node.tag, node.type_name
         case ReferenceNode():
             return node.tag, node.location
+        case ElsewhereNode():
+            return node.tag, f"on rank {node.rank}, which did not save here"
         case DroppedNode():
             return node.tag, "by the run's Keep rule"
         case NumpyScalarNode():

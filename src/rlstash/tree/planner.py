@@ -23,6 +23,7 @@ from rlstash.tree.nodes import (
     BytesNode,
     CodeNode,
     DroppedNode,
+    ElsewhereNode,
     Encoded,
     EnumNode,
     ItemsNode,
@@ -124,8 +125,7 @@ class Planner:
             self.drop(target, path, node)
             return node
         if node in self.results:
-            self.note_alias(target, path)
-            return self.results[node]
+            return self.alias(node, target, path)
         if self.must_wait(encoded, node, target):
             return self.postpone(node, target, path, mode)
         first_step = len(self.plan.steps)
@@ -156,9 +156,15 @@ class Planner:
             return self.mapping
         if type(node) in (SequenceNode, NamedTupleNode, ObjectArrayNode):
             return self.sequence
+        if type(node) is ElsewhereNode:
+            return self.elsewhere
         if type(node) is DroppedNode and self.loading:  # only a load that allows it gets this far
             return lambda *_: None
         return self.live_object if type(node) is ObjectNode else self.leaf
+
+    def elsewhere(self, node: ElsewhereNode, target: Any, path: str, mode: Mode) -> Any:
+        fetched = self.structure.fetch(node)
+        return ABSENT if fetched is None else self.visit(fetched, target, path, mode)
 
     # What becomes of the target's own values.
 
@@ -174,8 +180,9 @@ class Planner:
         if not is_blank(target):
             self.dropped.append((target, path, "nothing" if node is ABSENT else describe(node)))
 
-    def note_alias(self, target: object, path: str) -> None:
+    def alias(self, node: Node, target: object, path: str) -> Any:
         """The node was planned at another place, and the target's value here gives way to that one."""
+        return self.results[node]
 
     # A restore overrides that, and these.
 

@@ -17,6 +17,7 @@ import numpy as np
 from rlstash.tree import adapters, generators, plugins, releases
 from rlstash.tree.adapter import Adapter, slots
 from rlstash.tree.array_adapter import NUMPY
+from rlstash.tree.elsewhere import Elsewhere
 from rlstash.tree.general import Code, DictSubclass, FrozenDataclass, Refuse, Registered, Subclass, methods_of
 from rlstash.tree.nodes import MAPS, SCALARS, SEQUENCES, class_name
 from rlstash.tree.sharded import BARE, Sharded
@@ -264,7 +265,7 @@ def built_in_adapter(cls: type) -> Adapter:
         return Adapter()
     if adapter := generators.adapter_for(cls) or adapters.find(cls):
         return adapter
-    if _is_code(cls):
+    if _is_code(cls) or cls is Elsewhere:
         return Code()
     if cls in (np.ndarray, np.memmap, np.recarray, np.matrix):
         return NUMPY

@@ -10,6 +10,7 @@ from rlstash.tree import adapters, losses, paths, rebinding, rings, settings
 from rlstash.tree.adapter import Adapter, Extra, Saved
 from rlstash.tree.array_adapter import NUMPY, ArrayAdapter
 from rlstash.tree.digests import NO_STATE
+from rlstash.tree.elsewhere import Elsewhere
 from rlstash.tree.filling import Filling, LeftOut, guarded
 from rlstash.tree.general import DictSubclass, Refuse
 from rlstash.tree.nodes import (
@@ -39,7 +40,7 @@ from rlstash.tree.plan import Entries, Later, Mode, as_dict, now
 from rlstash.tree.planner import Method, Planner, is_own_code, load_node
 from rlstash.tree.rebuilding import Rebuilder, why_not_rebuilt
 from rlstash.tree.registry import adapter_for, data_tag, is_record_class
-from rlstash.tree.targets import ABSENT, adapter_of, is_blank, is_code, live_adapter
+from rlstash.tree.targets import ABSENT, adapter_of, have_one_core, is_blank, is_code, live_adapter
 
 
 @dataclass
@@ -110,8 +111,8 @@ class RestorePlanner(Planner):
             self.lent.discard(node)
             return target, mode
         if ownership.edited is False and type(node) not in (CodeNode, KeptNode) and is_own_code(target):
-            return ABSENT, mode  # training put data in its place
-        if not isinstance(node, Node) or type(node) is KeptNode:
+            return (target if type(target) is Elsewhere else ABSENT), mode  # else training put data in its place
+        if not isinstance(node, Node) or type(node) is KeptNode or type(target) is Elsewhere:
             return target, mode
         if not mode.opaque:
             self.lent.discard(node)
@@ -119,7 +120,7 @@ class RestorePlanner(Planner):
             self.lent.add(node)
         if ownership.origins and not (mode.opaque or mode.strict):
             if node in ownership.origins and not self.was_made_by_a_loader(target):
-                target = ownership.origins[node]
+                target = ownership.origin_of(node, target)
                 mode = mode._replace(keep_off=False, rebinds=False)
             elif id(target) in ownership.reserved:
                 return target, mode._replace(keep_off=True)
@@ -145,12 +146,17 @@ class RestorePlanner(Planner):
             return True  # it may be copied from a model that comes later
         return Planner.must_wait(self, encoded, node, target)
 
-    def note_alias(self, target: object, path: str) -> None:
+    def alias(self, node: Node, target: object, path: str) -> Any:
+        result = self.results[node]
         adapter = live_adapter(target)
-        if self.ownership.edited is False or not adapter or id(target) in self.claimed or adapter.immutable:
-            return
-        if not adapter.rebuilds:
+        if self.ownership.edited is False or not adapter or adapter.immutable:
+            return result
+        if adapter.is_model and have_one_core(target, result):  # the script wraps it now, and did not before
+            self.claimed.setdefault(id(target), (target, path))
+            return target
+        if id(target) not in self.claimed and not adapter.rebuilds:
             self.aliased.append((target, path))
+        return result
 
     def note_aliases(self) -> None:
         """Call it last: an object that gave way at one place may have got its own node at another."""
@@ -231,7 +237,7 @@ class RestorePlanner(Planner):
         elif type(node) is CodeNode and node.name is not None and rebinding.fits_code(target):
             owner = self.structure.read(node.owner)
             return self.plan.add_step(functools.partial(self.rebinding.choose, node, owner, target, path))
-        elif type(node) is not KeptNode:
+        elif type(node) is not KeptNode and type(target) is not Elsewhere:
             rebinding.compare_kinds(self.plan, node, target, path, self.foreign)
         return target
 
@@ -294,6 +300,9 @@ class RestorePlanner(Planner):
     # Live objects.
 
     def live_object(self, node: ObjectNode, target: Any, path: str, mode: Mode) -> Any:
+        if id(target) in self.filled_from and self.are_one_model(node, self.filled_from[id(target)]):
+            self.results[node] = target  # the script wrapped it before, and does not now
+            return target
         target, mode = self.rebuilder.object_to_fill(node, target, path, mode)
         if (other := self.filled_from.get(id(target))) in self.shared_nodes and other not in self.ownership.origins:
             self.terms.pointers.add((other, id(target)))
@@ -314,6 +323,19 @@ class RestorePlanner(Planner):
         if isinstance(left_out := self.structure.read(node.left_out), LeftOutNode):
             self.left_out.append(LeftOut(filling, left_out, path, _unchanged_parts(filling, left_out)))
         return self.fill_object(node, filling, node.state, node.extra, path, mode)
+
+    def are_one_model(self, node: ObjectNode, other: Node) -> bool:
+        """Say whether two stored models have the very same arrays, as one and its wrapper do."""
+        if self.ownership.edited is False or not adapters.for_kind(node.header.kind).is_model:
+            return False
+        if not isinstance(other, ObjectNode) or other.header.class_name == node.header.class_name:
+            return False
+        arrays = self.arrays_in(node)
+        return bool(arrays) and arrays == self.arrays_in(other)
+
+    def arrays_in(self, node: ObjectNode) -> set[ArrayNode]:
+        children = map(self.structure.read, paths.named_children(self.structure, node).values())
+        return {child for child in children if isinstance(child, ArrayNode)}
 
     def record_class(self, node: ObjectNode) -> type | None:
         cls = self.rebuilder.class_to_make(node)
@@ -349,7 +371,11 @@ class RestorePlanner(Planner):
         if kind is not None:
             if kind != adapter.kind:
                 return [f"stored a {saved.name} (as {kind}), but the target has a {name} (as {adapter.kind})"]
-            if saved.name != name and not self.takes_other_class(adapter, saved, target, path):
+            names = [name]
+            if adapter.holder:
+                names.append(guarded(path, adapter.holder, target).whole_class.__name__)
+                name = " of ".join(names)
+            if saved.name not in names and not self.takes_other_class(adapter, saved, target, path):
                 return [f"stored a {saved.name}, but the target has a {name}"]
         if id(target) in self.claimed and not adapter.immutable:
             _, other_path = self.claimed[id(target)]
@@ -511,7 +537,7 @@ def _in_own_names(node: MapNode, filling: Filling) -> MapNode:
     names = filling.adapter.own_names(filling.obj, node.keys)
     if names == node.keys:
         return node
-    return MapNode.of(dict(zip(names, node.values, strict=True)))
+    return MapNode.of({name: value for name, value in zip(names, node.values, strict=True) if name is not None})
 
 
 def _without_skipped(node: MapNode, skips: Callable[[str], bool]) -> MapNode:

@@ -51,6 +51,13 @@ def live_adapter(value: object) -> Adapter | None:
     return None if adapter is None or isinstance(adapter, (Code, ArrayAdapter)) else adapter
 
 
+def have_one_core(one: object, other: object) -> bool:
+    """Say whether two live objects are one, but for wrappers."""
+    adapter = live_adapter(one)
+    other_adapter = live_adapter(other)
+    return adapter is not None and other_adapter is not None and adapter.core(one) is other_adapter.core(other)
+
+
 def is_code(value: object) -> bool:
     return isinstance(adapter_of(value), Code)
 

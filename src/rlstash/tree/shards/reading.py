@@ -7,10 +7,11 @@ import numpy as np
 
 from rlstash.tree.dtypes import raw_dtype
 from rlstash.tree.memory import flat_bytes
-from rlstash.tree.nodes import FIRST_VIRTUAL_BLOB, ArrayNode, Fill, ShardedNode, distrust
+from rlstash.tree.nodes import FIRST_VIRTUAL_BLOB, ArrayNode, Fill, ShardedNode, distrust, joined
 from rlstash.tree.records.streams import Request
 from rlstash.tree.shards import boxes
 from rlstash.tree.shards.copying import Copier
+from rlstash.tree.shards.fetching import Fetcher
 from rlstash.tree.shards.finding import Finder, Holdings, OfRank, Source
 from rlstash.tree.spans import Block, blocks
 
@@ -34,6 +35,8 @@ class Shards:
         self._names = {FIRST_VIRTUAL_BLOB + number: name for name, number in self._own.numbers.items()}
         self._cuts: dict[int, _Cut] = {}
         self._next_cut = itertools.count(_FIRST_CUT)
+        open_rank = None if of_rank is None else lambda other: joined(*of_rank(other), other, ranks, of_rank)
+        self.fetcher = Fetcher(ranks, open_rank, self._borrow)
 
     def as_array(self, number: int) -> ArrayNode:
         """Return the ordinary node that stands for this shared one."""
@@ -44,8 +47,11 @@ class Shards:
     def is_sharded(self, blob: int) -> bool:
         return blob in self._names
 
+    def is_virtual(self, blob: int) -> bool:
+        return blob in self._names or blob in self._cuts
+
     def own_blobs(self, blob: int) -> list[int]:
-        return [each for _, _, each in self._node(blob).boxes]
+        return [each for _, _, each in self._node(blob).boxes] if self.is_sharded(blob) else []
 
     def cut(self, blob: int, box: Block) -> int:
         """Return a blob that holds a box of a sharded array. Raise if the checkpoint lacks any of it."""
@@ -70,6 +76,9 @@ class Shards:
             else:
                 _check_sizes(copier, self._cuts[blob])
         copier.run()
+
+    def _borrow(self, fill: Fill, blob: int, size: int) -> int:
+        return self.cut_plain(fill, blob, (size,), 1, boxes.whole([size]))
 
     def _node(self, blob: int) -> ShardedNode:
         node = self._own.node(self._names[blob])

@@ -5,10 +5,12 @@ from typing import Any
 import torch
 
 from rlstash.tree.adapter import Adapter, Framework
-from rlstash.tree.adapters.torch import devices, generators
+from rlstash.tree.adapters import is_a
+from rlstash.tree.adapters.torch import ddp, devices, generators
 from rlstash.tree.adapters.torch.modules import Module
 from rlstash.tree.adapters.torch.optimizers import Optimizer, Scaler
 from rlstash.tree.adapters.torch.tensors import ARRAYS, LazyTensors, dtype_name, torch_dtype
+from rlstash.tree.adapters.torch.zero import Zero
 from rlstash.tree.general import Code, Value, methods_of
 from rlstash.tree.nodes import class_name
 
@@ -78,17 +80,24 @@ def adapter_for(cls: type) -> Adapter | None:
     if issubclass(cls, torch.nn.Module):
         return Module(cls)
     if issubclass(cls, torch.optim.Optimizer):
-        return Optimizer(cls)
+        return Zero(cls) if is_a(cls, "torch", "ZeroRedundancyOptimizer") else Optimizer(cls)
     if issubclass(cls, _SCALER):
         return Scaler()
     if issubclass(cls, torch.Generator):
         return generators.Generator()
     if issubclass(cls, torch.distributions.Distribution | torch.distributions.Transform):
         return Distribution()
-    if issubclass(cls, torch.utils.data.DataLoader) and not methods_of(cls):
+    return Code() if _is_code(cls) else _for_data(cls)
+
+
+def _for_data(cls: type) -> Adapter | None:
+    if methods_of(cls):
+        return None
+    if issubclass(cls, torch.utils.data.DataLoader):
         return Loader()
-    return Code() if _is_code(cls) else None
+    return ddp.Sampler() if issubclass(cls, torch.utils.data.DistributedSampler) else None
 
 
 def _is_code(cls: type) -> bool:
-    return issubclass(cls, _CODE) or _SUMMARY_WRITER in map(class_name, cls.__mro__)
+    is_communication = is_a(cls, "torch", "ProcessGroup", "Reducer", "Logger")  # not every build of torch has them
+    return is_communication or issubclass(cls, _CODE) or _SUMMARY_WRITER in map(class_name, cls.__mro__)

@@ -11,11 +11,11 @@ import torch
 from rlstash.errors import is_users_file
 from rlstash.tree import parts, registry
 from rlstash.tree.adapter import Adapter, Extra, Saved, WeightViews
+from rlstash.tree.adapters.torch import ddp, wrappers
 
 # The attributes that every module has, which are no state.
 MACHINERY = frozenset(vars(torch.nn.Module())) - {"training"} | {"_compiled_call_impl", "_flat_weight_refs"}
 _WRAPPERS = ("torch._dynamo", "torch.jit", "torch.nn.parallel", "torch.distributed", "torch.fx", "torch.ao")
-_COMPILED = "_orig_mod."
 _MOST_LAYERS = 100_000
 
 
@@ -78,10 +78,13 @@ class Module(Adapter):
     def extra(self, obj: Any) -> Extra | None:
         found = {}
         for prefix, module in self.modules(obj):
+            skip = registry.adapter_for(type(module)).skip
+            if isinstance(module, ddp.DDP):
+                found.update({prefix + name: value for name, value in ddp.extra(module).items()})
+                skip |= ddp.machinery()
             if _is_wrapper(module):
                 found[prefix + "training"] = module.training
                 continue
-            skip = registry.adapter_for(type(module)).skip
             own = vars(module)
             for name in itertools.filterfalse(MACHINERY.__contains__, own):
                 if name not in skip and not _is_placeholder(own[name]):
@@ -92,27 +95,45 @@ class Module(Adapter):
         return found
 
     def extra_for_playing(self, extra: Extra) -> Extra:
-        return {name: value for name, value in extra.items() if name.rpartition(".")[2] != "training"}
+        return {name: value for name, value in extra.items() if name.rpartition(".")[2] not in wrappers.ENTRIES}
 
     def extra_of_part(self, extra: Extra, prefix: str) -> Extra | None:
-        return parts.starting_with(prefix, list(extra.items()))
+        entries = list(extra.items())
+        return parts.starting_with(prefix, entries) or parts.starting_with(prefix, parts.unwrapped(entries))
+
+    def core(self, obj: Any) -> Any:
+        return wrappers.core(obj)
+
+    def why_inexact(self, obj: Any) -> str | None:
+        reasons = (ddp.why_inexact(module) for _, module in self.parallel_modules(obj))
+        return next(filter(None, reasons), None)
+
+    def parallel_modules(self, obj: Any) -> list[tuple[str, Any]]:
+        """Return those of `modules` that are a `DistributedDataParallel`."""
+        if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+            return []
+        return [(prefix, module) for prefix, module in self.modules(obj) if isinstance(module, ddp.DDP)]
 
     def check(self, obj: Any, saved: Saved) -> Iterator[str]:
         if any(parameter.is_meta for parameter in obj.parameters()):
             yield "the module is on the meta device, where it can hold no values. Call to_empty() on it first"
 
     def own_names(self, obj: Any, stored: list[Any]) -> list[Any]:
-        """`torch.compile` adds a level to the names in a submodule, and only one side may have compiled it."""
-        if not all(type(name) is str for name in stored):
+        if not all(type(name) is str for name in stored) or not wrappers.may_differ(_unwrap(obj), stored):
             return stored
-        own = [f"{name}." if name else "" for name, _ in _unwrap(obj).named_modules(remove_duplicate=False)]
-        prefixes = {prefix.replace(_COMPILED, ""): prefix for prefix in own}  # the innermost wins
-        names = []
-        for name in stored:
-            last = name.rpartition(".")[2]
-            prefix = name.removesuffix(last)
-            names.append(prefixes.get(prefix.replace(_COMPILED, ""), prefix) + last)
-        return names
+        names = wrappers.respelled(_unwrap(obj), stored)
+        modes = {prefix + "training" for prefix, _ in self.modules(obj)}
+        is_wrapped_alike = modes == {name for name in stored if name.rpartition(".")[2] == "training"}
+        by_core = {prefix + wrappers.core_prefix(each): (prefix, each) for prefix, each in self.parallel_modules(obj)}
+        own: list[str | None] = []
+        for old, new in zip(stored, names, strict=True):
+            last = new.rpartition(".")[2]
+            if last in (wrappers.REDUCER, wrappers.HOOK_STATE):
+                prefix, parallel = by_core.get(new.removesuffix(last), ("", None))
+                own.append(prefix + last if parallel is not None and ddp.takes(parallel, last) else None)
+            else:
+                own.append(old if is_wrapped_alike else new)
+        return own
 
     def expected(self, obj: Any, state: dict[Any, Any], keys: list[Any]) -> dict[Any, Any]:
         if list(state) == keys:
@@ -124,8 +145,9 @@ class Module(Adapter):
         return gained | {key: value for key, value in state.items() if key in stored or not _lies_in(key, late)}
 
     def expected_extra(self, obj: Any, extra: Extra, keys: list[Any]) -> Extra:
-        """A late part stays as it is if the checkpoint is from before it was made."""
+        """A late part stays as it is if the checkpoint is from before it was made. So does a hook's state."""
         late = [prefix + name for prefix, _, name in self.late_parts_in(obj)]
+        late += [prefix + wrappers.HOOK_STATE for prefix, _ in self.parallel_modules(obj)]
         if not late:
             return extra
         return {key: value for key, value in extra.items() if key in keys or not _lies_in(key, late)}
@@ -189,12 +211,14 @@ class Module(Adapter):
                 continue
             if name == "training":
                 module.training = value
-            elif not _is_wrapper(module):
+            elif name == wrappers.REDUCER:
+                ddp.restore(module, value)
+            elif name != wrappers.HOOK_STATE and not _is_wrapper(module):
                 table = module._buffers if name in module._buffers else vars(module)
                 table[name] = value
-        for module in modules.values():
-            if _unwrap(module) is not module:
-                module.training = _unwrap(module).training
+        for prefix, module in modules.items():
+            if prefix + "training" not in extra:  # a wrapper that the saved model lacked
+                module.training = wrappers.core(module).training
 
     def get_weights(self, obj: Any) -> Any:
         module = _unwrap(obj)

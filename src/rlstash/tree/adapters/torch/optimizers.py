@@ -38,8 +38,7 @@ class Optimizer(Adapter):
         return obj.state_dict()
 
     def owners(self, obj: Any) -> dict[str, Any]:
-        parameters = [parameter for group in obj.param_groups for parameter in group["params"]]
-        return {f"state/{index}": parameter for index, parameter in enumerate(parameters)}
+        return {f"state/{index}": parameter for index, parameter in enumerate(parameters_of(obj))}
 
     def extra(self, obj: Any) -> Extra | None:
         """The attributes of a home-made optimizer, such as a count of steps."""
@@ -54,7 +53,7 @@ class Optimizer(Adapter):
 
     def set_left_out(self, obj: Any, parts: dict[str, Any]) -> None:
         if _PARAMETERS in parts:
-            _point_at(obj, parts.pop(_PARAMETERS))
+            point_at(obj, parts.pop(_PARAMETERS))
         set_attributes(obj, parts)
 
     def attributes(self, obj: Any) -> dict[str, Any]:
@@ -88,9 +87,13 @@ class Optimizer(Adapter):
         set_attributes(obj, extra)
 
 
-def _point_at(optimizer: Any, groups: list[list[Any]]) -> None:
+def parameters_of(optimizer: Any) -> list[Any]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def point_at(optimizer: Any, groups: list[list[Any]]) -> None:
     """Give an optimizer these parameters, each with the moments of the one that had its place."""
-    old = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    old = parameters_of(optimizer)
     new = [parameter for group in groups for parameter in group]
     if all(map(operator.is_, old, new)):
         return
