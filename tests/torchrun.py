@@ -67,7 +67,10 @@ def _main():
     class LoopbackStore(dist.TCPStore):
         def __init__(self, host_name, port, world_size=None, is_master=False, *more, **options):
             if is_master:
-                listener = socket.create_server((LOOPBACK, port))
+                try:
+                    listener = socket.create_server((LOOPBACK, port))
+                except OSError as error:  # torchrun then joins the store of the other "node" that has the port
+                    raise RuntimeError(str(error)) from error
                 port = listener.getsockname()[1]
                 options["master_listen_fd"] = listener.detach()
             super().__init__(LOOPBACK, port, world_size, is_master, *more, **options)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from rlstash import tree
 from rlstash.arguments import real_numbers
 from rlstash.errors import UnsupportedFormat, warn
-from rlstash.readers import Reader
+from rlstash.readers import Reader, RunReader
 from rlstash.store.stored import StoredCheckpoint
 from rlstash.text import quoted
 from rlstash.threads import lazy
@@ -119,6 +119,14 @@ def checkpoint_of(reader: Reader, holder: object = None) -> Checkpoint:
     checkpoint._reader = reader
     checkpoint._holder = holder
     return checkpoint
+
+
+def of_each_rank(checkpoint: Checkpoint) -> list[Checkpoint]:
+    """Return it as each of the ranks that wrote it sees it."""
+    stored = reader_of(checkpoint).stored
+    if stored is None or stored.ranks == 1:
+        return [checkpoint]
+    return [checkpoint_of(RunReader(stored.of_rank(rank))) for rank in range(stored.ranks)]
 
 
 def reader_of(checkpoint: Checkpoint) -> Reader:

@@ -17,6 +17,24 @@ def quoted(names: Iterable[object], limit: int = 12) -> str:
     return listed(map(repr, names), limit)
 
 
+def named_ranks(ranks: list[int]) -> str:
+    return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {listed(map(str, ranks), 8)}"
+
+
+def by_ranks(sentences_of_each: list[list[str]]) -> list[str]:
+    """Return each sentence once. One that only some ranks have begins "On rank 1, "."""
+    ranks_with: dict[str, list[int]] = {}
+    for rank, sentences in enumerate(sentences_of_each):
+        for sentence in sentences:
+            ranks_with.setdefault(sentence, []).append(rank)
+    said = []
+    for sentence, ranks in ranks_with.items():
+        if len(ranks) < len(sentences_of_each):
+            sentence = f"On {named_ranks(ranks)}, {sentence[0].lower()}{sentence[1:]}"
+        said.append(sentence)
+    return said
+
+
 def encodable(text: str) -> str:
     """Return `text` with its lone surrogates spelled out, since UTF-8 cannot hold them."""
     if text.isascii():

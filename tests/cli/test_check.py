@@ -17,6 +17,7 @@ import pytest
 
 import rlstash
 from rlstash.commands import check_starts, check_states
+from rlstash.ranks.team import Team
 from rlstash.run import check_schedule
 from rlstash.run.comparison import Comparison
 
@@ -332,9 +333,12 @@ TIMINGS = ["update_time", "timers", "charts/SPS", "evalSeconds", "Env stepping t
 
 
 @pytest.mark.parametrize("name", ["survival_time", "eta", "dt", "mean_speed", *TIMINGS])
-def test_only_what_is_named_as_a_timing_is_excused(name):
-    comparison = Comparison([], load=lambda value: {name: value})
-    found = comparison.first_in_common({0: -1.0}, {0: -2.0}, finds_timings=True)
+def test_only_what_is_named_as_a_timing_is_excused(name, tmp_path):
+    with rlstash.Run(tmp_path / "run") as run:
+        run.save(0, {name: -1.0})
+        run.save(1, {name: -2.0})
+    one, other = rlstash.checkpoints(run)
+    found = Comparison([]).first_in_common({0: one}, {0: other}, finds_timings=True)
     assert (found is not None) == (name not in TIMINGS)
 
 
@@ -519,7 +523,7 @@ def test_by_default_it_goes_as_far_as_a_few_seconds_take_it(monkeypatch, seconds
         patch.setattr(check_schedule.time, "monotonic", lambda: turn * seconds_a_turn)
         while not schedule.is_at_end:
             turn += 1
-            if schedule.is_due(turn, step=turn):
+            if schedule.is_due(turn, step=turn, ranks=Team()):
                 saved.append(turn)
     assert saved[-1] == turns
     assert len(saved) <= 35

@@ -12,14 +12,14 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from rlstash.commands import check_kills
+from rlstash.checkpoint import of_each_rank
+from rlstash.commands import check_causes, check_kills
 from rlstash.commands.check_starts import Stages, Start, Starter
 from rlstash.commands.check_states import flat_state, unchanged_parts
 from rlstash.commands.process_tree import unwinding_on_signals
-from rlstash.compare import differences
 from rlstash.errors import InexactWarning
 from rlstash.run import comparison, missing_variables
-from rlstash.run.check_messages import LoopEnded, LoopStarted, Made, Moment, Observed, Plan, Resumed, Saved
+from rlstash.run.check_messages import LoopEnded, LoopStarted, Made, Moment, Plan, Resumed, Saved
 from rlstash.run.comparison import Comparison, Difference, different_ends, saves_at_other_steps
 from rlstash.run.start import holds_present_time
 from rlstash.text import listed, quoted
@@ -298,7 +298,8 @@ class _Check:
             closer = starter.checkpoints(_WATCHED, run, steps), starter.checkpoints(_LIVE, run, steps)
             found = self._comparison.first_in_common(*closer, after=start) or found
             steps = sorted(closer[0])
-            cause = self._reseeding(plan, end, resumed.hash_seed) or _missing_variable(unbroken, resumed, start, end)
+            cause = self._reseeding(plan, end, resumed.hash_seed)
+            cause = cause or check_causes.missing_variable(unbroken, resumed, start, end.step)
 
         sentences = [self._differs(run, found, steps), cause]
         if starter.pools():
@@ -313,13 +314,14 @@ class _Check:
     def _reseeding(self, plan: Plan, end: Moment, hash_seed: int) -> str:
         """Return "" unless the script seeds a global generator after its resume."""
         first, second, resumed = (self._saved(name, end.run).get(end.step) for name in (_FIRST, _SECOND, _RESUMED))
-        in_first, in_second, in_resumed = map(missing_variables.global_generators, (first, second, resumed))
-        seeded = [name for name in in_first if not any(differences(in_first[name], in_second.get(name)))]
-        if first is None or resumed is None or all(in_first[name] == in_resumed.get(name) for name in seeded):
+        if first is None or second is None or resumed is None:
+            return ""
+        if not check_causes.may_be_reseeded(first, second, resumed):
             return ""
         self._starter.go_back_to(_BEFORE_RESUME)
         self._starter.start("Looking at the global generators", replace(plan, scrambles=True), hash_seed=hash_seed)
-        return missing_variables.explain_reseeding(first, resumed, self._saved(_LIVE, end.run).get(end.step))
+        scrambled = self._saved(_LIVE, end.run).get(end.step)
+        return "" if scrambled is None else check_causes.reseeding(first, resumed, scrambled)
 
     # What was shown
 
@@ -369,6 +371,8 @@ class _Check:
         if not steps:
             return f"{name!r} is not checked: it has no save that the starts have in common."
         text = f"{name!r} agrees with an unbroken run at {len(steps)} save(s), from step {steps[0]} to {steps[-1]}"
+        if (ranks := len(of_each_rank(self._saved(_FIRST, run)[steps[0]]))) > 1:
+            text += f", on each of its {ranks} ranks"
         if run not in self._resumed:
             return f"{text}. It is never resumed: if it holds training and not just results, call run.resume on it."
         if run not in self._tested:
@@ -421,16 +425,6 @@ def _where(found: Difference, compared: list[int]) -> str:
     if earlier and max(earlier) < found.step - 1:
         return f"first at step {found.step} (the save before is step {max(earlier)}), {found.text}"
     return f"first at step {found.step}, {found.text}"
-
-
-def _missing_variable(unbroken: Start, resumed: Start, start: int, end: Moment) -> str:
-    if not unbroken.all(Observed) or not resumed.all(Observed):
-        return missing_variables.UNKNOWN
-    seen_unbroken = unbroken.all(Observed)[-1].observations
-    seen_resumed = resumed.all(Observed)[-1].observations
-    if not {start, end.step} <= seen_unbroken.at_step.keys():
-        return missing_variables.UNKNOWN
-    return missing_variables.explain(seen_unbroken, seen_resumed, start, end.step)
 
 
 def _zone_on_another_day() -> str:

@@ -1,13 +1,14 @@
 """For `rlstash check`: reading the states that it compares, and finding the parts of them that never changed."""
 
 import math
+from collections import ChainMap
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from rlstash.checkpoint import Checkpoint, reader_of
+from rlstash.checkpoint import Checkpoint, of_each_rank, reader_of
 from rlstash.commands.leaves import LARGE_BYTES, Leaves
 from rlstash.compare import differences
 from rlstash.run.comparison import Saved
@@ -41,19 +42,20 @@ def flat_state(checkpoint: Checkpoint) -> dict[str, Any]:
 def unchanged_parts(saved: Saved) -> list[str]:
     """Return the entries that are the same in all these checkpoints, and the sizable entries of the other entries.
 
-    If nothing has changed, return [""].
+    One that has changed on any rank has changed. If nothing has, return [""].
     """
     first, *later = sorted(saved)
-    leaves = flat_state(saved[first])
+    states = [flat_state(each) for each in of_each_rank(saved[first])]
     elements: dict[str, int] = {}  # of each part that is unchanged so far
-    for path, leaf in leaves.items():
+    for path, leaf in ChainMap(*states).items():
         for part in _parts_with(path):
             size = math.prod(leaf.shape) if isinstance(leaf, np.ndarray | _LargeArray) else 0
             elements[part] = elements.get(part, 0) + size
     for step in reversed(later):  # the last is the likeliest to differ
-        for path, _, _ in differences(leaves, flat_state(saved[step])):
-            for part in _parts_with(path):
-                elements.pop(part, None)
+        for leaves, checkpoint in zip(states, of_each_rank(saved[step]), strict=False):
+            for path, _, _ in differences(leaves, flat_state(checkpoint)):
+                for part in _parts_with(path):
+                    elements.pop(part, None)
         if not any(_is_worth_naming(part, elements) for part in elements):
             break
     return [part for part in elements if _is_worth_naming(part, elements)]

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from rlstash.errors import CorruptCheckpoint
-from rlstash.logs.files import identity_of
+from rlstash.logs.files import identity_of, is_event_file
 from rlstash.logs.record import Names
 from rlstash.storage import Folder, Storage
 from rlstash.store.format import decode, encode
@@ -37,20 +37,23 @@ class Claim(NamedTuple):
 
     def files(self) -> list[Path]:
         if self.kind == "folder":
-            return [path for path in self.path.rglob("*tfevents*") if path.name.endswith(self.proof)]
+            # `rglob` would raise if another rank removed an empty subfolder meanwhile.
+            paths = [Path(folder, name) for folder, _, names in os.walk(self.path) for name in names]
+            return [path for path in paths if is_event_file(path) and path.name.endswith(self.proof)]
         return [self.path] if identity_of(self.path) == self.proof else []
 
 
 class Claims:
-    """One run's.
+    """One rank's, of one run. It never sees another rank's, so it leaves their files alone.
 
     Attributes:
         call, names: are stored with each claim: the call that trains the run, and the writers that it had by then.
         calls_read, names_read: the same, from the last `read`.
     """
 
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, storage: Storage, rank: int) -> None:
         self._storage = storage
+        self._folder = f"{_FOLDER}/{rank}" if rank else _FOLDER
         self._written: set[Claim] = set()
         self._files_read: list[str] = []
         self.call = ""
@@ -65,7 +68,7 @@ class Claims:
             return None
         rows = [(claim.kind, os.fsencode(claim.path), claim.proof) for claim in sorted(new)]
         stored = _Stored(os.fsencode(self._storage.url), rows, self.call, tuple(sorted(map(encodable, self.names))))
-        name = f"{_FOLDER}/{os.urandom(8).hex()}"
+        name = f"{self._folder}/{os.urandom(8).hex()}"
         self._storage.create(name, [encode(stored)])
         self._written |= new
         return name
@@ -84,13 +87,14 @@ class Claims:
 
     def plainly_exist(self) -> bool:
         """Say whether there are any, if that shows at no cost."""
-        return isinstance(self._storage, Folder) and os.path.isdir(os.path.join(self._storage.url, _FOLDER))
+        return isinstance(self._storage, Folder) and os.path.isdir(os.path.join(self._storage.url, self._folder))
 
     def read(self, problems: list[str]) -> set[Claim]:
         claims: set[Claim] = set()
         self.calls_read = set()
         self.names_read = set()
-        self._files_read = [f"{_FOLDER}/{name}" for name in self._storage.list(_FOLDER)]
+        entries = self._storage.list(self._folder)
+        self._files_read = [f"{self._folder}/{name}" for name in entries if not name.endswith("/")]
         for name in self._files_read:
             if name.endswith(".tmp"):
                 continue

@@ -102,7 +102,8 @@ class Events:
             self._folders[folder] = self._folders.pop(folder, set()) | names
             known = {file.identity for file in self._closed}
             early = [file for file in self._early.get(folder, ()) if file.identity not in known]
-            renamed = [file.in_folder(file.path.parent) for file in early]  # tensorboardX may use a name twice
+            # tensorboardX may use a name twice
+            renamed = [file.in_folder(file.path.parent, self._site.rank) for file in early]
             self._site.claims.add(Claim("file", file.path, file.identity) for file in renamed)
             for file, target in zip(early, renamed, strict=True):
                 if file.path.exists():
@@ -121,7 +122,7 @@ class Events:
     def _move(self, moves: dict[Path, Path], own: set[Path]) -> None:
         """Cut the closed files to their sizes, and move those of each old folder to the new one."""
         candidates = [*own, *(file.path for file in self._closed)]
-        candidates += [file.in_folder(file.path.parent).path for file in self._closed]
+        candidates += [file.in_folder(file.path.parent, self._site.rank).path for file in self._closed]
         candidates += [path for folder in moves.values() for path in folder.glob("*tfevents*")]
         sources = {identity_of(path): path for path in reversed(candidates)}  # the first counts: the run's own
 
@@ -138,7 +139,7 @@ class Events:
             folder = file.path.parent
             if home is not None and home in moves:
                 folder = moves[home] / folder.relative_to(home)
-            target = file.in_folder(folder)._replace(size=min(file.size, source.stat().st_size))
+            target = file.in_folder(folder, self._site.rank)._replace(size=min(file.size, source.stat().st_size))
             if source in own or (home in moves and source.parent != folder):
                 transfers.append((source, target))
                 placed.append(target)

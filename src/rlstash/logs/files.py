@@ -23,10 +23,14 @@ class EventFile(NamedTuple):
         size = path.stat().st_size
         return cls(path, identity_of(path) or "", size)
 
-    def in_folder(self, folder: Path) -> "EventFile":
-        """TensorBoard reads files by name. This one sorts by age, and before any that a writer makes in that second."""
+    def in_folder(self, folder: Path, rank: int) -> "EventFile":
+        """TensorBoard reads files by name. This one sorts by age, and before any that a writer makes in that second.
+
+        Ranks that share a folder make their files at the same moment, and so may have equal identities.
+        """
         seconds, _, fraction = self.identity.partition(".")
-        return self._replace(path=folder / f"events.out.tfevents.{seconds}.-{fraction}.rlstash")
+        name = f"events.out.tfevents.{seconds}.-{fraction}.rlstash"
+        return self._replace(path=folder / (f"{name}.{rank}" if rank else name))
 
 
 def is_event_file(path: Path) -> bool:

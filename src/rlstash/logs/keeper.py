@@ -68,10 +68,10 @@ class LogKeeper:
     Only the last of these raises, and only if warnings are errors, so that no log can cost a checkpoint.
     """
 
-    def __init__(self, storage: Storage, script: Script) -> None:
+    def __init__(self, storage: Storage, script: Script, rank: int) -> None:
         self._url = storage.url
         self._script = script
-        self._site = Site(storage)
+        self._site = Site(storage, rank)
         self._events = Events(self._site)
         self._tables = Tables(self._site)
         self._state = WeakState()
@@ -120,7 +120,7 @@ class LogKeeper:
             self._goal = _KEEP_ALL  # so that nothing is deleted after a failure here
             self._libraries = 0
             found = self._search(state)
-            self._goal = _goal_at(checkpoint)
+            self._goal = _goal_at(checkpoint, self._site.rank)
 
             claims = self._site.claims
             if found != Found() or self._goal.record != Record() or claims.plainly_exist():
@@ -331,9 +331,9 @@ class LogKeeper:
             self._site.vacated.clear()
 
 
-def _goal_at(checkpoint: StoredCheckpoint | None) -> _Goal:
+def _goal_at(checkpoint: StoredCheckpoint | None, rank: int) -> _Goal:
     if checkpoint is None:
         return _Goal(Record(), keep_until=-math.inf)
-    if TREE in checkpoint.body.trees:
+    if checkpoint.rank == rank and TREE in checkpoint.body.trees:  # a new rank resumes from another's body
         return _Goal(Record.of(checkpoint), keep_until=-math.inf)
     return _Goal(Record(), keep_until=checkpoint.head.time)  # there were no logs yet, or it was saved without them

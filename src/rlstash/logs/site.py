@@ -11,7 +11,7 @@ from rlstash.storage import Storage
 
 
 class Site:
-    """One run's.
+    """One rank's, of one run.
 
     Attributes:
         scratch: if set, the script is on trial: its logs go here, and no earlier process's are touched.
@@ -19,9 +19,10 @@ class Site:
         vacated: folders that files have left, to be removed if they are empty.
     """
 
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, storage: Storage, rank: int) -> None:
         self.url = storage.url
-        self.claims = Claims(storage)
+        self.rank = rank
+        self.claims = Claims(storage, rank)
         self.scratch: Path | None = None
         self.problems: list[str] = []
         self.vacated: set[Path] = set()

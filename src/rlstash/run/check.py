@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from rlstash import sources, tree
+from rlstash.checkpoint import Checkpoint, reader_of
 from rlstash.errors import InexactWarning, StateMismatch, warn
+from rlstash.ranks import job
 from rlstash.run import missing_variables
 from rlstash.run.comparison import Comparison, Saved, differing_metrics
 from rlstash.run.observed import UNUSUAL_SEED, ObservedManager, scramble_generators
@@ -17,6 +19,7 @@ from rlstash.store import mark
 from rlstash.tree.packed import pack, unpack
 
 _INTERRUPTIONS = 4
+_WHOLE_JOB = "put `rlstash check --` before the command that starts the job"
 
 
 def check_resume(train: Callable[[Run], Any], *, ignore: Iterable[str] = ()) -> None:
@@ -25,7 +28,8 @@ def check_resume(train: Callable[[Run], Any], *, ignore: Iterable[str] = ()) -> 
         rlstash.check_resume(lambda run: train(run, total_steps=500), ignore=["log/seconds"])
 
     `train` runs unbroken twice, and then from up to four of its checkpoints, in temporary folders. It must build and
-    seed everything itself, as a new process would, and save at least twice. Give it a small budget.
+    seed everything itself, as a new process would, and save at least twice. Give it a small budget. In a job of several
+    ranks, each checks its own state.
 
     Args:
         train: a function that uses `run.loop`, `run.steps`, `run.resume` with `run.save`, or `sb3.Resume(run)`.
@@ -107,6 +111,11 @@ class _Check:
                 f"train(run) saved {len(unbroken)} checkpoint(s), so there is nowhere to interrupt it. Make it save "
                 "before its end too, with a smaller `every`."
             )
+        if job.size() > 1 and any(map(_has_shards, unbroken.values())):
+            raise ValueError(
+                "check_resume checks one process, and this state has arrays that lie on several. To check all ranks, "
+                f"{_WHOLE_JOB}."
+            )
         return unbroken
 
     def _check_deterministic(self, unbroken: Saved) -> Saved:
@@ -141,6 +150,8 @@ class _Check:
 
     def _explain(self, start: int, step: int, unbroken: Saved, resumed: Saved) -> str:
         """Run both ways once more, this time watching the variables."""
+        if job.size() > 1:  # one rank's further calls would meet the others' collectives out of turn
+            return f"To find the cause, {_WHOLE_JOB}."
         seen_unbroken = self.call("watched", watched=(start, step)).observations
         saved_by_all = step in unbroken and step in resumed and step in seen_unbroken.at_step
         if not saved_by_all or start not in seen_unbroken.at_step:
@@ -155,3 +166,8 @@ class _Check:
 
     def _saved(self, name: str) -> Saved:
         return {checkpoint.step or 0: checkpoint for checkpoint in sources.checkpoints(self._folder / name)}
+
+
+def _has_shards(checkpoint: Checkpoint) -> bool:
+    stored = reader_of(checkpoint).stored
+    return stored is not None and tree.has_shards(stored.body.trees["state"].structure)

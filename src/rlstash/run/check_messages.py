@@ -1,6 +1,6 @@
 """What `rlstash check` and the script that it starts tell each other, through files in the scratch folder.
 
-A run is named here by its stand-in: see `storage/scratch.py`.
+A run is named here by its stand-in: see `storage/scratch.py`. Of a run with several ranks, the first tells how it goes.
 """
 
 import os
@@ -93,11 +93,12 @@ class Warned(msgspec.Struct, tag=True):
 
 
 class Observed(msgspec.Struct, tag=True):
+    rank: int
     observations: Observations
 
 
 class Stopped(msgspec.Struct, tag=True):
-    """A process waits to be killed, after the save at `moment`. `runs` are those that it has made."""
+    """A process waits to be killed, after the save at `moment`. `runs` are those that it or its fellow ranks made."""
 
     why: Literal["end", "kill"]
     moment: Moment

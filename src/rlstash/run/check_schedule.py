@@ -8,12 +8,15 @@ pairs, since a kill after the first of a pair shows in the second even if its ef
 import math
 import time
 
+from rlstash.ranks.team import Team
+
 _DEFAULT_SECONDS = 5.0
 _DEFAULT_TURNS = 40_000  # past where the usual off-policy scripts begin to learn
 _LEAST_TURNS = 4
 _FIRST_TURNS = 8  # all of these are saved
 _FIRST_PAIR = 11  # each further one is at twice the last plus one, which keeps clear of a script's round periods
 LAST_PAIR = 0.9  # of the way to the end
+_TURNS_PER_AGREEMENT = 0.03  # of those so far, since ranks may take far longer to agree than to train a turn
 
 
 class Span:
@@ -23,7 +26,7 @@ class Span:
     """
 
     def __init__(self, steps: int | None) -> None:
-        self._steps = steps
+        self.steps = steps
         self._last_turn = _DEFAULT_TURNS
         self._began: float | None = None  # after the first turn, which may have had to compile
 
@@ -32,14 +35,13 @@ class Span:
         if self._began is not None:
             self._began += seconds
 
-    def share_done(self, turns: int, steps: int) -> float:
-        if self._steps is not None:
-            return steps / self._steps
+    def last_turn(self, turns: int) -> int:
+        """Return where the clock puts the end, for a run that has come this far."""
         if self._began is None:
             self._began = time.monotonic()
         if time.monotonic() - self._began >= LAST_PAIR * _DEFAULT_SECONDS:
             self._last_turn = min(self._last_turn, math.ceil((turns + 1) / LAST_PAIR))
-        return turns / self._last_turn
+        return self._last_turn
 
 
 class FirstSchedule:
@@ -54,21 +56,32 @@ class FirstSchedule:
         self.done = 0.0
         self.is_at_end = False
         self._span = span
+        self._last_turn = _DEFAULT_TURNS
+        self._next_agreement = 0.0  # a turn
         self._late_turn = late_turn
         self._first_step: int | None = None
         self._next_pair = _FIRST_PAIR
         self._has_last_pair = False
         self._is_within_pair = False
 
-    def is_due(self, turn: int, step: int) -> bool:
-        """Call this once for each turn. They count from 1."""
+    def is_due(self, turn: int, step: int, ranks: Team) -> bool:
+        """Call this once for each turn, on all of `ranks`. They count from 1."""
         if self._first_step is None:
             self._first_step = step
-        self.done = self._span.share_done(turn, step - self._first_step + 1)
+        self.done = self._share_done(turn, step - self._first_step + 1, ranks)
         self.is_at_end = self.done >= 1 and turn >= _LEAST_TURNS
         ends_pair = self._is_within_pair
         self._is_within_pair = self._begins_pair(turn)
         return turn <= _FIRST_TURNS or self._is_within_pair or ends_pair or self.is_at_end
+
+    def _share_done(self, turn: int, steps: int, ranks: Team) -> float:
+        """All ranks go by the clock of the first."""
+        if self._span.steps is not None:
+            return steps / self._span.steps
+        if ranks.size == 1 or turn >= self._next_agreement:
+            self._last_turn = ranks.gather("plan the check's saves", self._span.last_turn(turn))[0]
+            self._next_agreement = turn + _TURNS_PER_AGREEMENT * turn
+        return turn / self._last_turn
 
     def _begins_pair(self, turn: int) -> bool:
         if self.done >= LAST_PAIR and not self._has_last_pair:

@@ -15,6 +15,7 @@ from typing import Any, Literal
 from rlstash import logs
 from rlstash.arguments import whole_number
 from rlstash.errors import StashWarning
+from rlstash.ranks.team import Team
 from rlstash.readers import Reader
 from rlstash.run import check_messages
 from rlstash.run.check_messages import (
@@ -50,13 +51,13 @@ class CheckedManager(ObservedManager):
         logs.divert_under_check()
         self._name = Path(storage.url).name
         self._script = _script_under(scratch.folder, os.getpid())
-        self.logs_folder = scratch.live / "logs" / self._name
+        self.logs_folder = scratch.live / "logs" / self._name / str(self.ranks.rank)
         self.forced_schedule = functools.partial(self._script.reach, self._name)
         plan = self._script.plan
         scramble = functools.partial(scramble_generators, UNUSUAL_SEED) if plan.scrambles else None
         self.watch([step for run, step in plan.watched if run == self._name], None, scramble)
         self._records: Counter[str] = Counter()  # since the last save
-        self._script.made(self._name)
+        self._script.made(self._name, self.ranks)
 
     def resume_looked_at(
         self, state: State, warm_start: WarmStart, target_for: Callable[[Reader], State]
@@ -68,7 +69,7 @@ class CheckedManager(ObservedManager):
 
     def loop_starts(self, has_schedule: bool) -> None:
         super().loop_starts(has_schedule)
-        self._script.tell(LoopStarted(self._name, has_schedule))
+        self._script.tell_of(self._name, LoopStarted(self._name, has_schedule))
 
     def loop_ends(self) -> None:
         self._script.loop_ended(self._name)
@@ -86,9 +87,12 @@ class CheckedManager(ObservedManager):
         if is_chosen:
             self.flush()
             if moment.step in self.observations.at_step:
-                self._script.tell(Observed(self.observations))
+                self._script.tell(Observed(self.ranks.rank, self.observations))
             self._script.span.leave_out(time.monotonic() - began)
-        records, self._records = self._records, Counter()
+        records: Counter[str] = Counter()
+        for counts in self.ranks.gather("count the records", self._records):
+            records.update(counts)
+        self._records.clear()
         self._script.saved(moment, records, is_chosen=is_chosen, final=final)
 
 
@@ -96,6 +100,7 @@ class _Turns:
     """Where one run stands."""
 
     def __init__(self, schedule: FirstSchedule) -> None:
+        self.ranks = Team()  # those of its latest `Run`
         self.count = 0
         self.step: int | None = None
         self.is_due = False
@@ -123,16 +128,22 @@ class _Script:
     def tell(self, event: Event) -> None:
         check_messages.tell(self._folder, event)
 
-    def made(self, run: str) -> None:
+    def tell_of(self, run: str, event: Event) -> None:
+        """Tell what all ranks of a run do alike."""
+        if self._turns[run].ranks.rank == 0:
+            self.tell(event)
+
+    def made(self, run: str, ranks: Team) -> None:
         self._turns.setdefault(run, _Turns(FirstSchedule(self.span, self.plan.late_turns.get(run))))
-        self.tell(Made(run))
+        self._turns[run].ranks = ranks
+        self.tell_of(run, Made(run))
 
     def resumed(self, run: str) -> None:
         self._resumed.add(run)
-        self.tell(Resumed(run))
+        self.tell_of(run, Resumed(run))
 
     def loop_ended(self, run: str) -> None:
-        self.tell(LoopEnded(run, self._turns[run].count))
+        self.tell_of(run, LoopEnded(run, self._turns[run].count))
 
     def reach(self, run: str, step: int) -> bool:
         """Take note of a chance to save, and say whether it is one to compare."""
@@ -140,11 +151,11 @@ class _Script:
         if step == turns.step:
             return turns.is_due
         if self._lost_after is not None and step > self._lost_after.step:  # so runs side by side have all saved
-            self._stop("kill", self._lost_after)
+            self._stop("kill", self._lost_after, turns.ranks)
         turns.count += 1
         turns.step = step
         if self.plan.saves is None:
-            turns.is_due = turns.schedule.is_due(turns.count, step)
+            turns.is_due = turns.schedule.is_due(turns.count, step, turns.ranks)
         else:
             is_stop = any(_has_reached(Moment(run, step), planned) for planned in (self.plan.kill, self.plan.end))
             turns.is_due = is_stop or step in self.plan.saves.get(run, ())
@@ -152,7 +163,7 @@ class _Script:
 
     def saved(self, moment: Moment, records: dict[str, int], *, is_chosen: bool, final: bool) -> None:
         turns = self._turns[moment.run]
-        self.tell(Saved(moment, turns.count, turns.schedule.done, is_chosen, dict(records)))
+        self.tell_of(moment.run, Saved(moment, turns.count, turns.schedule.done, is_chosen, dict(records)))
         if _has_reached(moment, self.plan.kill):
             self._lost_after = moment
         if self.plan.saves is None:
@@ -161,14 +172,16 @@ class _Script:
         else:
             is_end = _has_reached(moment, self.plan.end)
         if is_end:
-            self._stop("end", moment)
+            self._stop("end", moment, turns.ranks)
 
-    def _stop(self, why: Literal["end", "kill"], moment: Moment) -> None:
+    def _stop(self, why: Literal["end", "kill"], moment: Moment, ranks: Team) -> None:
         """What is under way is written first, so that the same things outlast the kill each time."""
         in_flight.join_all()
         for flush in list(flushers):
             flush()
-        self.tell(Stopped(why, moment, list(self._turns), os.getpgrp()))
+        runs = [run for own_runs in ranks.gather("stop for the check", list(self._turns)) for run in own_runs]
+        if ranks.rank == 0:
+            self.tell(Stopped(why, moment, runs, os.getpgrp()))
         time.sleep(_PATIENCE_SECONDS)
         os.killpg(os.getpgrp(), signal.SIGKILL)
 

@@ -86,7 +86,7 @@ class CheckpointManager:
         self.script_variables: Callable[[], dict[str, Any]] = dict
         self.names_variables = True
         self.logs_folder: Path | None = None
-        self.logs = LogKeeper(storage, proxy(self))  # a cycle would keep a dropped Run's lock
+        self.logs = LogKeeper(storage, proxy(self), self.ranks.rank)  # a cycle would keep a dropped Run's lock
         self.fresh = tree.FreshState(settings)
         self._settings = settings
         self._keep = keep

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlstash.checkpoint import Checkpoint
+from rlstash.checkpoint import Checkpoint, of_each_rank
 from rlstash.compare import differences
 from rlstash.run.start import holds_present_time
 from rlstash.text import quoted
@@ -35,6 +35,7 @@ _WORK_WORDS = {
 _RATES = ({"collect", "speed"}, {"update", "speed"})  # other speeds are a robot's
 _CLOCKS = (time.time, time.monotonic, time.perf_counter)
 _PATHS_SHOWN = 4
+_PATHS_COUNTED = 1000
 
 
 class Difference(NamedTuple):
@@ -66,12 +67,7 @@ class Comparison:
     ) -> Difference | None:
         """With `finds_timings`, for two unbroken runs, numbers that differ under a name such as `sps` never count."""
         for step in sorted(one.keys() & other.keys()):
-            if step <= after:
-                continue
-            ours, theirs = self._load(one[step]), self._load(other[step])
-            if finds_timings:
-                self._ignore_timings(ours, theirs)
-            if text := self._describe(ours, theirs):
+            if step > after and (text := self._describe_ranks(one[step], other[step], finds_timings)):
                 return Difference(step, text)
         return None
 
@@ -80,27 +76,31 @@ class Comparison:
         for step in sorted(one.keys() & other.keys()):
             ours, theirs = one[step].metrics, other[step].metrics
             for name in sorted(ours.keys() & theirs.keys()):
-                text = self._describe({"metrics": {name: ours[name]}}, {"metrics": {name: theirs[name]}})
-                if text and not _is_named_as_timing(name):
-                    yield step, name, text
+                found = list(self._differences({"metrics": {name: ours[name]}}, {"metrics": {name: theirs[name]}}))
+                if found and not _is_named_as_timing(name):
+                    yield step, name, _describe(found)
+
+    def _describe_ranks(self, one: Checkpoint, other: Checkpoint, finds_timings: bool) -> str:
+        """Return "" if all agree. A rank's slip spreads to what all share, so the one that differs most is named."""
+        our_ranks, their_ranks = of_each_rank(one), of_each_rank(other)
+        if len(our_ranks) != len(their_ranks):
+            return f"which has {len(our_ranks)} rank(s) against {len(their_ranks)}"
+        texts, counts = [], []
+        for pair in zip(our_ranks, their_ranks, strict=True):
+            ours, theirs = map(self._load, pair)
+            if finds_timings:
+                self._ignore_timings(ours, theirs)
+            found = list(itertools.islice(self._differences(ours, theirs), _PATHS_COUNTED))
+            texts.append(_describe(found))
+            counts.append(len(found))
+        rank = counts.index(max(counts))
+        return f"on rank {rank}, {texts[rank]}" if len(texts) > 1 and texts[rank] else texts[rank]
 
     def _ignore_timings(self, one: Any, other: Any) -> None:
         for path, ours, theirs in self._differences(one, other):
             if _is_named_as_timing(_of_any_item(path)) and _is_numeric(ours) and _is_numeric(theirs):
                 self.clock_paths.add(_of_any_item(path))
                 self._ignore.append(_of_any_item(glob.escape(path)))
-
-    def _describe(self, one: Any, other: Any) -> str:
-        """Return "" if the two states agree."""
-        found = list(itertools.islice(self._differences(one, other), _PATHS_SHOWN))
-        if not found:
-            return ""
-        path, ours, theirs = found[0]
-        text = f"in {path!r}: {_both_values(ours, theirs)}"
-        other_paths = [path for path, _, _ in found[1:]]
-        if other_paths:
-            text += f" (also in {quoted(other_paths)})"
-        return text
 
     def _differences(self, one: Any, other: Any) -> Iterator[tuple[str, Any, Any]]:
         for path, ours, theirs in differences(one, other):
@@ -169,6 +169,17 @@ def _is_numeric(value: Any) -> bool:
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype.kind in "iuf"
     return isinstance(value, int | float)
+
+
+def _describe(found: list[tuple[str, Any, Any]]) -> str:
+    if not found:
+        return ""
+    path, ours, theirs = found[0]
+    text = f"in {path!r}: {_both_values(ours, theirs)}"
+    other_paths = [path for path, _, _ in found[1:_PATHS_SHOWN]]
+    if other_paths:
+        text += f" (also in {quoted(other_paths)})"
+    return text
 
 
 def _both_values(ours: Any, theirs: Any) -> str:

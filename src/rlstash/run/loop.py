@@ -99,6 +99,6 @@ class Loop:
             remarks.append("No turn of the loop is left.")
         elif next_step and manager.own_step is None:
             remarks.append(f"Its warm start was at step {next_step - 1}.")
-        start.announce(manager.url, manager.own_step, " ".join(remarks))
+        start.announce(manager.url, manager.ranks, manager.own_step, remarks)
         this_start.check(is_done)
         return state, position

@@ -84,6 +84,12 @@ def explain(unbroken: Observations, resumed: Observations, start: int, step: int
     return UNKNOWN
 
 
+def is_evident(unbroken: Observations, resumed: Observations, start: int, step: int) -> bool:
+    """Say whether a variable was wrong as soon as the resume was over. If none was, `explain` may name mere effects."""
+    names = unbroken.at_step[step].keys() & resumed.after_resume.keys()
+    return any(_is_missing(name, unbroken, resumed, start, step) for name in names)
+
+
 def global_generators(checkpoint: Checkpoint | None) -> dict[str, Any]:
     stored = None if checkpoint is None else reader_of(checkpoint).stored
     if stored is None or "rng" not in stored.body.trees:

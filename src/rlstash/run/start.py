@@ -7,6 +7,8 @@ import time
 from datetime import UTC, datetime, timedelta
 
 from rlstash.errors import warn
+from rlstash.ranks.team import Team
+from rlstash.text import by_ranks, encodable
 
 _QUIET = "RLSTASH_QUIET"
 _RECENT_MINUTES = 15  # a script may name its run, and then take this long to build its envs
@@ -14,15 +16,17 @@ _EPOCH_SECONDS = re.compile(r"(?<!\d)(\d{10})(?:\d{3}){0,3}(?!\d)")
 _DATES = "%Y%m%d", "%y%m%d", "%m%d", "%d%m", "%m%d%Y", "%d%m%Y", "%m%d%y", "%d%m%y", "%b%d", "%d%b", "%b%d%Y", "%d%b%Y"
 
 
-def announce(url: str, resumed_step: int | None, more: str = "") -> None:
-    """Print the line with which a loop or a callback starts. `more` is a further sentence."""
-    if os.environ.get(_QUIET, "0") not in ("", "0") or sys.stderr is None:
+def announce(url: str, ranks: Team, resumed_step: int | None, remarks: list[str]) -> None:
+    """Print the line with which a loop or a callback starts. The first rank does so for all."""
+    remarks_by_rank = ranks.gather("announce the start", list(map(encodable, remarks)))
+    if ranks.rank or os.environ.get(_QUIET, "0") not in ("", "0") or sys.stderr is None:
         return
     if resumed_step is None:
-        line = f"rlstash: {url!r} has no checkpoint, so it begins anew."
+        line = f"rlstash: {url!r} has no checkpoint, so it begins anew"
     else:
-        line = f"rlstash: resumed {url!r} from step {resumed_step}."
-    sys.stderr.write(f"{line} {more}".rstrip() + "\n")
+        line = f"rlstash: resumed {url!r} from step {resumed_step}"
+    line += f", on {ranks.size} ranks." if ranks.size > 1 else "."
+    sys.stderr.write(" ".join([line, *by_ranks(remarks_by_rank)]) + "\n")
     sys.stderr.flush()
 
 

@@ -19,7 +19,7 @@ from stable_baselines3.common.type_aliases import RolloutReturn
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 
 from rlstash import sources
-from rlstash.checkpoint import Checkpoint, reader_of
+from rlstash.checkpoint import Checkpoint, of_each_rank, reader_of
 from rlstash.errors import CorruptCheckpoint, InexactWarning, StateMismatch, warn
 from rlstash.run.autosave import Schedule
 from rlstash.run.run import Run, autosave_for, manager_of
@@ -206,7 +206,7 @@ class LearnCall:
         first_step = int(model.num_timesteps)
         calls = self._calls
         in_flight.join_all()  # an earlier Run in this process may still be committing what the resume will find
-        newest, notes = _newest_with_notes(sources.checkpoints(self._run))
+        newest, notes = _newest_with_notes(sources.checkpoints(self._run), self._manager.ranks.rank)
         self._saved_step = None if newest is None else newest.step
 
         continues = self._continues()
@@ -259,7 +259,7 @@ class LearnCall:
         if not sources.is_source(self._warm_start):
             return {}
         parent = sources.open(self._warm_start)
-        _, notes = _newest_with_notes([parent])
+        _, notes = _newest_with_notes([parent], self._manager.ranks.rank)
         if not notes:
             raise StateMismatch(
                 f"{reader_of(parent).where} was not saved by Resume, so it cannot be restored whole. To start from "
@@ -275,7 +275,8 @@ class LearnCall:
         resumed, start = self._manager.resume(target, _returning_the_state(self._warm_start))
         self._saved_step = self._manager.own_step
         is_fork = start > 0 and self._saved_step is None
-        announce(self._manager.url, self._saved_step, f"Its warm start is at step {start - 1}." if is_fork else "")
+        remarks = [f"Its warm start is at step {start - 1}."] if is_fork else []
+        announce(self._manager.url, self._manager.ranks, self._saved_step, remarks)
         if start == 0:
             return
         if changed:
@@ -323,13 +324,18 @@ class LearnCall:
         return [env for env in innermost if isinstance(env, SubprocVecEnv)]
 
 
-def _newest_with_notes(checkpoints: list[Checkpoint]) -> tuple[Checkpoint | None, dict[str, Any]]:
-    """Return the newest readable checkpoint and its part `learn`. The resume will report what is wrong with one."""
+def _newest_with_notes(checkpoints: list[Checkpoint], rank: int) -> tuple[Checkpoint | None, dict[str, Any]]:
+    """Return the newest readable checkpoint and its part `learn`. The resume will report what is wrong with one.
+
+    Both are as this rank saved them, or as the first did if it had no part in them.
+    """
     if not checkpoints:
         return None, {}
     for checkpoint in reversed(checkpoints):
         with suppress(CorruptCheckpoint, StateMismatch):
-            return checkpoint, checkpoint.load("learn")
+            each_ranks = of_each_rank(checkpoint)
+            own = each_ranks[rank] if rank < len(each_ranks) else checkpoint
+            return own, own.load("learn")
     return checkpoints[-1], {}
 
 
