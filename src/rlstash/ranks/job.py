@@ -2,8 +2,10 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
+
+from rlstash.threads import at_exit
 
 _DEFAULT_PATIENCE_SECONDS = 1800.0  # as torch has it
 
@@ -23,12 +25,14 @@ class Group(NamedTuple):
         rank: this one's place among the `members`.
         members: their ranks in the whole job.
         patience: how many seconds one waits for another that shows no sign of making the same call.
+        before_end: has a function called while the mailbox still works, as the process or the job ends.
     """
 
     rank: int
     members: Sequence[int]
     mailbox: Mailbox
     patience: float
+    before_end: Callable[[Callable[[], None]], None] = at_exit
 
 
 def size() -> int:
@@ -56,7 +60,9 @@ def _whole_job() -> Group | None:
         from rlstash.ranks.mailboxes import JaxMailbox  # here, to keep `import rlstash` quick
 
         state = _jax_state()
-        return Group(state.process_id, range(state.num_processes), JaxMailbox(state.client), _DEFAULT_PATIENCE_SECONDS)
+        mailbox = JaxMailbox(state)
+        members = range(state.num_processes)
+        return Group(state.process_id, members, mailbox, _DEFAULT_PATIENCE_SECONDS, mailbox.before_end)
     launched = os.environ.get("WORLD_SIZE", "")
     if launched.isdecimal() and int(launched) > 1 and _torch() is None and _jax_state() is None:
         raise joined_too_early(int(launched))

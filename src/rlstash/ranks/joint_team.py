@@ -12,7 +12,6 @@ from rlstash.ranks.job import Group
 from rlstash.ranks.link import Link
 from rlstash.ranks.team import Team
 from rlstash.ranks.turns import Turns
-from rlstash.threads import at_exit
 
 _teams: weakref.WeakSet["JointTeam"] = weakref.WeakSet()
 
@@ -35,7 +34,7 @@ class JointTeam(Team):
         self._open_calls: list[Call] = []
         weakref.finalize(self, self.turns.cancel)
         _teams.add(self)
-        at_exit(_leave_all)
+        group.before_end(_leave_all)
 
     def call(self, doing: str) -> Call:
         self._call_count += 1

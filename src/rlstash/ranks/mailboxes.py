@@ -1,6 +1,9 @@
 """The key-value stores of torch.distributed and jax.distributed, as a `Mailbox`."""
 
+from collections.abc import Callable
 from typing import Any
+
+from rlstash.threads import at_exit
 
 _ABSENT = b"\xc1"  # no MessagePack starts like this
 
@@ -23,19 +26,33 @@ class TorchMailbox:
 
 
 class JaxMailbox:
-    def __init__(self, client: Any) -> None:
-        self._client = client
+    """Each key is a folder with one entry. Before 0.5, only a listing does not wait for what is absent."""
+
+    def __init__(self, state: Any) -> None:
+        self._state = state
 
     def put(self, key: str, value: bytes) -> None:
-        self._client.key_value_set_bytes(key, value, allow_overwrite=True)
+        self._client().key_value_set_bytes(f"{key}/value", value, allow_overwrite=True)
 
     def get(self, key: str) -> bytes | None:
-        try:
-            return bytes(self._client.key_value_try_get_bytes(key))
-        except RuntimeError as error:
-            if str(error).startswith("NOT_FOUND"):
-                return None
-            raise
+        return next((bytes(value) for _, value in self._client().key_value_dir_get_bytes(key)), None)
 
     def delete(self, key: str) -> None:
-        self._client.key_value_delete(key)
+        self._client().key_value_delete(f"{key}/value")
+
+    def before_end(self, function: Callable[[], None]) -> None:
+        """Have `jax.distributed.shutdown` call it first. That closes the store, which a save in flight needs."""
+        state = self._state
+
+        def shutdown() -> None:
+            function()
+            type(state).shutdown(state)
+
+        state.shutdown = shutdown
+        at_exit(function)
+
+    def _client(self) -> Any:
+        client = self._state.client
+        if client is None:
+            raise RuntimeError("jax.distributed has been shut down. Do that after the last call on the Run.")
+        return client
