@@ -7,6 +7,7 @@ from rlstash.errors import CheckpointNotFound, about
 from rlstash.readers.base import Reader
 from rlstash.storage import Storage
 from rlstash.threads import lazy
+from rlstash.tree import digests
 
 if TYPE_CHECKING:
     from rlstash.foreign import Foreign
@@ -29,6 +30,7 @@ class ForeignReader(Reader):
         if step is not None:
             self.where += f"@{step}"
         self._chosen_step = step  # `step` may also come from the content
+        self._ahead: list[Any] = []  # what `read_ahead` has read, until a restore takes it
 
     @classmethod
     def opened(cls, storage: Storage, name: str, step: int | None = None) -> "ForeignReader":
@@ -62,7 +64,14 @@ class ForeignReader(Reader):
 
     def restore(self, target: Any, part: str | None = None) -> Any:
         with about(self.where):
-            return tree.restore_plain(self._file.read_plain(self._select(part)), target)
+            data = self._ahead.pop() if self._ahead and part is None else self._file.read_plain(self._select(part))
+            return tree.restore_plain(data, target)
+
+    def read_ahead(self) -> bytes:
+        """Read now all that the next whole `restore` will give, and return its digest."""
+        with about(self.where):
+            self._ahead = [self._file.read_plain(self._select(None))]
+        return digests.digest(self._ahead).value
 
     def outline(self, part: str | None = None) -> list[tree.Entry]:
         with about(self.where):

@@ -48,7 +48,7 @@ class RunReader(TreeReader):
 
     def restore(self, target: Any, part: str | None = None) -> Any:
         """A copy of another tool's file restores as that file does, where the target's types win."""
-        if not self._is_copy_of_a_file():
+        if not self.is_copy_of_a_file():
             return super().restore(target, part)
         data = self.load(part)
         _drop_type_names(data)
@@ -56,12 +56,12 @@ class RunReader(TreeReader):
             return tree.restore_plain(data, target)
 
     def resume(self, state: Any, fresh: tree.FreshState, own_run: bool) -> Any:
-        if self._is_copy_of_a_file():
+        if self.is_copy_of_a_file():
             return self.restore(state)
         with about(self.where):
             return tree.restore(*self.encoded(), state, fresh=fresh, own_run=own_run)
 
-    def _is_copy_of_a_file(self) -> bool:
+    def is_copy_of_a_file(self) -> bool:
         """What a `Run` saved has its libraries' versions too, however often it was copied."""
         with no_gc():  # this decodes the manifest
             return self.stored.body.versions.keys() == {ORIGIN}

@@ -94,7 +94,7 @@ class _Check:
         """Run `train` as a new process would: on the checkpoints up to `start`, with unknown global generators."""
         after_resume = None
         if start is not None:
-            with Run(self._folder / name) as run:
+            with Run(self._folder / name, ranks=False) as run:
                 run.rewind(start)
             after_resume = self._scramble_generators
         self._scramble_generators()

@@ -2,8 +2,8 @@
 
 import os
 import threading
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary, proxy
@@ -22,7 +22,8 @@ from rlstash.errors import (
 from rlstash.logs import Caller, LogKeeper
 from rlstash.ranks.team import Team
 from rlstash.readers import Reader, RunReader
-from rlstash.run import dropped, fresh_states, start, versions
+from rlstash.run import dropped, fresh_states, parents, start, versions
+from rlstash.run.apart import Apart
 from rlstash.run.config import capture_config, warn_of_config_changes
 from rlstash.run.signals import Signals
 from rlstash.run.teams import new_writer
@@ -55,6 +56,7 @@ class CheckpointManager:
         own_step: the step that it saved or resumed last, which alone may be saved again.
         own_metrics: the metrics that it saved with that step.
         fresh: the state as the script built it, once a resume has seen that. `settings` is the object given as config.
+        regrouped_from: how many ranks saved the checkpoint that it restored last, unless it has as many.
         loop_notes: what `Run.loop` stores beside the state, as plain data.
         script_variables: gives the variables that the user's loop uses, by name, whether they are saved or not.
         names_variables: whether `Run.steps` warns of the variables that its loop carries outside the state.
@@ -72,6 +74,7 @@ class CheckpointManager:
         writable: bool = True,
         settings: object = None,
         ranks: Team | None = None,
+        apart: Apart | None = None,
     ) -> None:
         self.storage = storage
         self.url = storage.url
@@ -88,6 +91,8 @@ class CheckpointManager:
         self.logs_folder: Path | None = None
         self.logs = LogKeeper(storage, proxy(self), self.ranks.rank)  # a cycle would keep a dropped Run's lock
         self.fresh = tree.FreshState(settings)
+        self.regrouped_from: int | None = None
+        self._apart = apart or Apart(self.url, ranks=False)
         self._settings = settings
         self._keep = keep
         self._drop_names = dropped.NameCheck(keep)
@@ -156,7 +161,7 @@ class CheckpointManager:
         self._check_order(step, newest=writer.newest.number if writer.newest else -1)
         means = {name: total / count for name, (total, count) in self._recorded.items()}
         counts = {name: count for name, (_, count) in self._recorded.items() if name not in metrics}
-        notes = Notes(means | metrics, versions.current(), self._parent, counts=counts)
+        notes = Notes(means | metrics, versions.current() | self._apart.facts(), self._parent, counts=counts)
         trust_hints = not final and not self.signals.have_come()
         writer.save(step, trees, notes, trust_hints=trust_hints, on_copied=trees.clear)
         self.own_step = step
@@ -175,7 +180,7 @@ class CheckpointManager:
 
     def flush(self) -> None:
         if self.writer is not None and self.in_own_process():
-            with self._lock:
+            with self._lock, self._apart.advising():
                 self.writer.wait()
 
     def join(self) -> None:
@@ -216,13 +221,13 @@ class CheckpointManager:
         if resumed is not None:
             return resumed
         start.warn_if_named_by_time(self.url)
+        parents.check_alike(self.ranks, warm_start)
         if sources.is_source(warm_start):
-            parent = sources.reader(warm_start)
-            if parent.stored:
-                dropped.check_whole(parent.stored, "it cannot be a warm start")
-            return self._fork(parent, target_for(parent))
+            with parents.opened(self.ranks, warm_start) as parent:
+                return self._fork(parent, target_for)
         if is_function(warm_start):
-            return call_warm_start(warm_start, state), 0
+            with self.ranks.together("call the warm_start function"):
+                state = call_warm_start(warm_start, state)
         return state, 0
 
     def note_rings(self, state: object) -> None:
@@ -251,12 +256,15 @@ class CheckpointManager:
         for manifest in reversed(history.lineage):
             try:
                 with self.ranks.together(f"resume from step {manifest.number}"):
-                    checkpoint = self._own_part(StoredCheckpoint(self.storage, manifest, history))
+                    checkpoint = parents.own_part(self.ranks, StoredCheckpoint(self.storage, manifest, history))
                     reader = RunReader(checkpoint)
                     with no_gc():  # this decodes the manifest
                         writer.go_on_with_metrics(checkpoint.metric_history())
                     if not checkpoint.head.dropped:
-                        state = self._restore(reader, target_for(reader), own_run=True)
+                        reader.config()  # damage to it should show before the state is touched
+                        target = target_for(reader)
+                if not checkpoint.head.dropped:
+                    state = self._restore(reader, target, own_run=True)
             except CorruptCheckpoint as error:
                 damage.append(str(error))
                 continue
@@ -268,10 +276,11 @@ class CheckpointManager:
                     f"set aside. {listed(damage, _ERRORS_SHOWN, ' ')}",
                     DamageWarning,
                 )
-            if self._config is not None:
-                warn_of_config_changes(reader, self._config)
-            elif "config" in checkpoint.body.trees:
+            self._apart.warn_if_others_are_gone(checkpoint)
+            if self._config is None and "config" in checkpoint.body.trees:
                 self._config = capture_config(reader.config())
+            elif self._config is not None and self.regrouped_from is None:
+                warn_of_config_changes(reader, self._config)
             writer.start(manifest, resumed=checkpoint)
             self.own_step = checkpoint.step
             self.own_metrics = {}
@@ -287,26 +296,41 @@ class CheckpointManager:
         writer.start()
         return None
 
-    def _own_part(self, checkpoint: StoredCheckpoint) -> StoredCheckpoint:
-        return checkpoint.of_rank(self.ranks.rank if self.ranks.rank < checkpoint.ranks else 0)
-
-    def _fork(self, parent: Reader, state: State) -> tuple[State, int]:
-        state = self._restore(parent, state, own_run=False)
-        if self._config is not None and parent.stored and parent.config():
+    def _fork(self, parent: Reader, target_for: Callable[[Reader], State]) -> tuple[State, int]:
+        with self.ranks.together("look at the warm start"):
+            if parent.stored:
+                dropped.check_whole(parent.stored, "it cannot be a warm start")
+                parent.config()  # damage to it should show before the state is touched
+            target = target_for(parent)
+        state = self._restore(parent, target, own_run=False)
+        if self._config is not None and self.regrouped_from is None and parent.stored and parent.config():
             warn_of_config_changes(parent, self._config)
         self._parent = encodable(parent.where)
         return state, 0 if parent.step is None else parent.step + 1
 
     def _restore(self, checkpoint: Reader, state: State, own_run: bool) -> State:
-        stored = checkpoint.stored
-        if stored is not None:
-            checkpoint.config()  # damage to it should show before the state is touched
-        state = checkpoint.resume(state, self.fresh, own_run)
-        if stored is not None:
-            if self._global_rng:
+        """All ranks call it, and all raise if one does."""
+        self.regrouped_from = None
+        with self._restoring(checkpoint, state):
+            stored = checkpoint.stored
+            state = checkpoint.resume(state, self.fresh, own_run)
+            if stored is not None and self._global_rng:
                 _restore_global_rng(stored)  # last, since restoring an env may draw from them
-            versions.warn_of_changes(stored)
+            if stored is not None and self.regrouped_from is None:
+                versions.warn_of_changes(stored)
         return state
+
+    def _restoring(self, checkpoint: Reader, state: Any) -> AbstractContextManager[None]:
+        if not parents.needs_regrouping(self.ranks, checkpoint):
+            return self.ranks.together("restore")
+        from rlstash.run.regrouping import Regrouping  # here, to keep `import rlstash` quick
+
+        self.regrouped_from = checkpoint.stored.ranks
+        targets = {"state": state, "rng": tree.global_rng()} if self._global_rng else {"state": state}
+        unbound = state.keys() - self.script_variables().keys() if self.fresh.has_variables else ()
+        regrouping = Regrouping(self.ranks, checkpoint)
+        regrouping.choose(targets, self.fresh, unbound, self._config)
+        return regrouping.restoring()
 
     def rewind(self, step: int) -> None:
         with self._lock_if_open():
@@ -358,11 +382,14 @@ class CheckpointManager:
         if self._closed:
             raise ValueError(f"This Run of {self.url!r} is closed. Make a new one to go on.")
 
-    def _lock_if_open(self) -> AbstractContextManager[bool]:
+    @contextmanager
+    def _lock_if_open(self) -> Iterator[None]:
         self._check_open()  # first, since a forked child may inherit the lock held
-        return self._lock
+        with self._lock, self._apart.advising():
+            yield
 
     def _become_writer(self) -> Saver:
+        self._apart.warn_once_in_a_job()
         if self.writer is None:
             key = os.getpid(), self.url
             earlier = _latest_writers.get(key)

@@ -36,13 +36,16 @@ def capture_config(config: Any) -> tree.Snapshot:
     return tree.Snapshot(snapshot.structure, copies)
 
 
-def warn_of_config_changes(checkpoint: Reader, config: tree.Snapshot) -> None:
+def config_changes(checkpoint: Reader, config: tree.Snapshot) -> list[str]:
     stored = checkpoint.config()
     given = tree.load(config.structure, fill_from([blob.data for blob in config.blobs]))
-    changes = [
+    return [
         f"{path!r} was {reprlib.repr(old)}, is {reprlib.repr(new)}" for path, old, new in differences(stored, given)
     ]
-    if changes:
+
+
+def warn_of_config_changes(checkpoint: Reader, config: tree.Snapshot) -> None:
+    if changes := config_changes(checkpoint, config):
         warn(
             f"The config differs from that of {checkpoint.where}: {'; '.join(changes)}. Restored values override the "
             "new config: a learning rate in the optimizer, say, keeps its stored value unless you set it after "

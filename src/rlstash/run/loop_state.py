@@ -199,8 +199,13 @@ class LoopState:
 
     def _compare(self, notes: Notes) -> list[str]:
         """Tell of the settings and the code that differ from the checkpoint's."""
+        before = self._manager.regrouped_from
+        if before is not None and self._manager.ranks.rank >= before:  # the notes are rank 0's
+            return []
         arrays, others = self._watch.differing(notes.digests)
         values = self.values()
+        if before is not None:  # its share of a data set is another now, say, and a warning has been given
+            arrays, others = [], arrays + others
         if reordered := [name for name in others if self._items is not None and values[name] is self._items]:
             warn(
                 f"The loop's items, {quoted(reordered)}, differ from the last start's, and it goes on by position. If "

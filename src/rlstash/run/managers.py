@@ -3,6 +3,7 @@
 from typing import Any
 
 from rlstash import sources
+from rlstash.run.apart import Apart
 from rlstash.run.checkpoint_manager import CheckpointManager
 from rlstash.run.config import capture_config
 from rlstash.run.teams import new_team
@@ -15,7 +16,10 @@ from rlstash.store.keep import Keep
 def new_manager(location: Source, keep: Keep | None, config: Any, global_rng: bool, ranks: object) -> CheckpointManager:
     storage = locate_for_writing(sources.location_of(location))
     captured = None if config is None else capture_config(config)
-    options = {"config": captured, "global_rng": global_rng, "settings": config, "ranks": new_team(storage, ranks)}
+    apart = Apart(storage.url, ranks)
+    apart.warn_once_in_a_job()
+    team = new_team(storage, ranks)
+    options = {"config": captured, "global_rng": global_rng, "settings": config, "ranks": team, "apart": apart}
     scratch = Scratch.of_this_process()
     if scratch is not None:  # `rlstash check` has started this process, and needs every checkpoint: so no `keep`
         from rlstash.run.checked_script import CheckedManager  # here, to keep `import rlstash` quick

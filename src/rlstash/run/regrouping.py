@@ -1,0 +1,224 @@
+"""Restoring a checkpoint that another number of ranks saved, and the one warning that says what that cost."""
+
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import msgspec
+
+from rlstash import tree
+from rlstash.errors import InexactWarning, StateMismatch, about, warn
+from rlstash.ranks.team import Team
+from rlstash.readers import RunReader
+from rlstash.run.config import config_changes
+from rlstash.store.format import Body, read_bodies
+from rlstash.text import listed
+from rlstash.tree.nodes import no_gc, show
+from rlstash.tree.regrouping.choice import Choice
+from rlstash.tree.regrouping.places import Places
+from rlstash.tree.regrouping.signs import Scaling
+
+_PATHS_SHOWN = 20
+
+
+class _Evidence(msgspec.Struct):
+    """What a rank tells the others before they choose. Each goes by the tree's name, and then by a place's key."""
+
+    differing: dict[str, list[str]] = {}  # rank 0 alone compares the former ranks
+    fresh: dict[str, dict[str, bytes]] = {}  # digests of the target, if there was one former rank
+
+
+class _Cost(msgspec.Struct):
+    """What the warning names."""
+
+    dropped: list[str] = []  # the own values of ranks that are gone
+    afresh: list[str] = []  # on new ranks
+    borrowed: list[str] = []  # rank 0's own, which new ranks get all the same
+    reshaped: list[str] = []  # afresh on any rank
+    resized: list[str] = []
+    config: list[str] = []  # changes, in words
+
+
+class Regrouping:
+    """One rank's part in it. All ranks call `choose`, and then restore as usual, inside `restoring`.
+
+    Args:
+        reader: of this rank's own body, or of rank 0's if it had none. `choose` edits its trees.
+    """
+
+    def __init__(self, team: Team, reader: RunReader) -> None:
+        self._team = team
+        self._reader = reader
+        self._checkpoint = reader.stored
+        self._before = reader.stored.ranks
+        self._is_new = team.rank >= self._before
+        self._cost = _Cost()
+
+    def choose(
+        self, targets: dict[str, Any], fresh: tree.FreshState, unbound: Collection[str], config: tree.Snapshot | None
+    ) -> None:
+        """Mark in the stored trees what this rank leaves as its script built it.
+
+        Args:
+            targets: what each tree will be restored into, by its name.
+            unbound: the root's entries that stand for variables with no value yet.
+        """
+        cost = _Cost()
+        with self._together("compare the ranks' states"):
+            trees = self._checkpoint.body.trees
+            choices = {name: Choice(trees[name].structure, each) for name, each in targets.items() if name in trees}
+            evidence = self._evidence(choices)
+            if config is not None and "config" in trees and not self._is_new:
+                cost.config = config_changes(self._reader, config)
+        all_evidence = self._gather("share the comparison", evidence, _Evidence)
+
+        with self._together("choose what to restore"):
+            for name, choice in choices.items():
+                keys = self._own_keys(name, all_evidence[0], all_evidence[-1])
+                if name == "state":
+                    self._choose_state(choice, keys, fresh, unbound, cost)
+                else:
+                    self._choose_generators(choice, keys, cost)
+        costs = self._gather("share what was chosen", cost, _Cost)
+        self._cost = _Cost(*(_merged(each) for each in zip(*map(msgspec.structs.astuple, costs), strict=True)))
+
+    @contextmanager
+    def restoring(self) -> Iterator[None]:
+        with self._team.together("restore"):
+            try:
+                yield
+            except StateMismatch as error:
+                error.args = (f"{error}\n{self._advice()}",)
+                raise
+        self._warn()
+
+    @contextmanager
+    def _together(self, doing: str) -> Iterator[None]:
+        with self._team.together(doing), about(self._checkpoint.where), no_gc():
+            yield
+
+    def _gather(self, doing: str, value: Any, kind: Any) -> list[Any]:
+        plain = msgspec.to_builtins(value, builtin_types=[bytes])
+        return [msgspec.convert(each, kind) for each in self._team.gather(doing, plain)]
+
+    def _evidence(self, choices: dict[str, Choice]) -> _Evidence:
+        team = self._team
+        if self._before == 1 and team.rank in (0, team.size - 1):
+            return _Evidence(fresh={name: choice.fresh_digests() for name, choice in choices.items()})
+        if team.rank > 0:
+            return _Evidence()
+        bodies = read_bodies(self._checkpoint.storage, self._checkpoint.manifest.name)
+        return _Evidence(differing={name: _differing(bodies, name, team.size) for name in choices})
+
+    def _own_keys(self, name: str, first: _Evidence, last: _Evidence) -> list[str]:
+        if self._before > 1:
+            return first.differing.get(name, [])
+        digests = last.fresh.get(name, {})
+        return [key for key, digest in first.fresh.get(name, {}).items() if digests.get(key) != digest]
+
+    def _choose_state(
+        self, choice: Choice, keys: list[str], fresh: tree.FreshState, unbound: Collection[str], cost: _Cost
+    ) -> None:
+        own = choice.with_keys(set(keys))
+        differing_models = choice.differing_models(own) if self._before > 1 else []
+        if self._team.rank == 0 and self._before > self._team.size:
+            cost.dropped += map(show, [*choice.afresh(own).paths, *choice.paths_it_lacks(keys), *differing_models])
+
+        scaling = Scaling(self._before, self._team.size)
+        misfits = choice.reshaped(scaling)
+        left = choice.afresh(set(), misfits)
+        cost.reshaped += map(show, left.paths)
+        if self._is_new:
+            if self._before == 1:
+                own |= choice.likely_own()
+            left = choice.afresh(own, misfits)
+            cost.afresh += [show(path) for path in (*left.paths, *choice.paths_it_lacks(keys)) if path not in unbound]
+            cost.borrowed += map(show, differing_models + [path for path in left.paths if path in unbound])
+
+        resized = choice.resized(scaling)
+        cost.resized += [show(link.path) for link in resized if not _lies_in(link.path, left.paths)]
+        # The loop would find no value at all in a variable that is unbound.
+        choice.leave(link for link in left.links + resized if link.path not in unbound)
+        if self._is_new:
+            choice.fit_to_new_rank(fresh)
+
+    def _choose_generators(self, choice: Choice, keys: list[str], cost: _Cost) -> None:
+        left = choice.afresh(choice.with_keys(set(keys)))
+        names = [f"the global generators ({listed(left.paths)})"] if left.paths else []
+        if self._is_new:
+            choice.leave(left.links)
+            cost.afresh += names
+        elif self._team.rank == 0 and self._before > self._team.size:
+            cost.dropped += names
+
+    def _warn(self) -> None:
+        cost = self._cost
+        size = self._team.size
+        others = _ranks(*sorted([self._before, size]))
+        afresh = [each for each in cost.afresh if each not in cost.reshaped + cost.resized]
+        sentences = {
+            f"These were the own values of {others}, and are dropped": cost.dropped,
+            f"On {others}, these start afresh, as the script builds them": afresh,
+            f"These were rank 0's own, and {others} got a copy": cost.borrowed,
+            "These have shapes that follow the number of ranks, so they start afresh on every rank": cost.reshaped,
+            "These follow the number of ranks, and keep the script's values": cost.resized,
+        }
+        said = [f"{text}: {listed(names, _PATHS_SHOWN)}." for text, names in sentences.items() if names]
+        rest = "All else comes back." if said else "The whole state comes back."
+        if cost.config:
+            rest += f" The config differs too, and restored values override it: {listed(cost.config, separator='; ')}."
+        warn(f"{self._counts()}, so it will not go on bit for bit. {' '.join([*said, rest])}", InexactWarning)
+
+    def _counts(self) -> str:
+        plural = "s" if self._before > 1 else ""
+        return f"{self._checkpoint.where} was saved by {self._before} rank{plural}, and goes on with {self._team.size}"
+
+    def _advice(self) -> str:
+        return (
+            f"{self._counts()}. If the state depends on that number, build it as before: write {self._before} in "
+            f"place of world_size, as in `num_envs // {self._before}`. Or start the job with as many ranks as it had."
+        )
+
+
+def _differing(bodies: list[Body], name: str, size: int) -> list[str]:
+    """Return the keys at which the former ranks differ. If some are gone, only those whose values go with them."""
+    grows = size > len(bodies)
+    first = _digests(bodies[0], name)
+    staying = set(first.items())
+    found = {}
+    for rank, body in enumerate(bodies[1:], 1):
+        digests = _digests(body, name)
+        if grows:
+            found |= {key: None for key in first | digests if first.get(key) != digests.get(key)}
+        elif rank < size:
+            staying.update(digests.items())
+        else:
+            found |= {key: None for key, digest in digests.items() if (key, digest) not in staying}
+    return list(found)
+
+
+def _digests(body: Body, name: str) -> dict[str, bytes]:
+    if name not in body.trees:
+        return {}
+    stored = body.trees[name]
+
+    def of_blob(blob: int) -> bytes:
+        """Equal blobs are cut into the same chunks on every rank."""
+        return b"".join(chunk.digest for chunk in body.contents.blobs[stored.first_blob + blob].chunks)
+
+    with tree.distrust():
+        return Places(stored.structure).digests(of_blob)
+
+
+def _merged(lists: Iterable[list[str]]) -> list[str]:
+    return list(dict.fromkeys(each for names in lists for each in names))
+
+
+def _lies_in(path: str, holders: list[str]) -> bool:
+    return any(path.startswith(f"{holder}/") for holder in holders)
+
+
+def _ranks(start: int, stop: int) -> str:
+    if stop - start == 1:
+        return f"rank {start}"
+    return f"ranks {start} {'and' if stop - start == 2 else 'to'} {stop - 1}"
