@@ -211,13 +211,15 @@ def _place_arrays(planner: RestorePlanner, copy_budget: float) -> None:
         vars(error)["problems"] = plan.problems
         raise error
     if not plan.preparations:
-        homes.shard_new_arrays(places, planner.earlier_places, planner.claimed.values())
+        left_whole = homes.shard_new_arrays(places, planner.earlier_places, planner.claimed.values())
+        plan.notes += left_whole if planner.terms.own_run else []  # anyone else asks for them so
         homes.settle_new_arrays(places, planner.earlier_places, planner.claimed.values(), same_devices)
         plan.notes += placement.allocate(places, planner.earlier_places, rewire=planner.checked)
         structure = planner.structure
         if sharded := [place for place in places if place.pieces is not None or structure.is_sharded(place.blob)]:
             from rlstash.tree.shards import placing  # few states need it
 
+            plan.notes += placing.rewire(places, planner.earlier_places) if planner.checked else []
             plan.read_pieces = placing.locate(sharded, structure)
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -18,6 +18,7 @@ from rlstash.tree.spans import Span
 
 _MOST_OFFSETS = 1000  # more views than this are a replay's transitions, which a fresh state does not have
 _BLOB = 1  # in an array's node
+_BOXES = 5  # in a sharded one's
 
 
 class _Met(NamedTuple):
@@ -26,6 +27,7 @@ class _Met(NamedTuple):
     array: Any
     blob: int
     flags: Flags  # of its node
+    is_sharded: bool = False  # `blob` is then that of its first box
 
 
 class _Found(NamedTuple):
@@ -55,6 +57,10 @@ class ArrayNotes:
     def _array_nodes(self) -> list[tuple[list[Any], Any]]:
         return [(node, value) for node, value in self._met.values() if node[0] == "array"]
 
+    def _sharded_nodes(self) -> list[tuple[list[Any], Any]]:
+        """Return those that have boxes, and memory of their own to show for them."""
+        return [(node, value) for node, value in self._met.values() if node[0] == "sharded" and node[_BOXES]]
+
     def note_views(self, usual: dict[int, Bounds], offsets: bool) -> list[tuple[Flags, Any, int]]:
         """Record which arrays share memory, and how, so that a restore can tell views from mere aliases.
 
@@ -63,17 +69,22 @@ class ArrayNotes:
         """
         early_views = []
         items: list[Any] = [(adapter_for(type(array)), array, (node, array)) for node, array in self._array_nodes()]
-        for group in overlaps(items, usual):
+        shards: list[Any] = [(adapter_for(type(array)), array, (node, array)) for node, array in self._sharded_nodes()]
+        for group in overlaps(items + shards, usual):
             members = [(span, _met_array(node, array)) for span, (node, array) in group]
             blobs = {met.blob for _, met in members}
             lowest = min(span.low for span, _ in members)
             if len(blobs) > 1:  # else they are one array, which an object's own methods and its attributes both gave
                 first_blob = min(blobs)
                 for span, met in members:
-                    met.flags["view"] = [first_blob, span.address - lowest, span.strides]
+                    met.flags["local_view" if met.is_sharded else "view"] = [
+                        first_blob,
+                        span.address - lowest,
+                        span.strides,
+                    ]
                 largest, base = max(members, key=lambda member: member[0].size)
                 views = [met for span, met in members if met.blob < base.blob and span.size < largest.size]
-                early_views += [(met.flags, base.array, base.blob) for met in views]
+                early_views += [(met.flags, base.array, base.blob) for met in views if not base.is_sharded]
         if offsets:
             _note_offsets([item for item in items if id(item[1]) not in usual])
         return early_views
@@ -81,15 +92,25 @@ class ArrayNotes:
     def share_blobs(self, first: int) -> None:
         """Drop the blobs from `first` on that are the very memory of an earlier one, as a `state_dict` gives it."""
         earlier: dict[object, int] = {}
-        for node, array in sorted(self._array_nodes(), key=lambda pair: pair[0][_BLOB]):
-            _tag, blob, dtype, shape, _flags = node
-            span = _span(array)
-            key = span and (span.address, str(dtype), *shape, *span.strides)
+        for blob, holder, position, key in sorted(self._blob_uses(), key=lambda use: use[0]):
             if blob < first:
                 earlier.setdefault(key, blob)
             elif key and key in earlier:
-                node[_BLOB] = earlier[key]
+                holder[position] = earlier[key]
                 self._blobs[blob] = Blob(self._blobs[blob].path, _NOTHING)
+
+    def _blob_uses(self) -> Iterator[tuple[int, list[Any], int, object]]:
+        """Yield each blob, the list that names it, its place there, and a value that is equal for the same memory."""
+        for node, array in self._array_nodes():
+            _tag, blob, dtype, shape, _flags = node
+            span = _span(array)
+            yield blob, node, _BLOB, span and (span.address, str(dtype), *shape, *span.strides)
+        for node, array in self._sharded_nodes():
+            _tag, dtype, _shape, _flags, _group, boxes = node
+            span = _span(array)
+            for box in boxes:
+                start, shape, blob = box
+                yield blob, box, -1, span and (span.address, str(dtype), *shape, *span.strides, tuple(start))
 
     def note_rings(self, declared: list[Ring]) -> bool:
         """Mark the ring buffers, and say whether any is stored in another order than it has in memory.
@@ -143,7 +164,7 @@ class ArrayNotes:
 
     def _mark_ring(self, ring: _Found) -> Flags:
         """Put the hint on its blob, which must hold one row after another. Return the flags that say so, if any."""
-        array, blob, own_flags = ring.met
+        array, blob, own_flags, _ = ring.met
         adapter = cast(ArrayAdapter, adapter_for(type(array)))
         shape = adapter.shape(array)
         if not math.prod(shape):
@@ -201,6 +222,9 @@ def _note_offsets(items: list[tuple[ArrayAdapter, Any, tuple[list[Any], Any]]]) 
 
 
 def _met_array(node: list[Any], array: object) -> _Met:
+    if node[0] == "sharded":
+        _tag, _dtype, _shape, flags, _group, boxes = node
+        return _Met(array, boxes[0][-1], flags, is_sharded=True)
     _tag, blob, _dtype, _shape, flags = node
     return _Met(array, blob, flags)
 

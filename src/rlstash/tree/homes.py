@@ -7,8 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, cast
 
+from rlstash.tree import adapters
 from rlstash.tree.array_adapter import ArrayAdapter
-from rlstash.tree.nodes import join
+from rlstash.tree.nodes import join, show
 from rlstash.tree.placement import Offer, Place
 from rlstash.tree.targets import adapter_of, live_adapter
 
@@ -22,6 +23,8 @@ def drop_placeholders(places: list[Place]) -> None:
             place.offers = [offer for offer in place.offers if offer.pinned or not _lies_elsewhere(offer, place)]
             if place.model and _lies_elsewhere(place.model, place):
                 place.model = None
+            if place.adapter.is_sharded and place.target() is None:
+                place.adapter = adapters.array_adapter_for_kind(place.flags["kind"])
 
 
 def _lies_elsewhere(offer: Offer, place: Place) -> bool:
@@ -50,25 +53,44 @@ def settle_new_arrays(
         place.flags = place.flags | {"device": device or "cpu"}
 
 
-def shard_new_arrays(places: list[Place], earlier: list[Place], objects: Iterable[tuple[Any, str]]) -> None:
-    """Cut each array that has no place yet as its owner is cut, or else like the others from its mesh of devices."""
+def shard_new_arrays(places: list[Place], earlier: list[Place], objects: Iterable[tuple[Any, str]]) -> list[str]:
+    """Cut each array that has no place yet as its owner is cut, or else like the others from its mesh of devices.
+
+    Name those that come back whole for want of any such relative.
+    """
     new = [place for place in places if _placed_target(place) is None]
     if not new:
-        return
+        return []
     owners = _owners(places, objects)
     has_sharded_owners = any(map(_is_sharded, owners.values()))
     on_meshes = [place for place in (*earlier, *places) if "mesh" in place.flags]
-    by_mesh = {repr(each.flags["mesh"]): target for each in on_meshes if (target := _placed_target(each)) is not None}
+    alike: dict[object, Any] = {}
+    for place in on_meshes:
+        if (target := _placed_target(place)) is not None:
+            alike.update(dict.fromkeys(_likenesses(place), target))
+    were_on_meshes = {id(place.target()) for place in on_meshes}
+    notes = []
     for place in new:
         if not (has_sharded_owners or "mesh" in place.flags):
             continue
         path = _owned_at(place.path, owners)
-        relative = owners[path] if path else by_mesh.get(repr(place.flags.get("mesh")))
-        if relative is not None and (not path or _is_sharded(relative)):
+        if path and "mesh" not in place.flags and id(owners[path]) in were_on_meshes:
+            continue  # it lay on this rank alone, beside an owner that did not
+        relative = owners[path] if path else next((alike[key] for key in _likenesses(place) if key in alike), None)
+        if relative is None and "mesh" in place.flags and not place.adapter.immutable:
+            notes.append(f"{show(place.path)} was sharded, but comes back whole: nothing in the target has its mesh")
+        elif relative is not None and (not path or _is_sharded(relative)):
             pattern = _array_adapter(relative).pattern(relative, place.shape, place.flags, is_owner=bool(path))
             if pattern is not None:
                 place.offers = []
                 place.take_after(Offer(pattern, _array_adapter(pattern), place.path, False, False, False))
+    return notes
+
+
+def _likenesses(place: Place) -> list[object]:
+    """Return what it may have in common with another, the most first. An average has its weight's name and shape."""
+    mesh = repr(place.flags.get("mesh"))
+    return [(mesh, place.shape, place.path.rpartition("/")[2]), (mesh, place.shape), mesh]
 
 
 def _placed_target(place: Place) -> Any:

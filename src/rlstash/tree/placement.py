@@ -20,7 +20,7 @@ from rlstash.tree.dtypes import raw_dtype
 from rlstash.tree.memory import Window, flat_bytes
 from rlstash.tree.nodes import ArrayNode, Fill, Flags, show
 from rlstash.tree.registry import adapter_for
-from rlstash.tree.sharded import Piece, Sharded, write_pieces
+from rlstash.tree.sharded import Piece, Sharded, ShardedAdapter, write_pieces
 from rlstash.tree.spans import Span, span_of
 
 COPY_BUDGET = 128 << 20  # for copies that are handed to a `load_state_dict`; past it, its own arrays are filled
@@ -76,7 +76,11 @@ class Place:
         if self.kept:
             return self.kept.array
         for offer in (*self.offers, self.model):
-            if offer is not None and offer.adapter.kind == self.adapter.kind:
+            if (
+                offer is not None
+                and offer.adapter.kind == self.adapter.kind
+                and offer.adapter.is_sharded == self.adapter.is_sharded
+            ):
                 return offer.array
         return None
 
@@ -98,6 +102,7 @@ class Place:
     def allocate(self) -> None:
         if self.kept:
             self.array = self.kept.array
+            self.adapter = self.kept.adapter
         else:
             self.array = self.adapter.empty(self.dtype, self.shape, self.flags, self.target())
         if self.adapter.is_sharded or type(self.array) is Sharded:
@@ -173,6 +178,8 @@ def _can_take(place: Place, offer: Offer) -> bool:
     adapter = offer.adapter
     if adapter.kind != place.adapter.kind or not adapter.writable(offer.array) or place.compare(offer):
         return False
+    if adapter.is_sharded:
+        return cast(ShardedAdapter, adapter).can_take(offer.array, place.flags)
     needed = offer.pinned or place.nbytes > memory.SMALL or "view" in place.flags
     if offer.rebinds and not needed and getattr(offer.array, "base", None) is None:
         return False
@@ -180,7 +187,7 @@ def _can_take(place: Place, offer: Offer) -> bool:
 
 
 def _layout_fits(place: Place, offer: Offer, needed: bool) -> bool:
-    if offer.adapter.is_sharded or (offer.adapter.contiguous(offer.array) and "axes" not in place.flags):
+    if offer.adapter.contiguous(offer.array) and "axes" not in place.flags:
         return True
     span = offer.adapter.span(offer.array)
     if span is None:
@@ -213,10 +220,12 @@ def _untangle(group: list[tuple[Span, Place]]) -> list[str]:
 
 def _origin(span: Span, place: Place) -> Hashable:
     """Return a value that is equal for arrays that lie to each other as they did when saved."""
-    if view := place.flags.get("view"):
+    if view := place.flags.get("view") or place.flags.get("local_view"):
         group, offset, strides = view
         if strides == span.strides:
             return group, span.address - offset
+        if place.adapter.is_sharded or "local_view" in place.flags:  # it is cut anew, so only equals stay together
+            return group, offset, place.shape, *strides
     return id(place)
 
 

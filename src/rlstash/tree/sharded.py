@@ -78,6 +78,10 @@ class ShardedAdapter(ArrayAdapter):
     def writable(self, array: Any) -> bool:
         return all(piece.adapter.writable(piece.array) for piece in self.sharded(array).pieces)
 
+    def can_take(self, array: Any, flags: Flags) -> bool:
+        """Say whether it may be filled in place from a stored array with these flags, if dtype and shape agree."""
+        return True
+
     def identity(self, array: Any) -> object:
         return [piece.adapter.identity(piece.array) for piece in self.sharded(array).pieces]
 

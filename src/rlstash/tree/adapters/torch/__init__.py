@@ -6,12 +6,12 @@ import torch
 
 from rlstash.tree.adapter import Adapter, Framework
 from rlstash.tree.adapters import is_a
-from rlstash.tree.adapters.torch import ddp, devices, generators
+from rlstash.tree.adapters.torch import ddp, devices, fsdp, generators
 from rlstash.tree.adapters.torch.modules import Module
 from rlstash.tree.adapters.torch.optimizers import Optimizer, Scaler
 from rlstash.tree.adapters.torch.tensors import ARRAYS, LazyTensors, dtype_name, torch_dtype
 from rlstash.tree.adapters.torch.zero import Zero
-from rlstash.tree.general import Code, Value, methods_of
+from rlstash.tree.general import Code, Refuse, Value, methods_of
 from rlstash.tree.nodes import class_name
 
 
@@ -61,6 +61,8 @@ _VALUES: dict[type, Adapter] = {
 }
 _SCALER = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)  # it moved in 2.3
 _SUMMARY_WRITER = "torch.utils.tensorboard.writer:SummaryWriter"  # by name, since its import needs TensorBoard
+# They lay a job out, and hold no state. They go by name, since not every build of torch has them.
+_OF_THE_JOB = "DeviceMesh", "ProcessGroup", "Placement", "Reducer", "Logger"
 _CODE = (
     torch.utils.hooks.RemovableHandle,
     torch.jit.ScriptFunction,
@@ -76,7 +78,7 @@ def adapter_for(cls: type) -> Adapter | None:
     if issubclass(cls, torch.nn.parameter.UninitializedTensorMixin):
         return LazyTensors()
     if issubclass(cls, torch.Tensor):
-        return ARRAYS
+        return ARRAYS if cls in (torch.Tensor, torch.nn.Parameter) else _for_tensor_subclass(cls)
     if issubclass(cls, torch.nn.Module):
         return Module(cls)
     if issubclass(cls, torch.optim.Optimizer):
@@ -98,6 +100,19 @@ def _for_data(cls: type) -> Adapter | None:
     return ddp.Sampler() if issubclass(cls, torch.utils.data.DistributedSampler) else None
 
 
+def _for_tensor_subclass(cls: type) -> Adapter:
+    if "torch.distributed.tensor:DTensor" in map(class_name, cls.__mro__):
+        from rlstash.tree.adapters.torch.dtensors import DTENSORS  # it would import what only such a job needs
+
+        return DTENSORS
+    if is_a(cls, "torch", "DTensor", "ShardedTensorBase"):
+        return Refuse(
+            f"this {cls.__name__} lies on several ranks. Use the DTensors or fully_shard of torch 2.6 or later"
+        )
+    return ARRAYS
+
+
 def _is_code(cls: type) -> bool:
-    is_communication = is_a(cls, "torch", "ProcessGroup", "Reducer", "Logger")  # not every build of torch has them
-    return is_communication or issubclass(cls, _CODE) or _SUMMARY_WRITER in map(class_name, cls.__mro__)
+    if is_a(cls, "torch", *_OF_THE_JOB) or fsdp.is_machinery(cls):
+        return True
+    return issubclass(cls, _CODE) or _SUMMARY_WRITER in map(class_name, cls.__mro__)

@@ -11,10 +11,12 @@ import torch
 from rlstash.errors import is_users_file
 from rlstash.tree import parts, registry
 from rlstash.tree.adapter import Adapter, Extra, Saved, WeightViews
-from rlstash.tree.adapters.torch import ddp, wrappers
+from rlstash.tree.adapters.torch import ddp, fsdp, wrappers
 
 # The attributes that every module has, which are no state.
-MACHINERY = frozenset(vars(torch.nn.Module())) - {"training"} | {"_compiled_call_impl", "_flat_weight_refs"}
+MACHINERY = (
+    frozenset(vars(torch.nn.Module())) - {"training"} | {"_compiled_call_impl", "_flat_weight_refs"} | fsdp.MARKS
+)
 _WRAPPERS = ("torch._dynamo", "torch.jit", "torch.nn.parallel", "torch.distributed", "torch.fx", "torch.ao")
 _MOST_LAYERS = 100_000
 
@@ -33,11 +35,13 @@ class Module(Adapter):
 
     def __init__(self, cls: Any) -> None:
         self.has_own_methods = cls.state_dict is not torch.nn.Module.state_dict and not is_torchs(cls.state_dict)
+        self.skip |= fsdp.workings(cls)
 
     def left_out(self, obj: Any) -> dict[str, Any] | None:
         if not self.has_own_methods:
             return None
-        tensors = dict(obj.named_parameters()) | dict(obj.named_buffers())
+        with fsdp.showing_shards(obj):
+            tensors = dict(obj.named_parameters()) | dict(obj.named_buffers())
         return {name: tensor for name, tensor in tensors.items() if not self.skips(name)}
 
     def set_left_out(self, obj: Any, parts: dict[str, Any]) -> None:
@@ -86,6 +90,8 @@ class Module(Adapter):
                 found[prefix + "training"] = module.training
                 continue
             own = vars(module)
+            if "_flat_weights" in own and not fsdp.MARKS.isdisjoint(own):  # an RNN's may be gathered copies
+                skip |= {"_flat_weights"}
             for name in itertools.filterfalse(MACHINERY.__contains__, own):
                 if name not in skip and not _is_placeholder(own[name]):
                     found[prefix + name] = own[name]
@@ -105,6 +111,8 @@ class Module(Adapter):
         return wrappers.core(obj)
 
     def why_inexact(self, obj: Any) -> str | None:
+        if fsdp.has_unreduced_gradients(obj):
+            return "has gradients that FSDP has yet to reduce, which are not stored. Save after the optimizer's step"
         reasons = (ddp.why_inexact(module) for _, module in self.parallel_modules(obj))
         return next(filter(None, reasons), None)
 
@@ -191,6 +199,7 @@ class Module(Adapter):
 
     def set(self, obj: Any, state: Any) -> None:
         module = _unwrap(obj)
+        fsdp.reshard(module)
         for full_name, buffers, name in self.unset_buffers(obj):
             if full_name in state:
                 buffers[name] = state[full_name]
@@ -222,10 +231,11 @@ class Module(Adapter):
 
     def get_weights(self, obj: Any) -> Any:
         module = _unwrap(obj)
-        try:
-            return module.state_dict(keep_vars=True)  # the parameters themselves, so that ties show
-        except TypeError:
-            return module.state_dict()
+        with fsdp.showing_shards(module):
+            try:
+                return module.state_dict(keep_vars=True)  # the parameters themselves, so that ties show
+            except TypeError:
+                return module.state_dict()
 
     def set_weights(self, obj: Any, old: Any, new: Any) -> None:
         """`load_state_dict` runs the module's hooks, and gives lazy parameters their shapes."""
@@ -336,7 +346,7 @@ def _loads_itself(model: Any) -> bool:
 
 def _is_wrapper(module: Any) -> bool:
     """Say whether its attributes are the workings of a compiler, or of distributed training."""
-    return type(module).__module__.startswith(_WRAPPERS)
+    return fsdp.original_class(type(module)).__module__.startswith(_WRAPPERS)
 
 
 def _unwrap(module: Any) -> Any:

@@ -20,6 +20,7 @@ from rlstash.tree.spans import Span, Stretch, span_of
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size
 _USUAL_DTYPES = {torch.float16, torch.float32, torch.float64, torch.int32, torch.int64, torch.uint8, torch.bool}
+_REDUCTIONS: dict[str, Any] = {"sum": torch.sum, "avg": torch.mean, "max": torch.amax, "min": torch.amin}
 _MOST_GRAPH_STEPS = 30
 _ROOM_FOR_EACH_HANDLE = 1 << 48
 
@@ -55,6 +56,11 @@ def _is_parameter(tensor: Any) -> bool:
     return type(tensor) is not torch.Tensor and isinstance(tensor, torch.nn.Parameter)  # isinstance is slow here
 
 
+def _is_freed(tensor: Any) -> bool:
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    return is_plain and bool(tensor.numel()) and not tensor.untyped_storage().nbytes()
+
+
 class Tensors(ArrayAdapter):
     kind = "torch"
     training_flags = "parameter", "requires_grad"
@@ -67,7 +73,7 @@ class Tensors(ArrayAdapter):
             return None
         if array.dtype not in _USUAL_DTYPES or array.layout is not torch.strided or array.is_nested:
             return None
-        if not array.is_contiguous() or array._base is not None or array.storage_offset():
+        if not array.is_contiguous() or array._base is not None or array.storage_offset() or not array.data_ptr():
             return None
         grad = array.grad
         if grad is not None and grad.is_sparse:
@@ -119,6 +125,8 @@ class Tensors(ArrayAdapter):
         return True
 
     def host(self, array: Any) -> Any:
+        if _is_freed(array):
+            raise UnsupportedState("its memory has been freed, as FSDP frees a gathered parameter. Save the model")
         if not array.is_cpu:
             return None
         dtype = _numpy_dtype(array.dtype)
@@ -139,6 +147,9 @@ class Tensors(ArrayAdapter):
 
     def device(self, array: Any) -> str | None:
         return None if array.is_cpu else str(array.device)
+
+    def lies_as_saved(self, array: Any, flags: Flags) -> bool:
+        return "mesh" not in flags and self.device(array) == flags.get("device")
 
     def identity(self, array: Any) -> object:
         """The address would not do: the allocator hands a freed block to the next tensor of its size."""
@@ -240,6 +251,8 @@ class Tensors(ArrayAdapter):
 
     def finish(self, array: Any, flags: Flags, target: Any, grad: Any) -> Any:
         wanted = bool(flags.get("requires_grad"))
+        if "partial" in flags and not self.is_sharded:
+            array = _reduced(array, flags["partial"])
         if array is not target and flags.get("parameter"):
             array = torch.nn.Parameter(array, wanted)
         elif array is target and not array.is_inference():
@@ -250,6 +263,15 @@ class Tensors(ArrayAdapter):
                 array.requires_grad_(wanted)
             array.grad = None if grad is None else _as_grad(grad, array)
         return array
+
+
+def _reduced(shares: Any, reduction: str | float) -> Any:
+    """Return the value of a `Partial` DTensor, from each rank's share of it."""
+    if isinstance(reduction, float):
+        return torch.linalg.vector_norm(shares, reduction, 0)
+    if reduction not in _REDUCTIONS:
+        raise UnsupportedState(f"a DTensor that awaits the reduction {reduction!r} fits only the mesh that saved it")
+    return _REDUCTIONS[reduction](shares, 0).to(shares.dtype)
 
 
 def _is_resizable(storage: Any) -> bool:

@@ -1,0 +1,83 @@
+"""What `fully_shard` does to a module. Nothing here imports it, talks to another rank, or frees anything."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+_PACKAGE = "torch.distributed.fsdp"
+MARKS = frozenset({"_is_fsdp_managed_module", "_fsdp_use_orig_params"})  # on each module that it manages
+
+
+def _mixin() -> Any:
+    return getattr(sys.modules.get(_PACKAGE), "FSDPModule", None)
+
+
+def is_machinery(cls: type) -> bool:
+    """Say whether it is one of FSDP's policies, or of the objects that its hooks lead to."""
+    return str(cls.__module__).startswith(f"{_PACKAGE}._fully_shard.")
+
+
+def original_class(cls: type) -> type:
+    """It gives a module a made-up subclass of its own class, such as `FSDPLinear`."""
+    mixin = _mixin()
+    while mixin is not None and issubclass(cls, mixin) and cls.__module__.startswith("torch.distributed."):
+        cls = cls.__bases__[-1]
+    return cls
+
+
+def workings(cls: type) -> frozenset[str]:
+    """Return the attributes in which such a class has FSDP's own objects. Their names differ in each process."""
+    if original_class(cls) is cls:
+        return frozenset()
+    contract = sys.modules["torch.distributed._composable.contract"]
+    return frozenset({contract.STATE_KEY, contract.REGISTRY_KEY})
+
+
+def _groups(model: Any) -> list[Any]:
+    """Return the groups of parameters that are gathered together."""
+    mixin = _mixin()
+    if mixin is None or not mixin.__subclasses__():  # the usual case, which needs no walk
+        return []
+    groups: list[Any] = []
+    for module in model.modules():
+        if isinstance(module, mixin):
+            state = module._get_fsdp_state()
+            groups += state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return [group for group in dict.fromkeys(groups) if group is not None]
+
+
+@contextlib.contextmanager
+def showing_shards(model: Any) -> Iterator[None]:
+    """Have a model show its sharded parameters, although a rollout has left it with gathered copies of them.
+
+    `state_dict` alone would free those. The next forward would then need a collective that other ranks may not join.
+    """
+    with contextlib.ExitStack() as undo:
+        for group in _groups(model):
+            if not group.is_sharded:
+                undo.callback(setattr, group, "_sharded_state", group._sharded_state)
+                group._sharded_state = type(group._sharded_state).SHARDED
+                for each in group.fsdp_params:
+                    gathered = getattr(each._module_info.module, each._module_info.param_name)
+                    undo.callback(each._setattr_on_modules, gathered)
+                    each._setattr_on_modules(each.sharded_param)
+        yield
+
+
+def reshard(model: Any) -> None:
+    """Free the gathered copies, or the next forward would use those and not the restored shards."""
+    for group in _groups(model):
+        group._to_sharded()
+
+
+def has_unreduced_gradients(model: Any) -> bool:
+    """Those lie beside the parameters, while `set_requires_gradient_sync` or `set_requires_all_reduce` is off."""
+    for group in _groups(model):
+        if group._partial_reduce_output is not None:
+            return True
+        for each in group.fsdp_params:
+            gathered = getattr(each, "_unsharded_param", None)
+            if each.unsharded_accumulated_grad is not None or getattr(gathered, "grad", None) is not None:
+                return True
+    return False
