@@ -28,6 +28,7 @@ class JointTeam(Team):
         self._link = Link(group)
         self.rank = self._link.rank
         self.size = self._link.size
+        self.members = group.members
         self.turns = Turns(self._link)
         self._pid = os.getpid()
         self._call_count = 0

@@ -1,5 +1,6 @@
 """The ranks that write one run, as its manager sees them. `Team` itself is the team of one."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -13,6 +14,7 @@ class Team:
 
     rank = 0
     size = 1
+    members: Sequence[int] = ()  # their ranks in the whole job, if there are several
 
     def __init__(self, expects_job: bool = False) -> None:
         self.expects_job = expects_job

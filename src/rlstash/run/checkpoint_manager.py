@@ -34,6 +34,7 @@ from rlstash.store.keep import Keep
 from rlstash.store.saver import Notes, Saver
 from rlstash.store.stored import StoredCheckpoint
 from rlstash.text import encodable, listed
+from rlstash.tree import joint
 from rlstash.tree.fresh import Watched
 from rlstash.tree.nodes import no_gc
 
@@ -128,7 +129,8 @@ class CheckpointManager:
 
     def _capture(self, state: Any) -> dict[str, tree.Snapshot]:
         self.fresh.to_drop = self._keep.drop if self._keep else ()
-        trees = {"state": fresh_states.capture_against(state, self.fresh)}
+        with joint.among(self.ranks.members):
+            trees = {"state": fresh_states.capture_against(state, self.fresh)}
         self._drop_names.before_save(trees["state"], self.loop_notes["unstored"] if self.loop_notes else ())
         if self._global_rng:
             trees["rng"] = tree.capture_global_rng()
@@ -311,7 +313,7 @@ class CheckpointManager:
     def _restore(self, checkpoint: Reader, state: State, own_run: bool) -> State:
         """All ranks call it, and all raise if one does."""
         self.regrouped_from = None
-        with self._restoring(checkpoint, state):
+        with joint.among(self.ranks.members), self._restoring(checkpoint, state):
             stored = checkpoint.stored
             state = checkpoint.resume(state, self.fresh, own_run)
             if stored is not None and self._global_rng:

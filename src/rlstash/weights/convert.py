@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from rlstash import tree
+from rlstash.tree.sharded import Sharded
+from rlstash.weights import pieces
 from rlstash.weights.target import Leaf
 
 Mismatch = str | Callable[[str, np.ndarray, np.ndarray], Any]
@@ -36,30 +38,54 @@ class Converter:
 
     def add(self, name: str, leaf: Leaf, value: np.ndarray, reshape: bool) -> None:
         if reshape:
-            value = _reshape(name, value, leaf.read(), self._mismatch)
+            current = leaf.read()
+            if isinstance(current, Sharded):
+                self._add_reshaped_pieces(name, leaf, value, current)
+                return
+            value = _reshape(name, value, current, self._mismatch)
             if value.shape != leaf.shape:
                 self.problems.append(
                     f"the mismatch function made {name!r} {value.shape}, but the target's is {leaf.shape}"
                 )
                 return
         self.values[name], outcome = _cast(value, leaf.dtype)
-        if outcome is _Cast.ROUNDED:
-            self.rounded.append(f"{name!r} from {value.dtype} to {leaf.dtype}")
-        elif outcome is _Cast.WRONG:
+        self._judge(name, leaf, value.dtype, [outcome])
+
+    def add_pieces(self, name: str, leaf: Leaf, value: Sharded) -> None:
+        casts = {piece.start: _cast(piece.array, leaf.dtype) for piece in value.pieces}
+        self.values[name] = pieces.like(value, leaf.dtype, lambda piece: casts[piece.start][0])
+        self._judge(name, leaf, value.dtype, [outcome for _, outcome in casts.values()])
+
+    def _add_reshaped_pieces(self, name: str, leaf: Leaf, value: np.ndarray, current: Sharded) -> None:
+        if callable(self._mismatch):
             self.problems.append(
-                f"dtype: {name!r} holds {value.dtype} values that the target's {leaf.dtype} cannot hold"
+                f"{name!r} is sharded, so the mismatch function cannot be given its current value. Pass "
+                'mismatch="overlap" or "zero", or load the weights before you shard the model'
             )
+        else:
+            whole = _reshape(name, value, pieces.among_zeros(current), self._mismatch)
+            self.add_pieces(name, leaf, pieces.cut(whole, current))
+
+    def _judge(self, name: str, leaf: Leaf, dtype: np.dtype[Any], outcomes: list[_Cast]) -> None:
+        if _Cast.WRONG in outcomes:
+            self.problems.append(f"dtype: {name!r} holds {dtype} values that the target's {leaf.dtype} cannot hold")
+        elif _Cast.ROUNDED in outcomes:
+            self.rounded.append(f"{name!r} from {dtype} to {leaf.dtype}")
         self._check_tie(name, leaf.identity)
 
     def _check_tie(self, name: str, identity: int | None) -> None:
         if identity is None:
             return
         first = self._first_names.setdefault(identity, name)
-        if first != name and self.values[first].tobytes() != self.values[name].tobytes():
+        if first != name and _bytes(self.values[first]) != _bytes(self.values[name]):
             self.problems.append(
                 f"{first!r} and {name!r} are one tied weight in the target, but are stored with different values: "
                 "skip= one of them"
             )
+
+
+def _bytes(value: np.ndarray | Sharded) -> list[bytes]:
+    return [piece.array.tobytes() for piece in value.pieces] if isinstance(value, Sharded) else [value.tobytes()]
 
 
 def _reshape(name: str, stored: np.ndarray, current: np.ndarray, mismatch: Mismatch) -> np.ndarray:

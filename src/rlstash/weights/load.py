@@ -208,11 +208,16 @@ def _new_values(pairing: Pairing, own: dict[str, Leaf], stored: StoredWeights, m
     mismatched = set(pairing.mismatched)
     kept = mismatched if mismatch == "keep" else set()
     to_load = {name: old for name, old in pairing.found.items() if name not in kept}
-    values = stored.read(to_load.values())
+    layouts = {name: layout for name in to_load if name not in mismatched and (layout := own[name].layout)}
+    read = stored.read_pieces([(to_load[name], layout) for name, layout in layouts.items()])
+    in_pieces = dict(zip(layouts, read, strict=True))
+    values = stored.read([old for name, old in to_load.items() if name not in in_pieces])
     extra_states = {}
     converter = Converter(mismatch)
     for name, old in to_load.items():
-        if stored.entries[old].kind == "object" and own[name].adapter is None:
+        if name in in_pieces:
+            converter.add_pieces(name, own[name], in_pieces[name])
+        elif stored.entries[old].kind == "object" and own[name].adapter is None:
             extra_states[name] = values[old]
         else:
             converter.add(name, own[name], np.asarray(values[old]), reshape=name in mismatched)

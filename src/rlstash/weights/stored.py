@@ -5,9 +5,13 @@ import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from rlstash import tree
-from rlstash.errors import DroppedPart
+from rlstash.errors import DroppedPart, about
 from rlstash.readers import Reader
+from rlstash.tree.sharded import Sharded
+from rlstash.weights import pieces
 
 Entries = dict[str, tree.Entry]  # by their names within a part; their own paths start at the root
 
@@ -19,7 +23,7 @@ _MOST = 2 / 3  # of a part's elements
 
 
 class StoredWeights(NamedTuple):
-    """The arrays, plain numbers and modules' extra states in a part. Only `read` reads arrays."""
+    """The arrays, plain numbers and modules' extra states in a part. Only `read` and `read_pieces` read arrays."""
 
     reader: Reader
     part: str  # "" for the whole checkpoint
@@ -71,6 +75,20 @@ class StoredWeights(NamedTuple):
             except DroppedPart:
                 pass  # the weights themselves are all there
         return {name: self.reader.load(self.entries[name].path) for name in names}
+
+    def read_pieces(self, layouts: list[tuple[str, Sharded]]) -> list[Sharded]:
+        """Read only these pieces of each entry. Another tool's arrays are read whole, one at a time."""
+        wanted = [(self.entries[name].path, layout) for name, layout in layouts]
+        found: list[Sharded | None] = [None] * len(wanted)
+        if wanted and (encoded := self.reader.encoded()):
+            from rlstash.tree.shards.loading import load_pieces  # few targets need it
+
+            with about(self.reader.where):
+                found = load_pieces(*encoded, wanted)
+        return [
+            values or pieces.cut(np.asarray(self.reader.load(path)), layout)
+            for values, (path, layout) in zip(found, wanted, strict=True)
+        ]
 
     def _read_at_one_go(self, names: Collection[str]) -> dict[str, Any]:
         data = self.reader.load(self.part)

@@ -16,7 +16,9 @@ from rlstash.tree.array_adapter import ArrayAdapter
 from rlstash.tree.general import GET_WEIGHTS
 from rlstash.tree.nodes import join
 from rlstash.tree.registry import adapter_for
+from rlstash.tree.sharded import Sharded
 from rlstash.tree.targets import adapter_of
+from rlstash.weights import pieces
 from rlstash.weights.stored import EXTRA_STATE
 
 _NOT_NUMBERS = "OSUmM"  # kinds of dtype
@@ -45,12 +47,22 @@ class Leaf(NamedTuple):
             return None
         return id(self.value)
 
-    def read(self) -> np.ndarray:
+    @property
+    def layout(self) -> Sharded | None:
+        """This rank's pieces, if it is sharded."""
+        return pieces.layout_of(self.adapter, self.value) if self.adapter else None
+
+    def read(self) -> np.ndarray | Sharded:
         """Return a copy."""
-        return self.adapter.to_numpy(self.value) if self.adapter else np.array(self.value)
+        if self.adapter is None:
+            return np.array(self.value)
+        sharded = self.adapter.sharded(self.value)
+        return self.adapter.to_numpy(self.value) if sharded is None else pieces.copy_of(sharded)
 
     def write(self, new: Any) -> Any:
         """Return what takes the value's place: itself, if it could be filled."""
+        if self.adapter and isinstance(new, Sharded):
+            return pieces.put(self.adapter, self.value, new, self.in_place)
         if self.adapter:
             return placement.put(self.adapter, self.value, new, self.in_place)
         if isinstance(new, np.ndarray) and np.isscalar(self.value):

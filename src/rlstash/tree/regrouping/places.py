@@ -87,6 +87,9 @@ class Places:
         # Of the script's settings, a resume restores only those that training changed.
         settings = (structure.get("ties") or {}).get("settings", ())
         self.changed_settings = {self.graph.read(["shared", number]): keys for number, keys in settings}
+        self._with_parts_elsewhere = {
+            self.graph.read(["shared", number]) for _, number in structure.get("holders", {}).values()
+        }
         for place in self.all:  # grows as it goes
             self._open(place)
 
@@ -102,7 +105,7 @@ class Places:
         elif isinstance(node, ObjectNode):
             adapter = adapters.for_kind(node.header.kind)
             if adapter.is_model or adapter.wiring or not in_state:
-                place.closed = [node.state]
+                place.closed = [] if node in self._with_parts_elsewhere else [node.state]  # each rank gets any part
                 in_state = []
         elif _is_leaf(node, in_state):
             place.closed = [place.encoded]

@@ -85,6 +85,13 @@ class Finder:
             yield rank
 
     def _why_not_covered(self, name: str, missing: Block) -> str:
+        if self._of_rank is None:  # it is a live value, as `pool.add` takes
+            return (
+                f"{show(name)} is sharded, and this process lacks its part {text_of(missing)}. Save it with "
+                "Run(..., ranks=True) and pass that location, or gather it on every rank first: in torch with "
+                "get_model_state_dict(model, options=StateDictOptions(full_state_dict=True)), and in JAX with "
+                "multihost_utils.process_allgather(tree, tiled=True)"
+            )
         what = f"{show(name)} is sharded, and its part {text_of(missing)} is not in this checkpoint"
         if self._ranks > 1:
             return f"{what}. No rank saved that at this path. Give every rank's state the same keys, in the same order"

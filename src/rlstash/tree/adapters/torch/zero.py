@@ -146,7 +146,7 @@ def _is_stale(obj: Any, others: list[dict[str, Any]]) -> bool:
         return True
     own_steps = _steps(own)
     other_steps = _steps(others)
-    return bool(own_steps and other_steps) and min(own_steps) > max(other_steps)
+    return bool(own_steps and other_steps) and max(own_steps) > max(other_steps)
 
 
 def _steps(entries: list[dict[str, Any]]) -> list[float]:
