@@ -129,6 +129,19 @@ def test_a_buffer_starts_afresh_whole(tmp_path, kind, before):
     assert named(message, "afresh") == make().keys()
 
 
+def test_what_is_kept_of_an_episode_starts_afresh_with_its_env(tmp_path):
+    def turn(state, rank):
+        state["world"].step(0)
+        state["ep_len"] += 1
+        state["episodes"] += 1
+
+    _, resumed, message = regrouped(
+        tmp_path, 2, 3, lambda rank, _: {"world": Env(rank), "ep_len": 0, "episodes": 0}, turn
+    )
+    assert [(each.state["ep_len"], each.state["episodes"]) for each in resumed] == [(5, 5), (5, 5), (0, 5)]
+    assert named(message, "afresh") == {"world", "ep_len"}
+
+
 def test_equal_records_come_back(tmp_path):
     def turn(state, rank):
         state["own"].extend([(rank, n) for n in range(300 + rank)])

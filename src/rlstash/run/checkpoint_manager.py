@@ -323,7 +323,7 @@ class CheckpointManager:
         return state
 
     def _restoring(self, checkpoint: Reader, state: Any) -> AbstractContextManager[None]:
-        if not parents.needs_regrouping(self.ranks, checkpoint):
+        if not parents.needs_regrouping(checkpoint, self.ranks):
             return self.ranks.together("restore")
         from rlstash.run.regrouping import Regrouping  # here, to keep `import rlstash` quick
 

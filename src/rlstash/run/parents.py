@@ -32,7 +32,7 @@ def own_part(team: Team, checkpoint: StoredCheckpoint) -> StoredCheckpoint:
     return checkpoint.of_rank(team.rank if team.rank < checkpoint.ranks else 0)
 
 
-def needs_regrouping(team: Team, reader: Reader) -> TypeGuard[RunReader]:
+def needs_regrouping(reader: Reader, team: Team) -> TypeGuard[RunReader]:
     """Another tool's file is taken whole, and so is the rank that one process has opened by its number."""
     if not isinstance(reader, RunReader) or reader.stored.ranks == team.size:
         return False
@@ -53,7 +53,7 @@ def opened(team: Team, source: Source) -> AbstractContextManager[Reader]:
     if team.size > 1:
         return _opened_together(team, source)
     reader = sources.reader(source)
-    if needs_regrouping(team, reader):  # that edits the trees, and the user may have this reader too
+    if needs_regrouping(reader, team):  # that edits the trees, and the user may have this reader too
         reader = RunReader(StoredCheckpoint(reader.stored.storage, reader.stored.manifest))
     return nullcontext(reader)
 

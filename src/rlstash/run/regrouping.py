@@ -131,7 +131,7 @@ class Regrouping:
         if self._is_new:
             if self._before == 1:
                 own |= choice.likely_own()
-            left = choice.afresh(own, misfits)
+            left = choice.afresh(choice.with_episodes(own), misfits)
             cost.afresh += [show(path) for path in (*left.paths, *choice.paths_it_lacks(keys)) if path not in unbound]
             cost.borrowed += map(show, differing_models + [path for path in left.paths if path in unbound])
 
@@ -185,7 +185,7 @@ def _differing(bodies: list[Body], name: str, size: int) -> list[str]:
     grows = size > len(bodies)
     first = _digests(bodies[0], name)
     staying = set(first.items())
-    found = {}
+    found: dict[str, None] = {}
     for rank, body in enumerate(bodies[1:], 1):
         digests = _digests(body, name)
         if grows:

@@ -90,11 +90,15 @@ class Choice:
 
     def reshaped(self, scaling: signs.Scaling) -> set[Place]:
         """Return the places whose shapes follow the number of ranks. Weights must fit, or the restore raises."""
-        found = set(filter(scaling.changed_shape, self._outside_weights()))
-        if not self._envs.isdisjoint(self._spread(found, stop_at=self._with_models)):
-            holders = self._with_models | {self.places.root}
-            found.update(place for place in self._all if place.holder in holders and signs.is_of_episode(place))
-        return found
+        return self.with_episodes(set(filter(scaling.changed_shape, self._outside_weights())))
+
+    def with_episodes(self, places: set[Place]) -> set[Place]:
+        """If these restart an env, add what the script keeps of its episode, although that was alike on all ranks."""
+        if self._envs.isdisjoint(self._spread(places - self._trained, stop_at=self._with_models)):
+            return places
+        holders = self._with_models | {self.places.root}
+        loose = {place for place in self._all if place.holder in holders} - self._with_models
+        return places.union(filter(signs.is_of_episode, loose))
 
     def resized(self, scaling: signs.Scaling) -> list[Link]:
         """Return the settings that follow the number of ranks, such as a `world_size` or a `batch_size`."""
@@ -187,7 +191,7 @@ class Choice:
 
     def _around(self, links: list[Link], wanted: set[Place], never: set[Place]) -> list[Link]:
         """Replace each link that leads to a wanted place with those beside the way there."""
-        on_the_way = set()
+        on_the_way: set[Place] = set()
         for place in reversed(self._all[1:]):
             if place not in never and (place in wanted or not on_the_way.isdisjoint(place.inner)):
                 on_the_way.add(place)
