@@ -13,6 +13,7 @@ import rlstash
 
 SECONDS = 200  # for a whole job
 PATIENCE = 120  # for one rank to wait for another
+_SLOW_TO_IMPORT = "torch.distributed.optim", "torch.distributed.fsdp", "gymnasium"
 
 
 class Died(int):
@@ -54,7 +55,7 @@ def torch_job(work, size, *args, may_die=False):
 
     They are forked from a server that has imported torch, and never used it. So `work` must be a module's function.
     """
-    multiprocessing.set_forkserver_preload(["torch", "torch.distributed", "torch._dynamo", "rlstash"])
+    multiprocessing.set_forkserver_preload(["torch", "torch.distributed", "torch._dynamo", "rlstash", *_SLOW_TO_IMPORT])
     with tempfile.TemporaryDirectory() as folder:
         source = work.__code__.co_filename, work.__name__  # pytest's modules cannot be imported by their names
         calls = [(_on_gloo, rank, size, f"{folder}/store", source, args) for rank in range(size)]
