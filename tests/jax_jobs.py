@@ -4,7 +4,6 @@ import faulthandler
 import functools
 import gc
 import importlib
-import inspect
 import json
 import os
 import pickle
@@ -33,11 +32,23 @@ class Outcome(NamedTuple):
     stderr: str
 
 
-class JaxJobs:
-    """Runs the functions of a file as jobs. As in pytest, a StashWarning that nothing expects is an error."""
+class Call:
+    """A function of a file, which each rank runs as its script."""
 
-    def __init__(self, program, imports=()):
-        self._program = str(program)
+    def __init__(self, program, function, *args, **options):
+        self.program = str(program)
+        self.function = function
+        self.args = args
+        self.options = options
+
+    def __call__(self):
+        return runpy.run_path(self.program, run_name="__main__")[self.function](*self.args, **self.options)
+
+
+class JaxJobs:
+    """As in pytest, a StashWarning that nothing expects is an error."""
+
+    def __init__(self, imports=()):
         code = f"import jax_jobs; jax_jobs.serve({['jax', *imports]!r})"
         self._server = processes.start(code, through=["env", "JAX_PLATFORMS=cpu"], stderr=None, start_new_session=True)
 
@@ -48,23 +59,22 @@ class JaxJobs:
         os.killpg(self._server.pid, signal.SIGKILL)
         self._server.communicate()
 
-    def run(self, function, size, *args, **options):
-        """Return what `function(*args)` returns on each rank."""
-        outcomes = self.outcomes(function, size, *args, **options)
+    def run(self, call, size, devices=1):
+        """Return what the call returns on each rank."""
+        outcomes = self.outcomes(call, size, devices)
         assert not any(outcome.code for outcome in outcomes), described(outcomes)
         return [outcome.result for outcome in outcomes]
 
-    def outcomes(self, function, size, *args, devices=1, heartbeat=100, kills_survivors=False):
+    def outcomes(self, call, size, devices=1, kills_survivors=False):
         """Return how each rank ended. A job of one process does without jax.distributed.
 
         Args:
             devices: how many each process has.
-            heartbeat: the seconds after which JAX takes a silent process for dead.
             kills_survivors: end the job once a rank has been killed, as a scheduler does.
         """
         with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "call").write_bytes(pickle.dumps((self._program, function, args)))
-            job = {"folder": folder, "size": size, "devices": devices, "heartbeat": heartbeat, "port": _free_port()}
+            Path(folder, "call").write_bytes(pickle.dumps(call))
+            job = {"folder": folder, "size": size, "devices": devices, "port": _free_port()}
             print(json.dumps([job, kills_survivors]), file=self._server.stdin, flush=True)
             codes = json.loads(self._server.stdout.readline())
             return [_outcome(Path(folder, str(rank)), code) for rank, code in enumerate(codes)]
@@ -113,7 +123,7 @@ def _exit_codes(ranks, kills_survivors):
     return [codes[pid] for pid in ranks]
 
 
-def _become_rank(rank, folder, size, devices, heartbeat, port):
+def _become_rank(rank, folder, size, devices, port):
     for number, suffix in (1, "out"), (2, "err"):
         os.dup2(os.open(f"{folder}/{rank}.{suffix}", os.O_WRONLY | os.O_CREAT), number)
     faulthandler.dump_traceback_later(_RANK_SECONDS, exit=True)
@@ -121,13 +131,12 @@ def _become_rank(rank, folder, size, devices, heartbeat, port):
     warnings.simplefilter("error", rlstash.StashWarning)
     os.environ["XLA_FLAGS"] = f"--xla_force_host_platform_device_count={devices}"
     if size > 1:
-        _join(rank, size, f"{LOOPBACK}:{port}", heartbeat)
-    program, function, args = pickle.loads(Path(folder, "call").read_bytes())
-    result = runpy.run_path(program, run_name="__main__")[function](*args)
+        _join(rank, size, f"{LOOPBACK}:{port}")
+    result = pickle.loads(Path(folder, "call").read_bytes())()
     Path(folder, f"{rank}.result").write_bytes(pickle.dumps(result))
 
 
-def _join(rank, size, address, heartbeat):
+def _join(rank, size, address):
     import jax
     from jax._src.lib import xla_client
 
@@ -135,12 +144,5 @@ def _join(rank, size, address, heartbeat):
     # Gloo would listen on the address of the host's name.
     native.make_gloo_tcp_collectives = functools.partial(native.make_gloo_tcp_collectives, hostname=LOOPBACK)
     jax.config.update("jax_cpu_collectives_implementation", "gloo")
-    if "heartbeat_timeout_seconds" in inspect.signature(jax.distributed.initialize).parameters:
-        options = {"cluster_detection_method": "deactivate", "heartbeat_timeout_seconds": heartbeat}
-    else:
-        options = {}
-        beats = {"heartbeat_interval": max(1, heartbeat // 10), "max_missing_heartbeats": min(heartbeat, 10)}
-        for name in "get_distributed_runtime_service", "get_distributed_runtime_client":
-            setattr(native, name, functools.partial(getattr(native, name), **beats))
     # With the first four arguments given, no release looks for a cluster.
-    jax.distributed.initialize(address, size, rank, [0], coordinator_bind_address=address, **options)
+    jax.distributed.initialize(address, size, rank, [0], coordinator_bind_address=address)

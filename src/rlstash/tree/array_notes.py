@@ -14,9 +14,12 @@ from rlstash.tree.array_adapter import ArrayAdapter, Bounds, overlaps
 from rlstash.tree.memory import Window
 from rlstash.tree.nodes import Blob, Flags, has_tag
 from rlstash.tree.registry import adapter_for
+from rlstash.tree.sharded import Sharded
 from rlstash.tree.spans import Span
+from rlstash.tree.targets import adapter_of
 
 _MOST_OFFSETS = 1000  # more views than this are a replay's transitions, which a fresh state does not have
+_ARRAY_TAGS = "array", "sharded"
 _BLOB = 1  # in an array's node
 _BOXES = 5  # in a sharded one's
 
@@ -44,7 +47,10 @@ class _Found(NamedTuple):
         if known.cursor is None or self.added is None:
             return True
         rows = self.met.array.shape[self.axis]
-        return self.axis == known.axis and bool(np.all(np.asarray(known.cursor) == self.added % max(1, rows)))
+        sharded = _sharded(known.cursor)
+        cursors = [known.cursor] if sharded is None else [piece.array for piece in sharded.pieces]
+        next_row = self.added % max(1, rows)
+        return self.axis == known.axis and all(np.all(np.asarray(cursor) == next_row) for cursor in cursors)
 
 
 class ArrayNotes:
@@ -129,13 +135,14 @@ class ArrayNotes:
         found = self._views_of(found.values()) | found
         reordered = {blob: flags for blob, ring in found.items() if (flags := self._mark_ring(ring))}
         if reordered:
-            for met in itertools.starmap(_met_array, self._array_nodes()):  # several may name one blob
+            nodes = self._array_nodes() + self._sharded_nodes()
+            for met in itertools.starmap(_met_array, nodes):  # several may name one blob
                 met.flags.update(reordered.get(met.blob, ()))
         return bool(reordered)
 
     def _unmarked_rings(self, declared: list[Ring]) -> dict[int, _Found]:
         found: dict[int, _Found] = {}  # by blob
-        for array, axis in rings.like_marked(value for node, value in self._met.values() if node[0] == "array"):
+        for array, axis in rings.like_marked(value for node, value in self._met.values() if node[0] in _ARRAY_TAGS):
             if met := self._find_array(array):
                 found[met.blob] = _Found(met, axis, added=None)
         for arrays, added, axis, cursor in declared:
@@ -164,7 +171,9 @@ class ArrayNotes:
 
     def _mark_ring(self, ring: _Found) -> Flags:
         """Put the hint on its blob, which must hold one row after another. Return the flags that say so, if any."""
-        array, blob, own_flags, _ = ring.met
+        array, blob, own_flags, is_sharded = ring.met
+        if is_sharded:
+            return self._mark_boxes(ring)
         adapter = cast(ArrayAdapter, adapter_for(type(array)))
         shape = adapter.shape(array)
         if not math.prod(shape):
@@ -176,15 +185,30 @@ class ArrayNotes:
         if ring.is_marked and ring.added is not None:
             own_flags["next_row"] = ring.added % rows
         if axes != layout:
-            host = adapter.host(array)
-            data = Window(array, adapter, axes) if host is None else Window(host, axes=axes)
+            data = _reordered(adapter, array, axes)
         self._blobs[blob] = Blob(path, data, (rows, ring.added))
         return {} if axes == layout else {"axes": axes, "layout": layout}
+
+    def _mark_boxes(self, ring: _Found) -> Flags:
+        """Each box of a sharded ring is a ring too. The count holds only for one that has all the rows."""
+        node, array = self._met[id(ring.met.array)]
+        sharded = cast(Sharded, _sharded(array))
+        layout = list(range(len(sharded.shape)))
+        axes = _rows_first(layout, sharded.shape, ring.axis)
+        for (_, shape, blob), piece in zip(node[_BOXES], sharded.filled_pieces(), strict=True):
+            path, data, _, twin = self._blobs[blob]
+            if axes != layout:
+                data = _reordered(piece.adapter, piece.array, axes)
+            rows = shape[ring.axis]
+            added = ring.added if rows == sharded.shape[ring.axis] else None
+            self._blobs[blob] = Blob(path, data, (rows, added), twin)
+        return {} if axes == layout else {"box_axes": axes}
 
     def _find_array(self, array: Any) -> _Met | None:
         if id(array) in self._met:
             node, _ = self._met[id(array)]
-            return _met_array(node, array) if has_tag(node, "array") else None
+            has_blobs = has_tag(node, "array") or (has_tag(node, "sharded") and node[_BOXES])
+            return _met_array(node, array) if has_blobs else None
         if span := _span(array):  # a state_dict may give another view of the same memory
             for node, other in self._array_nodes():
                 if other.shape == array.shape and _span(other) == span:
@@ -210,6 +234,11 @@ def _rows_first(layout: list[int], shape: tuple[int, ...], row_axis: int) -> lis
     return [row_axis, *(axis for axis in layout if axis != row_axis)]
 
 
+def _reordered(adapter: ArrayAdapter, array: Any, axes: list[int]) -> Window:
+    host = adapter.host(array)
+    return Window(array, adapter, axes) if host is None else Window(host, axes=axes)
+
+
 def _note_offsets(items: list[tuple[ArrayAdapter, Any, tuple[list[Any], Any]]]) -> None:
     noted = 0
     for adapter, array, (node, _) in items:
@@ -227,6 +256,11 @@ def _met_array(node: list[Any], array: object) -> _Met:
         return _Met(array, boxes[0][-1], flags, is_sharded=True)
     _tag, blob, _dtype, _shape, flags = node
     return _Met(array, blob, flags)
+
+
+def _sharded(array: object) -> Sharded | None:
+    adapter = adapter_of(array)
+    return adapter.sharded(array) if isinstance(adapter, ArrayAdapter) else None
 
 
 def _span(array: object) -> Span | None:

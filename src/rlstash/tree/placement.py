@@ -21,7 +21,7 @@ from rlstash.tree.memory import Window, flat_bytes
 from rlstash.tree.nodes import ArrayNode, Fill, Flags, show
 from rlstash.tree.registry import adapter_for
 from rlstash.tree.sharded import Piece, Sharded, ShardedAdapter, write_pieces
-from rlstash.tree.spans import Span, span_of
+from rlstash.tree.spans import Span, is_permutation, span_of
 
 COPY_BUDGET = 128 << 20  # for copies that are handed to a `load_state_dict`; past it, its own arrays are filled
 _READ_AT_ONCE = 16_384  # arrays; each takes about 1 kB until its batch is done
@@ -52,7 +52,7 @@ class Place:
         if node.blob < 0 or (node.shape and min(node.shape) < 0):
             raise ValueError(f"bad shape or blob at {show(path)}")
         for name in "axes", "layout":
-            if name in node.flags and not _is_permutation(node.flags[name], len(node.shape)):
+            if name in node.flags and not is_permutation(node.flags[name], len(node.shape)):
                 raise ValueError(f"bad {name} at {show(path)}")
         self.blob = node.blob
         self.dtype = raw_dtype(node.dtype)
@@ -138,10 +138,6 @@ def _in_own_layout(stored: Flags) -> Flags:
     if flags["axes"] == sorted(flags["axes"]):
         del flags["axes"]
     return flags
-
-
-def _is_permutation(axes: Any, length: int) -> bool:
-    return sorted(axes) == list(range(length)) and all(type(axis) is int for axis in axes)
 
 
 def choose(places: list[Place], rings: set[int], copy_budget: float) -> list[str]:

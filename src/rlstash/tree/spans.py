@@ -50,6 +50,10 @@ def permuted(values: Sequence[T], axes: Sequence[int] | None) -> tuple[T, ...]:
     return tuple(values) if axes is None else tuple(values[axis] for axis in axes)
 
 
+def is_permutation(axes: Any, length: int) -> bool:
+    return sorted(axes) == list(range(length)) and all(type(axis) is int for axis in axes)
+
+
 def inverse(axes: Sequence[int] | None) -> list[int] | None:
     """Return the axes that undo a transpose."""
     return None if axes is None else [axes.index(axis) for axis in range(len(axes))]

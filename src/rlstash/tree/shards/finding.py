@@ -7,18 +7,19 @@ from rlstash.errors import StateMismatch
 from rlstash.tree.dtypes import raw_dtype
 from rlstash.tree.nodes import Fill, ShardedNode, as_node, show
 from rlstash.tree.shards import boxes
-from rlstash.tree.spans import Block, text_of
+from rlstash.tree.spans import Block, is_permutation, text_of
 
 OfRank = Callable[[int], tuple[Any, Fill]]  # opens a rank's structure, and the reader of its blobs
 
 
 class Source(NamedTuple):
-    """A blob that holds a box in C order, and the part of that which is wanted."""
+    """A blob that holds `box.transpose(axes)` in C order, and the part of the box that is wanted."""
 
     fill: Fill
     blob: int
     stored: Block
     wanted: Block
+    axes: list[int] | None = None
 
 
 class Holdings:
@@ -43,6 +44,8 @@ def _checked(encoded: list[Any]) -> ShardedNode:
     node = as_node(encoded)
     if not isinstance(node, ShardedNode) or min(node.shape, default=0) < 0 or "axes" in node.flags:
         raise ValueError("a sharded array is malformed")
+    if "box_axes" in node.flags and not is_permutation(node.flags["box_axes"], len(node.shape)):
+        raise ValueError("a sharded array has bad axes")
     for start, shape, blob in node.boxes:
         box = boxes.at(start, shape)
         if blob < 0 or boxes.common(box, boxes.whole(node.shape)) != box:
@@ -120,7 +123,7 @@ class _Search:
                 if (found := boxes.common(box, stored)) is None:
                     still_missing.append(box)
                 else:
-                    self.sources.append(Source(fill, blob, stored, found))
+                    self.sources.append(Source(fill, blob, stored, found, node.flags.get("box_axes")))
                     still_missing += boxes.without(box, found)
             self.missing = still_missing
             self._last_rank = rank

@@ -13,7 +13,7 @@ from rlstash.tree.shards import boxes
 from rlstash.tree.shards.copying import Copier
 from rlstash.tree.shards.fetching import Fetcher
 from rlstash.tree.shards.finding import Finder, Holdings, OfRank, Source
-from rlstash.tree.spans import Block, blocks
+from rlstash.tree.spans import Block, blocks, permuted
 
 _FIRST_CUT = FIRST_VIRTUAL_BLOB + (1 << 40)  # below it, a whole array goes by the number of its shared node
 
@@ -111,8 +111,11 @@ def _read(copier: Copier, cut: _Cut, offset: int, out: np.ndarray) -> None:
         for source in cut.sources:
             if found := boxes.common(box, (*source.wanted, element)):
                 stored = *source.stored, element
+                axes = None if source.axes is None else [*source.axes, len(source.axes)]
+                stored_shape = permuted(boxes.shape_of(stored), axes)
+                wanted = permuted(boxes.within(found, stored), axes)
                 into = share[boxes.within(found, box)]
-                copier.add(source.fill, source.blob, boxes.shape_of(stored), boxes.within(found, stored), into)
+                copier.add(source.fill, source.blob, stored_shape, wanted, into.transpose(axes) if axes else into)
 
 
 def _check_sizes(copier: Copier, cut: _Cut) -> None:
