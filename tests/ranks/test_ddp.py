@@ -1,5 +1,7 @@
 """DistributedDataParallel on real gloo jobs. A job costs seconds, so each does many things."""
 
+import copy
+import os
 import threading
 import warnings
 
@@ -58,7 +60,8 @@ class Holder(nn.Module):
     def __init__(self, net):
         super().__init__()
         self.net = net
-        self.parallel = DistributedDataParallel(net)
+        self.parallel = DistributedDataParallel(net, gradient_as_bucket_view=True)
+        self.target = copy.deepcopy(self.parallel).requires_grad_(False)
 
     def forward(self, x):
         return self.parallel(x)
@@ -133,7 +136,10 @@ def resume_at_each_step(rank, folder, kinds):
     return wrong
 
 
-@pytest.mark.parametrize(("size", "kinds"), [(3, list(WRAPS)), (2, ["plain", "views", "PowerSGD"])], ids=["3", "2"])
+ON_THREE = [kind for kind in WRAPS if os.environ.get("RLSTASH_SOAK") or kind != "compiled around"]  # that is slow
+
+
+@pytest.mark.parametrize(("size", "kinds"), [(3, ON_THREE), (2, ["plain", "views", "PowerSGD"])], ids=["3", "2"])
 def test_training_goes_on_bit_for_bit(tmp_path, size, kinds):
     assert torch_job(resume_at_each_step, size, tmp_path, kinds) == [[]] * size
 

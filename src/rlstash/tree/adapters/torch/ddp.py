@@ -111,7 +111,7 @@ def _hooks(ddp: Any) -> list[tuple[Any, Any]]:
 
 
 def _has_hidden_hook(ddp: Any) -> bool:
-    """Those in C++ are not listed, and before torch 2.3 none is."""
+    """Those in C++ are not listed, and in old releases of torch none is."""
     return bool(_hook_name(ddp)) and not _hooks(ddp)
 
 
@@ -136,7 +136,8 @@ def _can_save(ddp: Any, hook_state: object) -> bool:
 
 def _order_matters(ddp: Any) -> bool:
     has_buckets = hasattr(ddp, "reducer") and not getattr(ddp, "_use_python_reducer", False)
-    return has_buckets and (ddp.process_group.size() > 2 or _hook_state(ddp) is not None)
+    is_trained = any(parameter.requires_grad for parameter in ddp.module.parameters())  # unlike a frozen copy
+    return has_buckets and is_trained and (ddp.process_group.size() > 2 or _hook_state(ddp) is not None)
 
 
 def _order(ddp: Any) -> list[int] | None:
@@ -179,6 +180,8 @@ def _set_order(ddp: Any, stored: dict[str, Any]) -> str | None:
         return f"its hook {_hook_name(ddp)} keeps it from taking back the order of its gradients"
     parameters, are_sparse = ddp._build_params_for_reducer()
     indices = {position: index for index, position in enumerate(_positions(ddp, parameters))}
+    if len(parameters) != len(ddp.reducer.get_backward_stats()):
+        return "parameters were frozen or unfrozen after it was made"
     if order is not None:
         if sorted(order) != sorted(indices) or (ddp.find_unused_parameters and not ddp.static_graph):
             return "it no longer reduces the same parameters in the same way"
