@@ -95,9 +95,15 @@ def about(where: str) -> Iterator[None]:
         raise
 
 
+def where_on(where: str, rank: int) -> str:
+    """Name one rank's share of a checkpoint. Rank 0's is what the checkpoint's own name opens."""
+    return f"{where} (rank {rank})" if rank else where
+
+
 def is_about(error: Error, where: str) -> bool:
-    """Say whether the error came from reading the checkpoint `where`, and not some other."""
-    return error._checkpoint == where
+    """Say whether the error came from reading any rank of the checkpoint `where`, and not some other."""
+    about = error._checkpoint or ""
+    return about == where or about.startswith(f"{where} (rank ")
 
 
 def warn(message: str, category: type[StashWarning] = StashWarning) -> None:

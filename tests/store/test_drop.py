@@ -19,7 +19,7 @@ from rlstash.commands.diff import diff
 from rlstash.commands.exporting import export
 from rlstash.commands.listing import list_checkpoints
 from rlstash.commands.upkeep import gc, verify
-from rlstash.store import pins, streaming, thin_manifest, thinning
+from rlstash.store import pack_copier, pins, thin_manifest, thinning
 from rlstash.store.history import DELETE_MARKER, History, control_file
 from rlstash.store.packing import Packer
 from runs import disk, files, flip, manifest_of, place_of, steps_of
@@ -315,14 +315,14 @@ def test_a_copy_lacks_the_same_parts(run_of_21, tmp_path):
 
 def test_one_that_loses_its_parts_while_it_is_copied_is_not_left_out(tmp_path, monkeypatch):
     write(tmp_path / "run", [10, 11])
-    read = streaming._Stream.read
+    read = pack_copier.read_stored
 
     def drop_first(*arguments):
         monkeypatch.undo()
         write(tmp_path / "run", [12])
         return read(*arguments)
 
-    monkeypatch.setattr(streaming._Stream, "read", drop_first)
+    monkeypatch.setattr(pack_copier, "read_stored", drop_first)
     copy(tmp_path / "run", tmp_path / "copy")
     assert dropped(tmp_path / "copy") == {10: ["replay"], 11: []}
     assert_agent_is_there(tmp_path / "copy", 10)

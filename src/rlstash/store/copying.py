@@ -7,17 +7,19 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Self
 
-from rlstash.errors import CheckpointNotFound, CorruptCheckpoint, DroppedPart, WriterConflict, warn
+from msgspec.structs import replace
+
+from rlstash.errors import CheckpointNotFound, CorruptCheckpoint, WriterConflict, warn
 from rlstash.storage import Storage
 from rlstash.store import pins, retention
-from rlstash.store.format import Base, Id
-from rlstash.store.history import ControlFile, History, control_file
+from rlstash.store.format import Base, Body, Id
+from rlstash.store.history import ControlFile, History, control_file, stem
 from rlstash.store.keep import Keep
 from rlstash.store.marks import kind_at, mark
+from rlstash.store.pack_copier import PackCopier
 from rlstash.store.races import StaleListing, despite_races
 from rlstash.store.saver import Notes, Snapshot
 from rlstash.store.stored import StoredCheckpoint
-from rlstash.store.streaming import stream_trees
 from rlstash.store.thin_manifest import Cutter
 from rlstash.store.writer import Writer
 
@@ -45,6 +47,7 @@ class Destination:
         self.keep: Keep | None = None
         self.finished = False
         self._writer: Writer | None = None
+        self._copier = PackCopier(storage)
         if kind_at(storage) == "run":
             history = History(storage)
             self.present = {each.number: StoredCheckpoint(storage, each, history) for each in history.current}
@@ -82,11 +85,28 @@ class Destination:
         writer.save(step, trees, notes)
         writer.wait()
         assert writer.newest is not None
-        self.newest = StoredCheckpoint(self.storage, writer.newest)
-        self.present[step] = self.newest
-        self.copied.append(step)
-        self.finished = False
-        return self.newest
+        return self._add(writer.newest)
+
+    def copy(
+        self, step: int, original: StoredCheckpoint, bodies: list[Body], notes: Notes, report: Callable[[float], None]
+    ) -> StoredCheckpoint:
+        """Save `bodies`, whose chunks lie where `original` does. `report` hears what share of those is copied."""
+        epochs = self.writer().epochs
+        manifest = epochs.begin_save(step)
+        try:
+            ranks = [body.contents for body in bodies]
+            copied = self._copier.copy(original.storage, ranks, original.where, stem(manifest.id), report)
+            bodies = [replace(body, contents=each) for body, each in zip(bodies, copied.ranks, strict=True)]
+            draft = epochs.draft(manifest, notes, bodies, copied.new_bytes)
+            epochs.check_epoch()
+        except BaseException as error:
+            epochs.discard_packs(manifest)
+            epochs.explain_unsaved(error, step)
+            raise
+        epochs.create(draft)
+        self._copier.build_on(copied.ranks)
+        epochs.clean_up_after(manifest)
+        return self._add(manifest)
 
     def check_room(self, step: int, what: str, related: bool = False) -> None:
         """A copy must come after the newest step. One from another run may not make a Keep rule delete anything."""
@@ -104,6 +124,13 @@ class Destination:
 
     def refuse(self, what: str, why: str, otherwise: str = "") -> ValueError:
         return ValueError(f"Cannot copy {what} into {self.storage.url!r}: {why}. Copy to a new location{otherwise}.")
+
+    def _add(self, manifest: ControlFile) -> StoredCheckpoint:
+        self.newest = StoredCheckpoint(self.storage, manifest)
+        self.present[manifest.number] = self.newest
+        self.copied.append(manifest.number)
+        self.finished = False
+        return self.newest
 
 
 def copy_run(source: Storage, destination: Destination, progress: Progress) -> None:
@@ -182,15 +209,17 @@ def _copy_each(
 def _copy(
     original: StoredCheckpoint, destination: Destination, step: int, report: Callable[[int], None], related: bool = True
 ) -> None:
-    metrics = original.metrics()
-    body = original.body
-    versions = body.versions | {ORIGIN: _origin(original.history, original.manifest.id)}
-    notes = Notes(metrics, versions, body.parent, original.head.time, original.head)
+    origin = {ORIGIN: _origin(original.history, original.manifest.id)}
+    bodies = [replace(body, versions=body.versions | origin) for body in original.bodies()]
+    head = original.head  # after the bodies, whose reading may find it thinned
+    notes = Notes(original.metrics(), {}, time=head.time, original=head)
     if related and step == original.step:
-        destination.writer().epochs.metric_history |= body.metric_history
+        destination.writer().epochs.metric_history |= bodies[0].metric_history
     try:
-        copy = destination.save(step, stream_trees(original, report), notes)
-    except DroppedPart:  # the source's Keep rule has thinned it meanwhile
+        copy = destination.copy(step, original, bodies, notes, lambda share: report(int(share * head.total_bytes)))
+    except CorruptCheckpoint:
+        if not original.follow_thinning():
+            raise
         return _copy(original, destination, step, report, related)
     _copy_pins(original, copy)  # while it is the newest, which no Keep rule deletes
 

@@ -9,7 +9,7 @@ import msgspec
 import zstandard
 from xxhash import xxh3_128_digest
 
-from rlstash.errors import CorruptCheckpoint, UnsupportedFormat
+from rlstash.errors import CorruptCheckpoint, UnsupportedFormat, where_on
 from rlstash.storage import Storage
 from rlstash.store.keep import Keep
 from rlstash.threads import lazy
@@ -185,7 +185,7 @@ class Bodies:
         if not 0 < rank < self.ranks:
             raise _damaged(self._where, f"it lacks rank {rank}")
         start, stop = self._bounds[rank - 1 : rank + 1]
-        return self._further(self._read(start, stop - start))
+        return self._further(rank, self._read(start, stop - start))
 
     def all(self) -> list[Body]:
         """Read them with one request, which also shows whether the file ends where it should."""
@@ -195,8 +195,8 @@ class Bodies:
             data = self._read(first)
             if first + len(data) != end:
                 raise _damaged(self._where, "it is cut off, or of the wrong length")
-            for start, stop in itertools.pairwise(self._bounds):
-                bodies.append(self._further(data[start - first : stop - first]))
+            for rank, (start, stop) in enumerate(itertools.pairwise(self._bounds), 1):
+                bodies.append(self._further(rank, data[start - first : stop - first]))
         return bodies
 
     @lazy
@@ -208,8 +208,9 @@ class Bodies:
             raise _damaged(self._where, "it lacks some ranks")
         return list(itertools.accumulate(sizes, initial=self._index_start + len(frame)))
 
-    def _further(self, frame: bytes) -> Body:
-        return _parse(_unpack(frame, self._where, _dictionary(self._first)), Body, self._where)
+    def _further(self, rank: int, frame: bytes) -> Body:
+        where = where_on(self._where, rank)
+        return _parse(_unpack(frame, where, _dictionary(self._first)), Body, where)
 
     def _frame_at(self, start: int) -> bytes:
         size = _frame_size(self._read(start, _FRAME.size))

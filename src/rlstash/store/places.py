@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from rlstash.storage import Storage
 from rlstash.store.format import Chunk, Contents
-from rlstash.store.reading import Wanted, chunks_of
+from rlstash.store.reading import Stored, Wanted, chunks_of, damaged, fetch
 
 
 class Place(NamedTuple):
@@ -27,3 +28,15 @@ def stored_chunks(contents: Contents, where: str) -> Iterator[tuple[Place, Wante
         for each in chunks_of(blob, where):
             if each.chunk.length:
                 yield place_of(each.chunk, names), each
+
+
+def read_stored(storage: Storage, wanted: dict[Place, Wanted], where: str) -> dict[Place, memoryview]:
+    """Return chunks as they are stored, or raise `CorruptCheckpoint`."""
+    names = dict(enumerate({place.pack for place in wanted}))
+    numbers = {name: number for number, name in names.items()}
+    chunks = {place: Chunk(place.digest, numbers[place.pack], place.offset, place.length) for place in wanted}
+    renumbered = [Wanted(chunks[place], each.size, each.path) for place, each in wanted.items()]
+    stored: Stored = {}
+    if damage := fetch(storage, names, renumbered, stored):
+        raise damaged(where, damage)
+    return {place: stored[chunk] for place, chunk in chunks.items()}

@@ -19,6 +19,7 @@ from rlstash.threads import CORES, lazy, parallel
 
 Request = tuple[int, int, NDArray[Any]]  # a blob, an offset in it, and the array to fill from there
 Fill = Callable[[list[Request]], None]
+Stored = dict[Chunk, memoryview]
 _READ_BYTES = 2 << 20  # small enough to be hashed while it is still in the cache
 _IMPOSSIBLE_OFFSET = 1 << 40  # only a damaged manifest names one
 
@@ -66,12 +67,12 @@ def reader(storage: Storage, contents: Contents, where: str) -> Fill:
                 wanted += chunks_of(blobs[index], where, start, raw(array).data)
         damage = fetch(storage, packs, wanted)
         if damage:
-            raise _damaged(where, damage)
+            raise damaged(where, damage)
 
     return fill
 
 
-def _damaged(where: str, damage: list[Damage]) -> CorruptCheckpoint:
+def damaged(where: str, damage: list[Damage]) -> CorruptCheckpoint:
     first, *others = dict.fromkeys(each.wanted.path for each in damage)
     also = f" Also damaged: {quoted(others, 5)}." if others else ""
     return CorruptCheckpoint(
@@ -96,8 +97,8 @@ def chunks_of(blob: Record, where: str, start: int = 0, target: memoryview | Non
     return wanted
 
 
-def fetch(storage: Storage, packs: dict[int, str], wanted: list[Wanted]) -> list[Damage]:
-    """Read and check chunks, and return those that are damaged."""
+def fetch(storage: Storage, packs: dict[int, str], wanted: list[Wanted], stored: Stored | None = None) -> list[Damage]:
+    """Read and check chunks, and return those that are damaged. Any `stored` gets their bytes as they lie there."""
     request_bytes = max(_READ_BYTES, 8 * storage.merge_gap)
     if request_bytes > _READ_BYTES:  # a bucket
         threads = storage.streams
@@ -105,7 +106,7 @@ def fetch(storage: Storage, packs: dict[int, str], wanted: list[Wanted]) -> list
         threads = min(max(2, CORES), count_chunks(sum(each.size for each in wanted), _READ_BYTES))
 
     def read(neighbours: list[Wanted]) -> list[Damage]:
-        return _read(storage, packs.get(neighbours[0].chunk.pack), neighbours)
+        return _read(storage, packs.get(neighbours[0].chunk.pack), neighbours, stored)
 
     found = parallel(read, _neighbours(wanted, storage.merge_gap, request_bytes), threads)
     return [damage for some in found for damage in some]
@@ -132,7 +133,7 @@ def _neighbours(wanted: list[Wanted], merge_gap: int, request_bytes: int) -> lis
     return groups
 
 
-def _read(storage: Storage, pack: str | None, wanted: list[Wanted]) -> list[Damage]:
+def _read(storage: Storage, pack: str | None, wanted: list[Wanted], kept: Stored | None) -> list[Damage]:
     """Fetch neighbours in one pack with one request."""
     start = wanted[0].chunk.offset
     buffers, stored, stop = _buffers(wanted)
@@ -143,6 +144,8 @@ def _read(storage: Storage, pack: str | None, wanted: list[Wanted]) -> list[Dama
             end += storage.read_into(pack, start, buffers)
         except FileNotFoundError:
             short = "is missing"
+    if kept is not None:
+        kept.update(zip((each.chunk for each in wanted), stored, strict=True))
     name = pack or "its pack"
     checker = Checker()
     damage = []

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from rlstash.errors import CheckpointNotFound, CorruptCheckpoint, DroppedPart, about
+from rlstash.errors import CheckpointNotFound, CorruptCheckpoint, DroppedPart, about, where_on
 from rlstash.storage import Storage
 from rlstash.store import pins
-from rlstash.store.format import Bodies, Body, Head
+from rlstash.store.format import Bodies, Body, Head, read_bodies
 from rlstash.store.history import ControlFile, History, thinner
 from rlstash.store.metric_history import MetricHistory
 from rlstash.store.reading import Fill, Request, reader
@@ -33,7 +33,7 @@ class StoredCheckpoint:
         self.rank = rank
         self.manifest = manifest
         self.step = manifest.number
-        self.where = f"{storage.url}@{self.step}"
+        self.where = where_on(f"{storage.url}@{self.step}", rank)
         self.ranges_read: set[tuple[int, int, int]] = set()
         self._history = history
         self._bodies: dict[ControlFile, Bodies] = {}  # shared with those of the other ranks, if there are any
@@ -77,6 +77,17 @@ class StoredCheckpoint:
     @lazy
     def body(self) -> Body:
         return self._despite_thinning(self._read_body)
+
+    def bodies(self) -> list[Body]:
+        """Return every rank's."""
+        return self._despite_thinning(lambda: read_bodies(self.storage, self.manifest.name))
+
+    def follow_thinning(self) -> bool:
+        """Go on with the thin manifest if one has replaced this, and say so. Raise if the checkpoint is gone."""
+        if self.storage.exists(self.manifest.name):
+            return False
+        self._take_successor(self.manifest)
+        return True
 
     def tree(self, name: str = "state") -> tuple[Any, Fill]:
         """Return the structure of "state", "config" or "rng", and the reader of its blobs."""

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple, Protocol
 from msgspec.structs import replace
 
 from rlstash.errors import CorruptCheckpoint
-from rlstash.storage import Buffer, Storage
+from rlstash.storage import Buffer
 from rlstash.store.format import Body, Chunk, Contents, Head, Pack, Record, Tree, encode, encode_manifest, read_bodies
 from rlstash.store.history import PACK, ControlFile, History, thinner
-from rlstash.store.places import Place, place_of, stored_chunks
-from rlstash.store.reading import Checker, Wanted
+from rlstash.store.places import Place, place_of, read_stored, stored_chunks
+from rlstash.store.reading import Wanted
 
 _WORTH_KEEPING = 0.9  # a pack stays if the kept parts fill this share of it
 _MOST_MOVED = 256 << 20  # bytes, which are all in memory at once
@@ -57,13 +57,14 @@ def make(history: History, manifest: ControlFile, cutter: Cutter) -> ThinManifes
 
     packs, wanted = _in_use(bodies, manifest.name)
     used = {pack: sum(each.chunk.length for each in wanted[name].values()) for name, pack in packs.items()}
-    moved: dict[Place, bytes] = {}
+    moved: dict[Place, memoryview] = {}
     for pack in _packs_to_leave(history, manifest, used, frees_nothing=not dropped):
-        if chunks := _read_undamaged(storage, pack, wanted[pack.name]):
-            moved |= chunks
+        try:
+            moved |= read_stored(storage, wanted[pack.name], manifest.name)
             del packs[pack.name]
-        elif pack.name == manifest.name:
-            raise CorruptCheckpoint(f"{storage.url}/{manifest.name} is damaged.")
+        except CorruptCheckpoint:  # a damaged pack stays, for `verify` to report
+            if pack.name == manifest.name:
+                raise
 
     file = thinner(manifest)
     head = replace(
@@ -134,25 +135,6 @@ def _is_wasteful(history: History, manifest: ControlFile, pack: Pack, used: int)
     first_user, this_one = (bisect_left(history.current, id, key=attrgetter("id")) for id in (written, manifest.id))
     earlier_copies = this_one - first_user
     return earlier_copies * used < pack.size - used
-
-
-def _read_undamaged(storage: Storage, pack: Pack, wanted: dict[Place, Wanted]) -> dict[Place, bytes] | None:
-    """Return chunks as they are stored. None if one is damaged: their pack then stays, for `verify` to report."""
-    start = min(place.offset for place in wanted)
-    stop = max(place.offset + place.length for place in wanted)
-    try:
-        data = storage.read(pack.name, start, stop - start)
-    except FileNotFoundError:
-        return None
-    checker = Checker()
-    chunks = {}
-    for place, each in wanted.items():
-        offset = place.offset - start
-        stored = data[offset : offset + place.length]
-        if len(stored) != place.length or not checker.deliver(each, memoryview(stored)):
-            return None
-        chunks[place] = stored
-    return chunks
 
 
 def _with_moved(contents: Contents, offsets: dict[Place, int], own: Pack) -> Contents:
