@@ -16,4 +16,6 @@ def format_of(file: str) -> str | None:
 def export(checkpoint: Reader, part: str | None, file: str, format: str) -> None:
     with output.progress("Exporting"):
         exported = exporting.export(checkpoint, part, file, format)
-    output.say(f"Wrote {output.count(exported.arrays, 'array')} to {file}, {output.size(exported.size)}.")
+    stored = checkpoint.stored
+    whose = f" of rank {stored.rank}" if stored and stored.ranks > 1 else ""
+    output.say(f"Wrote {output.count(exported.arrays, 'array')}{whose} to {file}, {output.size(exported.size)}.")

@@ -9,6 +9,7 @@ from rlstash.commands.listing import total_bytes
 from rlstash.errors import UNREADABLE
 from rlstash.readers import Reader
 from rlstash.store.metric_history import MetricHistory
+from rlstash.store.places import Place, place_of
 from rlstash.store.stored import StoredCheckpoint
 
 _MOST_PARTS = 30
@@ -32,6 +33,7 @@ class Details(NamedTuple):
     config: dict[str, Any]
     parent: str | None
     metric_history: MetricHistory
+    ranks: int  # the sizes are of them all
 
 
 def newest_details(source: str) -> Details | None:
@@ -43,19 +45,24 @@ def newest_details(source: str) -> Details | None:
 
 
 def _details(reader: Reader) -> Details:
-    arrays: dict[str, list[tree.Entry]] = defaultdict(list)  # by top-level part
-    for entry in reader.outline():
-        if entry.shape is not None:
-            name, _, _ = entry.path.partition("/")
-            arrays[name].append(entry)
     stored = reader.stored
+    parts: dict[str, _Part] = defaultdict(_Part)  # by top-level name
+    for rank in range(stored.ranks if stored else 1):
+        view = sources.of_rank(reader, rank)
+        for name, entries in _arrays_by_part(view).items():
+            parts[name].add(view.stored, entries)
 
     def size_of(names: list[str]) -> PartSize:
-        entries = [entry for name in names for entry in arrays[name]]
-        stored_bytes = _stored_bytes(stored, entries) if stored else None
-        return PartSize(names, len(entries), total_bytes(entries), stored_bytes)
+        chosen = [parts[name] for name in names]
+        places = set().union(*(part.places for part in chosen))  # a chunk that several share counts once
+        return PartSize(
+            names,
+            arrays=sum(len(part.paths) for part in chosen),
+            in_memory=sum(part.in_memory for part in chosen),
+            stored=sum(place.length for place in places) if stored else None,
+        )
 
-    largest_first = sorted(arrays, key=lambda name: -total_bytes(arrays[name]))
+    largest_first = sorted(parts, key=lambda name: -parts[name].in_memory)
     others = largest_first[_MOST_PARTS:]
     return Details(
         step=reader.step,
@@ -64,13 +71,36 @@ def _details(reader: Reader) -> Details:
         config=reader.config(),
         parent=stored.body.parent if stored else None,
         metric_history=stored.metric_history() if stored else {},
+        ranks=stored.ranks if stored else 1,
     )
 
 
-def _stored_bytes(stored: StoredCheckpoint, entries: list[tree.Entry]) -> int:
-    """A chunk that several arrays share counts once."""
-    first_blob = stored.body.trees["state"].first_blob
-    blobs = stored.body.contents.blobs[first_blob:]
-    used = {blob for entry in entries for blob in entry.lies_in}
-    chunks = {chunk for blob in used for chunk in blobs[blob].chunks}
-    return sum(chunk.length for chunk in chunks)
+def _arrays_by_part(reader: Reader) -> dict[str, list[tree.Entry]]:
+    arrays = defaultdict(list)
+    for entry in reader.outline():
+        if entry.shape is not None:
+            name, _, _ = entry.path.partition("/")
+            arrays[name].append(entry)
+    return arrays
+
+
+class _Part:
+    """The arrays of a top-level part, on the ranks that have been added."""
+
+    def __init__(self) -> None:
+        self.paths: set[str] = set()
+        self.in_memory = 0
+        self.places: set[Place] = set()
+
+    def add(self, stored: StoredCheckpoint | None, entries: list[tree.Entry]) -> None:
+        self.paths.update(entry.path for entry in entries)
+        if stored is None:
+            self.in_memory += total_bytes(entries)
+            return
+        contents = stored.body.contents
+        first_blob = stored.body.trees["state"].first_blob
+        blobs = [contents.blobs[first_blob + blob] for blob in {blob for entry in entries for blob in entry.lies_in}]
+        names = contents.pack_names()
+        self.places.update(place_of(chunk, names) for blob in blobs for chunk in blob.chunks)
+        # An entry has a sharded array's whole shape, of which one rank held only its blobs.
+        self.in_memory += total_bytes(entries) if stored.ranks == 1 else sum(blob.size for blob in blobs)

@@ -40,6 +40,8 @@ _MARKS = [_BEST, _TAGGED, _KEPT, _DUE]  # the earlier ones are drawn on top
 def run_page(location: str) -> str:
     listing = list_checkpoints(location)
     summary = output.count(len(listing.rows), "checkpoint")
+    if listing.rows and (listing.rows[-1].ranks or 1) > 1:
+        summary += f", {listing.rows[-1].ranks:,} ranks"
     if listing.run and listing.run.finished:
         summary += ", finished"
     sections = _sections(listing, newest_details(location)) if listing.rows else []
@@ -140,6 +142,8 @@ def _parts(newest: Details) -> Html:
         bar = page.bar(part.in_memory / (largest or 1))
         lines.append((label, part.arrays, output.size(part.in_memory), output.size(part.stored), bar))
     note = "Arrays only." if newest.step is None else f"Arrays only, at step {newest.step:,}."
+    if newest.ranks > 1:
+        note += f" Sizes are summed over {newest.ranks:,} ranks, which store once what they have in common."
     return section("Bytes per part", note, page.table(["part", "arrays", "in memory", "stored", ""], lines))
 
 
