@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import rlstash
+from joint_runs import write_jointly
 from runs import cut, manifest_of, write
 
 NAMES = (
@@ -69,6 +70,20 @@ def test_a_run(visit):
     kept = [(row[0], row[-1]) for row in rows[2:6]]
     assert kept == [("5", "newest"), ("4", "last"), ("3", f"last, tagged {NAMES[1]}"), ("1", "best")]
     assert rows[6] == [NAMES[1], repr(NAMES[0])]
+
+
+def test_a_run_of_several_ranks(visit):
+    write_jointly("run", [1, 2])
+    every = visit("run")
+    assert "2 checkpoints, 3 ranks" in every("body")[0]
+    rows = every("tr", "[...e.cells].map(cell => cell.textContent)")
+    # Three ranks hold the model's 7 rows of 32 kB: one that they share, one that is frozen, and five in pieces.
+    assert rows[1:4] == [
+        ["replay", "2", "1.2 MB", "1.2 MB", ""],
+        ["model", "3", "352.0 kB", "224.0 kB", ""],
+        ["envs", "1", "96.0 kB", "96.0 kB", ""],
+    ]
+    assert [row[3] for row in rows[4:]] == ["ranks", "3", "3"]
 
 
 def test_a_pool(visit, league):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import rlstash
+from joint_runs import write_jointly
 from old_release import process_of
 from rlstash.storage import Folder
 from rlstash.store.collection import gc
@@ -90,7 +91,20 @@ def drops_a_part(path):
         run.save(3, state_at(3))
 
 
-FORMAT_2 = [reuses_packs, has_only_resumed, nests_deeply, has_a_ring_along_axis_1, has_records, drops_a_part]
+def has_several_ranks(path):
+    """Nothing else in it needs version 2."""
+    write_jointly(path, [3], state=lambda step, rank, ranks: state_at(step + rank))
+
+
+FORMAT_2 = [
+    has_several_ranks,
+    reuses_packs,
+    has_only_resumed,
+    nests_deeply,
+    has_a_ring_along_axis_1,
+    has_records,
+    drops_a_part,
+]
 
 
 @pytest.mark.parametrize("today", FORMAT_2)
