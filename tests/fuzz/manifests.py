@@ -1,8 +1,9 @@
 """Fuzz what rlstash reads of its own files: python tests/fuzz/manifests.py SECONDS [libFuzzer's options]
 
-An input's first byte chooses a file of a small run or pool, and the rest is its new payload. The checksum is repaired,
-so that the payload reaches the parsers and the tree decoder. Reading must then give data or an rlstash error, within
-the caps on time and memory, and import nothing. It needs atheris; tests/proof/test_fuzz.py runs it blind, without.
+An input's first byte chooses a frame of a small run, a run of three ranks or a pool, and the rest is its new payload.
+The checksum is repaired, so that the payload reaches the parsers and the tree decoder. Reading must then give data or
+an rlstash error, within the caps on time and memory, and import nothing. It needs atheris; tests/proof/test_fuzz.py
+runs it blind, without.
 """
 
 import contextlib
@@ -13,6 +14,7 @@ import enum
 import multiprocessing
 import random
 import resource
+import shutil
 import sys
 import tempfile
 import uuid
@@ -31,17 +33,22 @@ with contextlib.ExitStack() as _stack:
     if __name__ == "__main__":
         import atheris
 
+        sys.path.insert(0, str(Path(__file__).parents[1]))
         _stack.enter_context(atheris.instrument_imports(include=["rlstash"], enable_loader_override=False))
     import rlstash
+    from joint_runs import rows_of, write_jointly
+    from rlstash.commands import copying, diff, listing, report
     from rlstash.pool import upkeep
     from rlstash.storage import Folder
-    from rlstash.store import format
+    from rlstash.store import format, thin_manifest
     from rlstash.store.collection import gc
     from rlstash.store.history import History
     from rlstash.store.verify import verify
+    from rlstash.tree import dropping
 
 MEMORY_MB, INPUT_SECONDS = 1024, 20
 MAY_IMPORT = ("rlstash", "numpy", "ml_dtypes", "encodings", "tzdata")  # which rlstash names, and no file does
+HEAD, FIRST_BODY, SIZES = range(3)  # a manifest's frames; the bodies of further ranks follow
 NUMBERS = [-(2**63), -1, 0, 1, 2, 255, 2**20 + 1, 2**31, 2**40, 2**63 - 1, 2**64 - 1, float("nan"), float("inf")]
 OTHERS = [None, True, "", "\0", "../x", "this:s", "|O", "<U999999999", b"", b"\xff", [], {}, ["shared", 0]]
 
@@ -74,17 +81,25 @@ def state():
     }
 
 
+def joint_state(step, rank, ranks):
+    """The last rank's piece of "model" is empty."""
+    model, replay = np.arange(12.0).reshape(4, 3), np.arange(3000, dtype="i2").reshape(3, -1)
+    return {"model": rows_of(model, rank, ranks), "replay": rows_of(replay, rank, ranks), "own": np.full(3, rank)}
+
+
 class Target:
-    """A run and a pool in `folder`, and the payloads of their files."""
+    """Two runs and a pool in `folder`, and the payloads of their files."""
 
     def __init__(self, folder):
-        self.run, self.pool = Path(folder, "run"), Path(folder, "pool")
+        self.run, self.joint, self.pool = Path(folder, "run"), Path(folder, "joint"), Path(folder, "pool")
         keep = rlstash.Keep(best=1, by="return", every=2, unscored=1)
         # The real entry lists whichever libraries are imported by now, and the same seed would then give other edits.
         versions = mock.patch("rlstash.run.versions.current", return_value={"python": "3"})
         few_records = mock.patch("rlstash.tree.records.choosing.ENOUGH_ROWS", 8)
         with versions, few_records, rlstash.Run(self.run, keep=keep, config={"rate": 0.1}, global_rng=False) as run:
             run.save(1, state(), metrics={"loss": 1.0})
+        with versions:
+            write_jointly(self.joint, [1], state=joint_state, keep=rlstash.Keep(drop=["replay"]), global_rng=False)
         rlstash.open(self.run).record({"return": 1.0})
         rlstash.open(self.run).tag("tag")
         with rlstash.Pool(self.pool) as pool:
@@ -92,11 +107,13 @@ class Target:
             pool.record(["a", "learner"], [1, -1], match_id=1)
 
         [manifest] = self.run.glob("control/*.manifest")
-        self.places = [(manifest, 1)] * 8  # the body holds the most, so it is chosen the most
+        self.places = [(manifest, FIRST_BODY)] * 8  # the body holds the most, so it is chosen the most
         for pattern in ("*/*.manifest", "*/*.base", "*/*.score", "*/*.tag"):
             self.places += [(file, 0) for file in self.run.glob(pattern)]
         for pattern in ("players", "members/*", "results/*", "packs/*.policy"):
             self.places += [(file, 0) for file in self.pool.glob(pattern)]
+        [manifest] = self.joint.glob("control/*.manifest")
+        self.places += [(manifest, frame) for frame in (HEAD, SIZES, *[FIRST_BODY, SIZES + 1, SIZES + 2] * 2)]
         self.seeds = [bytes([index]) + _payloads(file)[frame] for index, (file, frame) in enumerate(self.places)]
         self.target = state()
         with contextlib.suppress(KeyError):
@@ -107,12 +124,12 @@ class Target:
     def read(self, data):
         """Read with one payload replaced, and return how many calls raised an rlstash error."""
         file, frame = self.places[data[0] % len(self.places)]
-        original, payloads = file.read_bytes(), _payloads(file)
-        payloads[frame] = data[1:]
-        file.write_bytes(b"".join(map(format._frame, [payloads[0], *map(zstandard.compress, payloads[1:])])))
+        original = file.read_bytes()
+        file.write_bytes(_with_payload(file, frame, data[1:]))
+        calls = {self.run: self._run_calls, self.joint: self._joint_calls, self.pool: self._pool_calls}
         errors, modules = 0, set(sys.modules)
         try:
-            for call in self._pool_calls() if self.pool in file.parents else self._run_calls():
+            for call in next(calls[folder] for folder in file.parents if folder in calls)():
                 try:
                     with warnings.catch_warnings(action="ignore"):
                         call()
@@ -134,6 +151,20 @@ class Target:
             yield checkpoint._reader.outline
             yield lambda: checkpoint.restore(copy.deepcopy(self.target))
 
+    def _joint_calls(self):
+        storage, source = Folder(str(self.joint)), str(self.joint)
+        copy = self.joint.with_name("copy")
+        shutil.rmtree(copy, ignore_errors=True)
+        for rank in range(3):
+            yield lambda rank=rank: rlstash.open(source, rank=rank).load()
+            yield lambda rank=rank: listing.describe(source, rank=rank)
+        yield lambda: rlstash.open(source, rank=1).restore(joint_state(1, 0, 2))
+        yield lambda: verify(History(storage))
+        yield lambda: (listing.list_checkpoints(source), report.newest_details(source))
+        yield lambda: diff.diff(source, source)
+        yield lambda: copying.copy(source, copy)
+        yield lambda: thin_manifest.make(history := History(storage), history.current[0], dropping.cut)
+
     def _pool_calls(self):
         pool = rlstash.Pool(self.pool)
         yield lambda: upkeep.verify(pool)
@@ -143,10 +174,28 @@ class Target:
 
 
 def _payloads(file):
-    data = file.read_bytes()
-    size = format._frame_size(data)
-    first, *rest = (format._payload(frame, "") for frame in (data[:size], data[size:]) if frame)
-    return [first, *map(zstandard.decompress, rest)]
+    data, payloads = file.read_bytes(), []
+    while data:
+        size = format._frame_size(data)
+        payload, data = format._payload(data[:size], ""), data[size:]
+        if len(payloads) not in (HEAD, SIZES):
+            dictionary = format._dictionary(payloads[FIRST_BODY]) if len(payloads) > SIZES else None
+            payload = zstandard.ZstdDecompressor(dictionary).decompress(payload)
+        payloads.append(payload)
+    return payloads
+
+
+def _with_payload(file, frame, payload):
+    """Return the file's bytes with that frame's payload replaced, and all else made to fit."""
+    payloads = _payloads(file)
+    payloads[frame] = payload
+    head, *first = payloads[:SIZES]
+    frames = [format._frame(head), *(format._frame(zstandard.compress(body)) for body in first)]
+    if further := payloads[SIZES + 1 :]:
+        compressor = zstandard.ZstdCompressor(dict_data=format._dictionary(payloads[FIRST_BODY]))
+        further = [format._frame(compressor.compress(body)) for body in further]
+        frames += [format._frame(payload) if frame == SIZES else format.encode(list(map(len, further))), *further]
+    return b"".join(frames)
 
 
 def edit(data, rng):

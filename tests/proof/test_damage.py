@@ -2,12 +2,15 @@
 
 import shutil
 import warnings
+from functools import partial
 from random import Random
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import rlstash
+from joint_runs import rows_of, write_jointly
 from proof.disk import SOAK, Disk, mounted
 from rlstash.members import roster
 from rlstash.pool import upkeep
@@ -86,6 +89,29 @@ def test_a_run(tmp_path, count):
                 data, start = run.resume(state(0))
             assert plain(data) == plain(state(start - 1))
             assert start == (2 if any("Resuming from step 1" in str(each.message) for each in caught) else 3)
+
+
+@pytest.mark.filterwarnings("ignore:The record of restart")
+def test_a_run_of_three_ranks(tmp_path, count):
+    """Step 1 is thin, and has chunks inside its manifest."""
+
+    def held(step, rank, ranks):
+        whole = np.random.default_rng(step).random((4, 2))
+        return state(step) | {"own": np.full(2, rank + step / 2), "sharded": rows_of(whole, rank, ranks)}
+
+    def read(step, rank):
+        checkpoint = rlstash.open(tmp_path, step, rank=rank)
+        return [checkpoint.load(part).tolist() for part in ("own", "sharded", "shared", "compressed")]
+
+    with mock.patch("rlstash.run.versions.current", return_value={"python": "3"}):  # fewer bytes to go through
+        write_jointly(tmp_path, [1], state=held, global_rng=False)
+        keep = rlstash.Keep(every=1, drop=["raw"])
+        write_jointly(tmp_path, [2], state=held, keep=keep, global_rng=False)
+    assert rlstash.open(tmp_path, 1)._reader.stored.head.inside
+    reads = {(step, rank): partial(read, step, rank) for step in (1, 2) for rank in range(3)}
+    with mounted(Disk()):
+        damaged = set(check_all(tmp_path, reads, lambda: verify(History(Folder(str(tmp_path)))), count))
+    assert damaged >= set(tmp_path.glob("control/*.manifest"))
 
 
 @pytest.mark.filterwarnings("ignore:.*It is only a copy")

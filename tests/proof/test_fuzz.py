@@ -1,11 +1,14 @@
 """The manifest fuzzer's checks, on seeded edits and on what it has found."""
 
+import tracemalloc
 from random import Random
 
 import msgspec
 import pytest
 
-from fuzz.manifests import Target, edit
+from fuzz.manifests import FIRST_BODY, HEAD, SIZES, Target, edit
+from rlstash.storage import Folder
+from rlstash.store.format import MAX_RANKS
 
 
 @pytest.fixture(scope="module")
@@ -15,7 +18,7 @@ def target(tmp_path_factory):
 
 def test_any_edit_behind_a_valid_checksum_gives_data_or_an_rlstash_error(target):
     random = Random(0)
-    errors = [target.read(edit(random.choice(target.seeds), random)) for _ in range(300)]
+    errors = [target.read(edit(random.choice(target.seeds), random)) for _ in range(400)]
     assert 0 < errors.count(0) < len(errors)
 
 
@@ -72,3 +75,50 @@ def test_a_finding_is_an_rlstash_error(target, finding):
     seed = next(seed for seed in target.seeds if target.places[seed[0]][0].name.endswith(ending))
     change(payload := msgspec.msgpack.decode(seed[1:]))
     assert target.read(seed[:1] + msgspec.msgpack.encode(payload)) > 0
+
+
+def edited(target, frame, change):
+    """Return the input that changes one frame of the run of three ranks."""
+    place = next(at for at, (file, each) in enumerate(target.places) if target.joint in file.parents and each == frame)
+    change(payload := msgspec.msgpack.decode(target.seeds[place][1:]))
+    return bytes([place]) + msgspec.msgpack.encode(payload)
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 4, MAX_RANKS, 2**40])
+def test_a_made_up_count_of_ranks_costs_nothing(target, ranks, monkeypatch):
+    def cost(data):
+        reads.clear()
+        tracemalloc.start()
+        try:
+            return target.read(data), len(reads), tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    reads, read = [], Folder.read
+    monkeypatch.setattr(Folder, "read", lambda *args: reads.append(None) or read(*args))
+    _, usual_reads, usual_memory = cost(edited(target, HEAD, lambda head: None))
+    errors, read_count, memory = cost(edited(target, HEAD, lambda head: head.update(ranks=ranks)))
+    assert errors > 0
+    assert read_count <= 2 * usual_reads
+    assert memory <= 1.2 * usual_memory
+
+
+def sharded(change):
+    return lambda body: change(
+        next(node for node in body["trees"]["state"]["structure"]["shared"] if node[0] == "sharded")
+    )
+
+
+JOINT_FINDINGS = {
+    "a huge sharded array": (FIRST_BODY, sharded(lambda node: node[2].__setitem__(0, 2**40))),
+    "a box that no rank has": (SIZES + 1, sharded(lambda node: node[5].clear())),
+    "a rank with no state": (SIZES + 2, lambda body: body["trees"].clear()),
+    "a rank without its blobs": (SIZES + 1, lambda body: body["contents"]["blobs"].clear()),
+    "a rank without its packs": (SIZES + 1, lambda body: body["contents"]["packs"].clear()),
+    "a huge body": (SIZES, lambda sizes: sizes.__setitem__(0, 2**30)),
+}
+
+
+@pytest.mark.parametrize("finding", JOINT_FINDINGS)
+def test_a_finding_among_ranks_is_an_rlstash_error(target, finding):
+    assert target.read(edited(target, *JOINT_FINDINGS[finding])) > 0

@@ -92,7 +92,8 @@ def test_bytes_that_another_rank_keeps_stay(tmp_path):
 
 @pytest.mark.parametrize("rank", [0, 1])
 @pytest.mark.parametrize("has_read", [None, "envs", "model"])
-def test_a_reader_from_before_the_drop_gets_the_rest_and_the_same_error(tmp_path, rank, has_read):
+def test_a_reader_from_before_the_drop_gets_the_rest_and_the_same_error(tmp_path, monkeypatch, rank, has_read):
+    monkeypatch.setattr("rlstash.store.format._USUAL_MANIFEST", 100)  # so that each rank's body is read on its own
     write_jointly(tmp_path, [1])
     checkpoint = rlstash.open(tmp_path, rank=rank)
     if has_read:

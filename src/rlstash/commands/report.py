@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from rlstash import sources, tree
 from rlstash.commands.listing import total_bytes
-from rlstash.errors import UNREADABLE
+from rlstash.errors import UNREADABLE, about
 from rlstash.readers import Reader
 from rlstash.store.metric_history import MetricHistory
 from rlstash.store.places import Place, place_of
@@ -50,7 +50,8 @@ def _details(reader: Reader) -> Details:
     for rank in range(stored.ranks if stored else 1):
         view = sources.of_rank(reader, rank)
         for name, entries in _arrays_by_part(view).items():
-            parts[name].add(view.stored, entries)
+            with about(view.where), tree.distrust():
+                parts[name].add(view.stored, entries)
 
     def size_of(names: list[str]) -> PartSize:
         chosen = [parts[name] for name in names]

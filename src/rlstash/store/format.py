@@ -12,7 +12,6 @@ from xxhash import xxh3_128_digest
 from rlstash.errors import CorruptCheckpoint, UnsupportedFormat, where_on
 from rlstash.storage import Storage
 from rlstash.store.keep import Keep
-from rlstash.threads import lazy
 
 VERSION = 2  # the newest. A frame is written with the lowest that it needs.
 MAX_CHUNK = 1 << 20
@@ -177,7 +176,8 @@ class Bodies:
         start = len(head_frame) + min(head.inside, _MAX_BODY)
         frame = self._read(start) if self.ranks == 1 else self._frame_at(start)
         self._first = _unpack(frame, self._where)
-        self._index_start = start + len(frame)
+        # Here, so that nobody goes by a count of ranks that the file does not bear out.
+        self._bounds = self._read_bounds(start + len(frame)) if self.ranks > 1 else []
 
     def of(self, rank: int) -> Body:
         if rank == 0:
@@ -199,14 +199,13 @@ class Bodies:
                 bodies.append(self._further(rank, data[start - first : stop - first]))
         return bodies
 
-    @lazy
-    def _bounds(self) -> list[int]:
-        """Where the body of each rank above 0 starts, and where the last one ends."""
-        frame = self._frame_at(self._index_start)
+    def _read_bounds(self, start: int) -> list[int]:
+        """Return where the body of each rank above 0 starts, and where the last one ends."""
+        frame = self._frame_at(start)
         sizes = decode(frame, list[Annotated[int, msgspec.Meta(gt=0, le=_MAX_BODY)]], self._where)
         if len(sizes) != self.ranks - 1:
             raise _damaged(self._where, "it lacks some ranks")
-        return list(itertools.accumulate(sizes, initial=self._index_start + len(frame)))
+        return list(itertools.accumulate(sizes, initial=start + len(frame)))
 
     def _further(self, rank: int, frame: bytes) -> Body:
         where = where_on(self._where, rank)

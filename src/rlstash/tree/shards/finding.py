@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from rlstash.errors import StateMismatch
+from rlstash.errors import DroppedPart, StateMismatch
 from rlstash.tree.dtypes import raw_dtype
 from rlstash.tree.nodes import Fill, ShardedNode, as_node, show
 from rlstash.tree.shards import boxes
@@ -28,6 +28,7 @@ class Holdings:
     def __init__(self, stored: Any, fill: Fill) -> None:
         self.fill = fill
         self.numbers: dict[str, int] = dict(stored.get("sharded", {}))  # of their shared nodes, by name
+        self.dropped: list[str] = stored.get("dropped", [])
         self._shared = stored["shared"]
         self._nodes: dict[str, ShardedNode] = {}
 
@@ -70,6 +71,7 @@ class Finder:
         while search.missing:
             rank = next(ranks, None)
             if rank is None:
+                self._check_not_dropped(name)
                 raise StateMismatch(self._why_not_covered(name, search.missing[0]))
             holdings = self._opened[rank]
             other = holdings.node(name)
@@ -86,6 +88,12 @@ class Finder:
             rank = min(closed, key=lambda each: abs(each - guess))
             self._opened[rank] = Holdings(*self._of_rank(rank))
             yield rank
+
+    def _check_not_dropped(self, name: str) -> None:
+        """The checkpoint may have lost the array since this rank's structure was read."""
+        for holdings in self._opened.values():
+            if holdings.dropped and name in holdings.numbers and holdings.node(name) is None:
+                raise DroppedPart.of(holdings.dropped)
 
     def _why_not_covered(self, name: str, missing: Block) -> str:
         if self._of_rank is None:  # it is a live value, as `pool.add` takes
