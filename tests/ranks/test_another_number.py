@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 import rlstash
+from rlstash.run import regrouping
+from rlstash.store.format import read_bodies
 from regrouped_jobs import (
     Agent,
     Env,
@@ -103,12 +105,13 @@ def fill_table(held, rank):
 
 def fill_beside(state, rank):
     state["data"][state["pos"]] = rank + 1
+    state["paid"][state["pos"]] = 1
     state["pos"] += 1
 
 
 BUFFERS = {
     "a dict with its counter": (lambda: {"data": table()}, lambda state, rank: fill_table(state["data"], rank)),
-    "a counter at the root": (lambda: {"data": np.zeros((50, 4)), "pos": 0}, fill_beside),
+    "a counter at the root": (lambda: {"data": np.zeros((50, 4)), "paid": np.zeros(50), "pos": 0}, fill_beside),
     "a few transitions": (lambda: {"data": deque()}, lambda state, rank: state["data"].append((rank, 1.0))),
     "records": (lambda: {"data": []}, lambda state, rank: state["data"].extend([(rank, n, 1.0) for n in range(300)])),
 }
@@ -140,6 +143,32 @@ def test_what_is_kept_of_an_episode_starts_afresh_with_its_env(tmp_path):
     )
     assert [(each.state["ep_len"], each.state["episodes"]) for each in resumed] == [(5, 5), (5, 5), (0, 5)]
     assert named(message, "afresh") == {"world", "ep_len"}
+
+
+@pytest.mark.parametrize("before", [1, 2])
+def test_a_count_of_all_steps_comes_back_from_beside_a_ranks_own_values(tmp_path, before):
+    def build(rank, size):
+        return {"stats": SimpleNamespace(global_step=0, returns=[])}
+
+    def turn(state, rank):
+        state["stats"].global_step += 8
+        state["stats"].returns.append(rank)
+
+    _, resumed, message = regrouped(tmp_path, before, 3, build, turn)
+    assert vars(resumed[2].state["stats"]) == {"global_step": 40, "returns": []}
+    assert named(message, "afresh") == {"stats/returns"}
+
+
+def test_beside_known_weights_a_buffers_equal_priorities_start_afresh_too(tmp_path):
+    def build(rank, size):
+        return {"params": np.zeros(3), "data": table() | {"tree": np.zeros(100)}}
+
+    def turn(state, rank):
+        fill_table(state["data"], rank)
+        state["data"]["tree"] += 1
+
+    _, resumed, _ = regrouped(tmp_path, 2, 3, build, turn)
+    np.testing.assert_equal(resumed[2].state, build(2, 3))
 
 
 def test_equal_records_come_back(tmp_path):
@@ -184,6 +213,46 @@ def test_a_normalizer_in_an_env_comes_back_unless_it_differed(tmp_path, differs,
     env = resumed[2].state["world"]
     assert (env.clock, env.position, env.rms.count, env.rms.mean[0]) == (0, 0, count, count)
     assert named(message, "afresh") == ({"world", "world/rms"} if differs else {"world"})
+
+
+def test_one_ranks_normalizer_goes_to_all(tmp_path):
+    def build(rank, size):
+        return {"rms": SimpleNamespace(mean=np.full(4, rank / 2), var=np.ones(4), count=1)}
+
+    def turn(state, rank):
+        state["rms"].mean += 1
+
+    _, resumed, _ = regrouped(tmp_path, 1, 2, build, turn)
+    assert resumed[1].state["rms"].mean.tolist() == [5] * 4
+
+
+def test_damage_to_what_a_new_rank_reads_takes_all_back_a_step(tmp_path):
+    def build(rank, size):
+        return {"w": np.zeros(50_000)}
+
+    def turn(state, rank):
+        state["w"] += np.random.default_rng(0).random(50_000)
+
+    def work(group, rank, size):
+        with pytest.warns(rlstash.StashWarning) as told:
+            _, start = rlstash.Run(tmp_path, ranks=group).resume(build(rank, size))
+        return start, sorted(each.category.__name__ for each in told)
+
+    stepped(tmp_path, 2, 2, build, turn, every=1)
+    for pack in tmp_path.glob("packs/*-00000002-*"):
+        pack.write_bytes(bytes(pack.stat().st_size))
+    assert job(3, work) == [(1, ["DamageWarning", "InexactWarning"])] * 3
+
+
+def test_only_rank_0_reads_the_other_ranks_bodies(tmp_path, monkeypatch):
+    def work(group, rank, size):
+        reads = []
+        monkeypatch.setattr(regrouping, "read_bodies", lambda *where: reads.append(where) or read_bodies(*where))
+        told_by(lambda: rlstash.Run(tmp_path, ranks=group).resume(with_agent(Agent)(rank, size)))
+        return len(reads)
+
+    stepped(tmp_path, 2, 1, with_agent(Agent), train_agent)
+    assert job(3, work) == [1, 0, 0]
 
 
 @pytest.mark.parametrize(("before", "now"), [(2, 3), (3, 1), (1, 2)])

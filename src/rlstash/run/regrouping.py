@@ -14,7 +14,7 @@ from rlstash.run.config import config_changes
 from rlstash.store.format import Body, read_bodies
 from rlstash.text import listed
 from rlstash.tree.nodes import no_gc, show
-from rlstash.tree.regrouping.choice import Choice
+from rlstash.tree.regrouping.choice import Choice, lies_in
 from rlstash.tree.regrouping.places import Places
 from rlstash.tree.regrouping.signs import Scaling
 
@@ -130,13 +130,13 @@ class Regrouping:
         cost.reshaped += map(show, left.paths)
         if self._is_new:
             if self._before == 1:
-                own |= choice.likely_own()
+                own = choice.likely_own(own)
             left = choice.afresh(choice.with_episodes(own), misfits)
             cost.afresh += [show(path) for path in (*left.paths, *choice.paths_it_lacks(keys)) if path not in unbound]
-            cost.borrowed += map(show, differing_models + [path for path in left.paths if path in unbound])
+            cost.borrowed += map(show, differing_models + [link.path for link in left.links if link.path in unbound])
 
         resized = choice.resized(scaling)
-        cost.resized += [show(link.path) for link in resized if not _lies_in(link.path, left.paths)]
+        cost.resized += [show(link.path) for link in resized if not lies_in(link.path, left.paths)]
         # The loop would find no value at all in a variable that is unbound.
         choice.leave(link for link in left.links + resized if link.path not in unbound)
         if self._is_new:
@@ -212,10 +212,6 @@ def _digests(body: Body, name: str) -> dict[str, bytes]:
 
 def _merged(lists: Iterable[list[str]]) -> list[str]:
     return list(dict.fromkeys(each for names in lists for each in names))
-
-
-def _lies_in(path: str, holders: list[str]) -> bool:
-    return any(path.startswith(f"{holder}/") for holder in holders)
 
 
 def _ranks(start: int, stop: int) -> str:

@@ -77,16 +77,23 @@ class Choice:
                 found[place.key] = digests.digest(place.target).value
         return found
 
-    def likely_own(self) -> set[Place]:
-        """Return what would differ between ranks, for a checkpoint that has only one."""
+    def likely_own(self, built_otherwise: set[Place]) -> set[Place]:
+        """Return what would differ between ranks, for a checkpoint that has only one.
+
+        Args:
+            built_otherwise: the places at which the new ranks' targets differ.
+        """
         own = self._envs | self._buffers
         for place in self._all:
             if place not in self._with_models and (signs.is_of_episode(place) or signs.came_later(place)):
                 own.add(place)
             rows = max(filter(None, map(signs.rows, place.inner)), default=0)
-            if rows and not signs.is_normalizer(place) and self._row_counters(place, rows):
+            if rows and self._row_counters(place, rows):
                 own.update(inner for inner in place.inner if signs.rows(inner) == rows)
-        return {place for place in own - self._trained if not any(map(signs.is_sharded, place.below()))}
+        own = {place for place in own - self._trained if not any(map(signs.is_sharded, place.below()))}
+        # The policy was trained with these, whatever each rank's first observations have made of its own.
+        statistics = {inner for place in filter(signs.is_normalizer, self._all) for inner in place.inner}
+        return (own | built_otherwise) - statistics
 
     def reshaped(self, scaling: signs.Scaling) -> set[Place]:
         """Return the places whose shapes follow the number of ranks. Weights must fit, or the restore raises."""
@@ -132,7 +139,7 @@ class Choice:
         seen = set(visited)
         for holder in visited:  # grows as it goes
             left = [link for link in holder.links if link.place in with_own and link.place not in opened]
-            links += left + self._counters_beside(holder, left)
+            links += left + self._rest_of_buffer(holder, left)
             for link in holder.links:
                 if link.place in opened and link.place not in seen:
                     seen.add(link.place)
@@ -140,10 +147,7 @@ class Choice:
 
         restored = {link.place for holder in visited for link in holder.links} - {link.place for link in links}
         wanted = {place for place in self._all if self._is_wanted_anywhere(place, with_own)} - restored - never
-        paths = [link.path for link in links if not _is_as_built(link.place)]
-        for link in links:  # a vector env may have hundreds, and the first tells enough
-            paths += [each.path for each in link.place.below() if each in with_own and signs.is_normalizer(each)][:1]
-        return Afresh(self._around(links, wanted, never), paths)
+        return Afresh(self._around(links, wanted, never), _paths(links, with_own))
 
     def paths_it_lacks(self, keys: Iterable[str]) -> list[str]:
         """Return what the target or other ranks have, at the root or beside a model, and the stored state has not."""
@@ -156,6 +160,18 @@ class Choice:
         """Return the places of which some parts come back, and others not."""
         opened = with_own & self._with_models
         opened.update(place for place in with_own if place.node in self.places.changed_settings)
+        with_weights = self._with_bare_weights(with_own)
+        for place in reversed(self._all):
+            if place not in with_own or place in self._envs or place in self._buffers:
+                continue
+            has_progress = any(inner not in with_own and signs.is_progress(inner) for inner in place.inner)
+            if has_progress or place in with_weights or not opened.isdisjoint(place.inner):
+                opened.add(place)
+        return opened
+
+    def _with_bare_weights(self, with_own: set[Place]) -> set[Place]:
+        """Return the holders of floats that all ranks have alike, unless those may be a column of a rank's own rows."""
+        found = set()
         common_rows: dict[Place, set[int | None]] = {}
         own_rows: dict[Place, set[int | None]] = {}
         for place in reversed(self._all):
@@ -167,21 +183,24 @@ class Choice:
                 own.add(signs.rows(place))
             elif signs.is_float_array(place):
                 common.add(signs.rows(place))
-            inner = place.inner
-            for each in inner:
-                common |= common_rows.pop(each)
-                own |= own_rows.pop(each)
-            # Floats that all ranks have alike are weights, unless they are one more column of a rank's own rows.
-            has_weights = common - own or (common and not self._envs.isdisjoint(inner))
-            if place in with_own and (has_weights or not opened.isdisjoint(inner)):
-                opened.add(place)
-        return opened
+            for inner in place.inner:
+                common |= common_rows.pop(inner)
+                own |= own_rows.pop(inner)
+            is_an_agent = common and not self._envs.isdisjoint(place.inner)
+            if is_an_agent or (common - own and not self._trained):  # else the weights are known to lie elsewhere
+                found.add(place)
+        return found
 
-    def _counters_beside(self, holder: Place, left: list[Link]) -> list[Link]:
+    def _rest_of_buffer(self, holder: Place, left: list[Link]) -> list[Link]:
+        """If these are a buffer that lies loose in the holder, return its counters and its other columns."""
         tables = [link.place for link in left if not isinstance(link.place.node, ObjectNode)]
         arrays = [each for table in tables for each in (table, *table.inner)]
         rows = max(filter(None, map(signs.rows, arrays)), default=0)
-        return [link for link in self._row_counters(holder, rows) if link not in left] if rows else []
+        counters = self._row_counters(holder, rows) if rows else []
+        if not counters:
+            return []
+        columns = [link for link in holder.links if signs.rows(link.place) == rows and link.place not in self._trained]
+        return [link for link in counters + columns if link not in left]
 
     def _is_wanted_anywhere(self, place: Place, with_own: set[Place]) -> bool:
         """Say whether it comes back even out of an env that starts afresh."""
@@ -210,7 +229,7 @@ class Choice:
         """Return the paths of what comes back although it differed between ranks."""
         root = self.places.root
         whole = [place for place in self._all if place in self._trained or (place is root and not root.links)]
-        return [place.path for place in whole if not is_blank(place.target) and self._differs(place, own)]
+        return _outermost([place.path for place in whole if not is_blank(place.target) and self._differs(place, own)])
 
     def _differs(self, place: Place, own: set[Place]) -> bool:
         return place in own or (place in self._whole and not own.isdisjoint(place.below()))
@@ -250,3 +269,24 @@ class Choice:
 
 def _is_as_built(place: Place) -> bool:
     return place.node is None and type(place.target) is type(place.encoded) and place.target == place.encoded
+
+
+def _paths(links: list[Link], with_own: set[Place]) -> list[str]:
+    """Name each place once. A normalizer is named even inside an env, since the policy depends on it."""
+    first_paths: dict[Place, str] = {}
+    for link in links:
+        if not _is_as_built(link.place):
+            first_paths.setdefault(link.place, link.path)
+    paths = _outermost(list(first_paths.values()))
+    for place in first_paths:  # a vector env may have hundreds, and the first tells enough
+        paths += [each.path for each in place.below() if each in with_own and signs.is_normalizer(each)][:1]
+    return paths
+
+
+def _outermost(paths: list[str]) -> list[str]:
+    holders = set(paths)
+    return [path for path in paths if not lies_in(path, holders)]
+
+
+def lies_in(path: str, holders: Collection[str]) -> bool:
+    return any(path[:index] in holders for index, letter in enumerate(path) if letter == "/")

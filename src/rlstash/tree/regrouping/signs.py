@@ -17,6 +17,7 @@ _BUFFER = re.compile(r"(\w+_)?(replay|buf|buffer|memory|rb|rollouts?|transitions
 _EPISODE = re.compile(r"(\w+_)?(obs|observations?|dones?|timestep)|ep(isode)?_(ret|return|reward|len|length)s?")
 _CURSOR = re.compile(r"((buf|buffer|replay|mem|memory|write)_)?(pos|ptr|cursor|head|idx|size|full|filled|added)")
 _ROW_COUNT = re.compile(r"n|count|len|length|index|position")  # beside a model, these may count anything
+_PROGRESS = re.compile(r"(global|total|train|env|num|n)_(time)?steps?|((num|n)_)?(update|iteration|epoch|frame)s?")
 _SIZE = re.compile(r"(n|num)_\w+|(\w+_)?(size|world|ranks|procs|processes|replicas|envs|batch|capacity|per_rank)")
 _GENERATORS = "Generator", "Random", "RandomState"  # how their kinds end
 _WAYS_TO_ADD = "add", "append", "extend", "insert", "push", "put", "store"
@@ -75,6 +76,11 @@ def may_hold_weights(place: Place) -> bool:
     return adapter is None or adapter.holds_weights
 
 
+def is_progress(place: Place) -> bool:
+    """Say whether it counts the steps of the whole training."""
+    return not place.links and not rows(place) and _is_named(place, _PROGRESS)
+
+
 def is_normalizer(place: Place) -> bool:
     return {"mean", "var"} <= {link.name for link in place.links}
 
@@ -98,7 +104,8 @@ def is_buffer(place: Place) -> bool:
         return True
     if isinstance(place.node, ArrayNode) and "next_row" in place.node.flags:
         return True
-    return place.node is not None and _is_named(place, _BUFFER)
+    only_numbers = isinstance(place.node, MapNode) and all(inner.node is None for inner in place.inner)
+    return place.node is not None and not only_numbers and _is_named(place, _BUFFER)
 
 
 def is_of_episode(place: Place) -> bool:
