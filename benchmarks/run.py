@@ -28,6 +28,7 @@ BENCHMARKS = {
     "axis": "rings",
     "kept": "kept",
     "drop": "milestones",
+    **dict.fromkeys(["fsdp", "ddp", "agreeing"], "ranks"),
     **dict.fromkeys(["atari", "sac"], "training"),
     **dict.fromkeys(["gpu_weights", "gpu_replay"], "gpu"),
 }
