@@ -66,9 +66,9 @@ def network(layers):
 
 def update(model, optimizer):
     """Change every weight and every moment."""
-    optimizer.zero_grad()
     nn.functional.mse_loss(model(torch.randn(8, WIDTH)), torch.randn(8, WIDTH)).backward()
     optimizer.step()
+    optimizer.zero_grad()  # or rlstash would store the gradients, which DCP does not
 
 
 def in_turns(names, turn):

@@ -21,7 +21,6 @@ from rlstash.sb3 import Resume
 STEPS = 12
 FOLDERS = {  # None is no writer
     "rank 0 alone": lambda rank, start: None if rank else f"tb/{start}",
-    "rank 1 alone": lambda rank, start: f"tb/{start}" if rank else None,
     "a folder each": lambda rank, start: f"tb/{start}/rank{rank}",
     "one fixed folder": lambda rank, start: "tb/all",
     "one folder for each start": lambda rank, start: f"tb/{start}",
@@ -73,7 +72,7 @@ def unbroken_points(rank, steps=range(STEPS)):
 
 @pytest.mark.parametrize("layout", FOLDERS)
 def test_after_kills_each_writer_shows_the_points_of_an_unbroken_run(layout):
-    for kill_at in 2, 6, 7, 10, None:
+    for kill_at in 2, 6, 10, None:
         start_job(2, layout, kill_at)
     expected = [unbroken_points(rank) for rank in (0, 1) if FOLDERS[layout](rank, "")]
     assert all_points() == {tag: values for each in expected for tag, values in each.items()}

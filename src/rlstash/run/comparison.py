@@ -15,7 +15,7 @@ import numpy as np
 from rlstash.checkpoint import Checkpoint, of_each_rank
 from rlstash.compare import differences
 from rlstash.run.start import holds_present_time
-from rlstash.text import quoted
+from rlstash.text import named_ranks, quoted
 
 Saved = dict[int, Checkpoint]  # by step
 
@@ -81,7 +81,7 @@ class Comparison:
                     yield step, name, _describe(found)
 
     def _describe_ranks(self, one: Checkpoint, other: Checkpoint, finds_timings: bool) -> str:
-        """Return "" if all agree. A rank's slip spreads to what all share, so the one that differs most is named."""
+        """Return "" if all agree. A rank's slip spreads to what all share, so those that differ most are named."""
         our_ranks, their_ranks = of_each_rank(one), of_each_rank(other)
         if len(our_ranks) != len(their_ranks):
             return f"which has {len(our_ranks)} rank(s) against {len(their_ranks)}"
@@ -93,8 +93,10 @@ class Comparison:
             found = list(itertools.islice(self._differences(ours, theirs), _PATHS_COUNTED))
             texts.append(_describe(found))
             counts.append(len(found))
-        rank = counts.index(max(counts))
-        return f"on rank {rank}, {texts[rank]}" if len(texts) > 1 and texts[rank] else texts[rank]
+        text = texts[counts.index(max(counts))]
+        if not text or len(texts) == 1:
+            return text
+        return f"on {named_ranks([rank for rank, each in enumerate(texts) if each == text])}, {text}"
 
     def _ignore_timings(self, one: Any, other: Any) -> None:
         for path, ours, theirs in self._differences(one, other):
