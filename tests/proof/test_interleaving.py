@@ -42,6 +42,12 @@ class Change:
     only_reads: bool = False
 
 
+def epoch_of(run):
+    """One that has yet to claim will come after all others."""
+    writer = run._manager.writer
+    return 1 << 30 if writer is None else writer.epochs.epoch
+
+
 class Machine(RuleBasedStateMachine):
     @initialize(caching=st.sets(st.sampled_from(ACTORS)), saves=st.integers(0, 2))
     def begin(self, caching, saves):
@@ -76,9 +82,7 @@ class Machine(RuleBasedStateMachine):
             except rlstash.StorageError:
                 # A successor clears half-written packs, and a cache may hide its claim from their writer.
                 actor, run = self.actors[name], self.runs.get(name)
-                if not actor.killed and not (
-                    actor.caching and run and run._manager.writer.epochs.epoch < self.history.epoch
-                ):
+                if not actor.killed and not (actor.caching and run and epoch_of(run) < self.history.epoch):
                     raise
 
     def look(self):
@@ -150,7 +154,7 @@ class Machine(RuleBasedStateMachine):
 
     def rewind(self, name, back=1):
         # To a writer that has not yet noticed a takeover, a step that its successor saved again means its own.
-        if own := [each for each in self.history.current if each.id[0] <= self.runs[name]._manager.writer.epochs.epoch]:
+        if own := [each for each in self.history.current if each.id[0] <= epoch_of(self.runs[name])]:
             target = own[max(0, len(own) - 1 - back)]
             with self.changing(name, self.ids[target.id]):
                 self.runs[name].rewind(target.number)
@@ -253,7 +257,7 @@ class Machine(RuleBasedStateMachine):
     def possible_newest(self):
         """Play the writers' calls in the order of their epochs. Each resume must have seen what was possible then."""
         possible = {None}
-        for change in sorted(self.changes, key=lambda each: getattr(each.run._manager.writer, "epoch", 1 << 30)):
+        for change in sorted(self.changes, key=lambda each: epoch_of(each.run)):
             if change.only_reads and change.answered:
                 assert change.serial in possible, f"a resume gave {change.serial}, not one of {possible}"
             if change.answered:

@@ -15,7 +15,7 @@ from proof import test_interleaving as interleaving
 from proof import test_power as power
 from proof.disk import SOAK, Disk, directly, mounted
 from proof.model import check_run, open_run, resume, state
-from rlstash.store import inputs, staging, writer
+from rlstash.store import inputs, saver, staging
 
 pytestmark = [
     pytest.mark.timeout(1800),
@@ -57,13 +57,13 @@ def tiny_staging(monkeypatch):
 def test_each_save_writes_packs_while_its_caller_waits(tmp_path, monkeypatch):
     commits = []
     with mounted(Disk()), open_run(tmp_path) as run, monkeypatch.context() as patch:
-        spawn = writer.spawn
+        spawn = saver.spawn
 
         def commit(task):
             commits.append(len(list(tmp_path.glob(f"packs/*-*{len(commits) + 1}-*.pack"))))
             return spawn(task)
 
-        patch.setattr(writer, "spawn", commit)
+        patch.setattr(saver, "spawn", commit)
         for step in range(4):
             run.save(step, state(4 * step))
     assert len(commits) == 4

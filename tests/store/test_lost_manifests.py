@@ -85,7 +85,7 @@ def test_a_first_save_that_was_killed_before_its_manifest_is_no_damage(location,
                 run.save(step, state_at(step))
                 run.flush()
         epochs.encode_manifest = encode_manifest
-        epochs.Epochs.create = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        epochs.Epochs.commit = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
         run.save(5, state_at(5))
         run.flush()
     """

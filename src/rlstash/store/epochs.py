@@ -83,7 +83,7 @@ class Draft(NamedTuple):
 class Epochs:
     """Claims an epoch when it is made. Then `reload` lists the run, and `start` says which checkpoints count.
 
-    A save goes through `begin_save`, `draft`, `check_epoch`, `create` and `clean_up_after`, and only one is under way
+    A save goes through `begin_save`, `draft`, `check_epoch`, `commit` and `clean_up_after`, and only one is under way
     at a time. `State` has the table of what may follow what.
 
     Args:
@@ -213,8 +213,8 @@ class Epochs:
                 "or make a new one to take the run back."
             )
 
-    def create(self, draft: Draft) -> None:
-        """Commit the save. Its packs must be durable. If this raises, it may have been committed or not."""
+    def commit(self, draft: Draft) -> None:
+        """Create the manifest. Its packs must be durable. If this raises, it may have been committed or not."""
         try:
             self.storage.create(draft.file.name, draft.frames)
             self.check_epoch()
@@ -240,7 +240,7 @@ class Epochs:
                     self.storage.delete(f"packs/{name}")
 
     def explain_unsaved(self, error: BaseException, step: int) -> None:
-        """Call it with the error of a save that has not come as far as `create`."""
+        """Call it with the error of a save that has not come as far as `commit`."""
         self._raise_if_taken_over(error)
         error.add_note(f"Step {step} was not saved. Earlier checkpoints are unharmed.")
 

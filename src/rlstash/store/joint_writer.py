@@ -227,7 +227,7 @@ class JointWriter(Saver):
             epochs.explain_unsaved(error, manifest.number)
             raise
         epochs.check_epoch()
-        epochs.create(draft)
+        epochs.commit(draft)
 
     def _read_part(self, rank_and_name: tuple[int, str]) -> Body:
         rank, name = rank_and_name

@@ -99,6 +99,6 @@ class Writer(Saver):
                 save.discard()
                 self.epochs.explain_unsaved(error, manifest.number)
                 raise
-            self.epochs.create(draft)
+            self.epochs.commit(draft)
         self._build_on(save, last_save)
         self.epochs.clean_up_after(manifest)
