@@ -112,6 +112,7 @@ class Call:
     def abort(self, error: BaseException) -> None:
         """Make the others raise, and do not wait for them."""
         self.failure = Failure.of(error, self.link.rank, self.doing)
+        vars(error)[_HAS_ENDED_A_CALL] = True
         with self._ending(), suppress(RankError):
             self._put(f"report.{self.link.rank}", _Report(self.doing, failure=self.failure))
             if self.link.rank == 0:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from rlstash.errors import CorruptCheckpoint
 from rlstash.ranks.calls import Call, has_ended_a_call
 from rlstash.ranks.job import Group
 from rlstash.ranks.link import Link
@@ -50,29 +51,32 @@ class JointTeam(Team):
     def gather(self, doing: str, value: object) -> list[Any]:
         return list(self.call(doing).conclude(value, lambda values: values))
 
+    def meet(self, doing: str) -> None:
+        self.on_first(doing, lambda: None)
+
     @contextmanager
     def together(self, doing: str) -> Iterator[None]:
         """The call begins only after the block. So an error there takes the place of the block's own next call."""
         is_done = threading.Event()
         self._link.beat_until(is_done)
-        try:
-            yield
-        except BaseException as error:
-            if has_ended_a_call(error):
+        with self.preparing(doing):
+            try:
+                yield
+            except CorruptCheckpoint as damage:  # a resume goes on after it, unless another rank has met worse
+                if not has_ended_a_call(damage):
+                    self.call(doing).fail(damage)
                 raise
-            with self.call(doing).failing_together():
-                raise
-        finally:
-            is_done.set()
-        self.on_first(doing, lambda: None)
+            finally:
+                is_done.set()
+        self.meet(doing)
 
     @contextmanager
     def preparing(self, doing: str) -> Iterator[None]:
-        count = self._call_count
+        """It does not wait, since the others may be in a collective that this rank will never join."""
         try:
             yield
         except BaseException as error:
-            if self._call_count == count:
+            if not has_ended_a_call(error):
                 self.call(doing).abort(error)
             raise
 

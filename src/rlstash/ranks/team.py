@@ -23,12 +23,15 @@ class Team:
         """Return every rank's value. They travel as MessagePack, so tuples come back as lists."""
         return [value]
 
+    def meet(self, doing: str) -> None:
+        """Wait for all ranks."""
+
     def together(self, doing: str) -> AbstractContextManager[None]:
         """Wait at the end of the block for all ranks. If one has raised, all do. The block may make calls too."""
         return nullcontext()
 
     def preparing(self, doing: str) -> AbstractContextManager[None]:
-        """For a block that leads to a call. If it raises before that, so will the other ranks."""
+        """If the block raises on this rank alone, the others raise at their next call."""
         return nullcontext()
 
     def end_turns(self) -> set[int]:

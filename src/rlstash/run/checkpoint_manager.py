@@ -215,7 +215,7 @@ class CheckpointManager:
         self, state: State, warm_start: WarmStart, target_for: Callable[[Reader], State]
     ) -> tuple[State, int]:
         """Resume a state that `look_at` has seen. `target_for` gives what to restore a certain checkpoint into."""
-        with self._lock_if_open():
+        with self._lock_if_open(), self.ranks.preparing("resume"):
             resumed = self._resume_newest_undamaged(target_for)
             if resumed is None:
                 self.logs.resume(state, None)
@@ -315,9 +315,13 @@ class CheckpointManager:
         self.regrouped_from = None
         with joint.among(self.ranks.members), self._restoring(checkpoint, state):
             stored = checkpoint.stored
-            state = checkpoint.resume(state, self.fresh, own_run)
-            if stored is not None and self._global_rng:
-                _restore_global_rng(stored)  # last, since restoring an env may draw from them
+            # An older checkpoint would not undo all of this one, so damage has to show before any object changes.
+            generators = _read_global_rng(stored) if stored is not None and self._global_rng else None
+            with tree.after_reading(lambda: self.ranks.meet("read the checkpoint")):
+                state = checkpoint.resume(state, self.fresh, own_run)
+            if generators is not None:  # last, since restoring an env may draw from them
+                with about(checkpoint.where):
+                    tree.restore(*generators, tree.global_rng())
             if stored is not None and self.regrouped_from is None:
                 versions.warn_of_changes(stored)
         return state
@@ -418,9 +422,8 @@ class _CallersVariables:
         return frames.by_name() if frames.on_the_stack(self._training_code) else {}
 
 
-def _restore_global_rng(checkpoint: StoredCheckpoint) -> None:
+def _read_global_rng(checkpoint: StoredCheckpoint) -> tuple[object, tree.Fill] | None:
     if "rng" not in checkpoint.body.trees:
         warn(f"{checkpoint.where} has no global generators, so they are left as they are.", InexactWarning)
-        return
-    with about(checkpoint.where):
-        tree.restore(*checkpoint.tree("rng"), tree.global_rng())
+        return None
+    return checkpoint.body.trees["rng"].structure, tree.fill_from(checkpoint.blobs_of("rng"))

@@ -22,6 +22,7 @@ _CHECKED_FROM = 24
 _MAX_BODY = 1 << 30
 _USUAL_HEAD = 4096  # one request of this size nearly always gets a manifest's head
 _USUAL_MANIFEST = 1 << 20
+_USUAL_FIRST_BODY = 64 << 10
 
 T = TypeVar("T")
 Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -155,7 +156,7 @@ def read_head(storage: Storage, name: str) -> Head:
 
 
 def read_body(storage: Storage, name: str, rank: int = 0) -> Body:
-    return Bodies(storage, name).of(rank)
+    return Bodies(storage, name, rank).of(rank)
 
 
 def read_bodies(storage: Storage, name: str) -> list[Body]:
@@ -163,13 +164,19 @@ def read_bodies(storage: Storage, name: str) -> list[Body]:
 
 
 class Bodies:
-    """A manifest's bodies, one for each rank. Rank 0's bytes are read at once, and another's when it is asked for."""
+    """A manifest's bodies, one for each rank. Rank 0's bytes are read at once, and another's when it is asked for.
 
-    def __init__(self, storage: Storage, name: str) -> None:
+    Args:
+        rank: the one that will be asked for first. A thousand ranks should not each read a thousand bodies.
+    """
+
+    def __init__(self, storage: Storage, name: str, rank: int = 0) -> None:
         self._storage = storage
         self._name = name
         self._where = f"{storage.url}/{name}"
-        self._front = storage.read(name, 0, _USUAL_MANIFEST)
+        wanted = _USUAL_FIRST_BODY if rank else _USUAL_MANIFEST
+        self._front = storage.read(name, 0, wanted)
+        self._has_all = len(self._front) < wanted
         head_frame = self._frame_at(0)
         head = decode(head_frame, Head, self._where)
         self.ranks = head.ranks
@@ -217,7 +224,7 @@ class Bodies:
 
     def _read(self, start: int, size: int | None = None) -> bytes:
         data = self._front[start:][:size]
-        if len(self._front) < _USUAL_MANIFEST or len(data) == size:
+        if self._has_all or len(data) == size:
             return data
         return data + self._storage.read(self._name, start + len(data), None if size is None else size - len(data))
 

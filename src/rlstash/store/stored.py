@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from rlstash.errors import CheckpointNotFound, CorruptCheckpoint, DroppedPart, about, where_on
 from rlstash.storage import Storage
 from rlstash.store import pins
@@ -98,6 +101,16 @@ class StoredCheckpoint:
 
         return stored.structure, fill
 
+    def blobs_of(self, name: str) -> list[NDArray[np.uint8]]:
+        """Read all of a small tree's blobs."""
+        blobs = self.body.contents.blobs
+        starts = [*(tree.first_blob for tree in self.body.trees.values()), len(blobs)]
+        first, end = starts[list(self.body.trees).index(name) :][:2]
+        sizes = [min(blob.size, len(blob.chunks) * blob.chunk_size) for blob in blobs[first:end]]
+        arrays = [np.empty(size, np.uint8) for size in sizes]
+        self.fill([(index, 0, array) for index, array in enumerate(arrays, first)])
+        return arrays
+
     def fill(self, requests: list[Request]) -> None:
         """Read blobs by their numbers in the whole checkpoint."""
         self._despite_thinning(lambda: self._fill(requests))
@@ -109,7 +122,7 @@ class StoredCheckpoint:
 
     def metric_history(self) -> MetricHistory:
         """Return its saved metrics, and a sample of those of the checkpoints that led to it."""
-        return self.of_rank(0).body.metric_history | {self.step: self.head.metrics}
+        return self.body.metric_history | {self.step: self.head.metrics}
 
     def tags(self) -> list[str]:
         if not self.own_files.pinned("tag", self.manifest.id):
@@ -124,7 +137,7 @@ class StoredCheckpoint:
         self._despite_thinning(lambda: pins.add_tag(self.storage, self.manifest, name))
 
     def _read_body(self) -> Body:
-        bodies = self._bodies.get(self.manifest) or Bodies(self.storage, self.manifest.name)
+        bodies = self._bodies.get(self.manifest) or Bodies(self.storage, self.manifest.name, self.rank)
         if bodies.ranks > 1:
             self._bodies[self.manifest] = bodies
         body = bodies.of(self.rank)

@@ -1,7 +1,7 @@
 """Objects to a plain structure plus blobs, and back. This layer knows no files."""
 
 from rlstash.tree._capture import capture, capture_global_rng
-from rlstash.tree._restore import IN_OWN_RUN, load, plain, restore, restore_plain
+from rlstash.tree._restore import IN_OWN_RUN, after_reading, load, plain, restore, restore_plain
 from rlstash.tree.checked_capture import checked_capture
 from rlstash.tree.fresh import FreshState
 from rlstash.tree.generators import global_rng
@@ -19,6 +19,7 @@ __all__ = [
     "Fill",
     "FreshState",
     "Snapshot",
+    "after_reading",
     "arrays",
     "capture",
     "capture_global_rng",

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any
@@ -28,6 +29,8 @@ _MOST_PLANS = 8  # to find out which places only point at an object
 
 # The `own_run` of the restore that is under way, for adapters that restore a state within the state.
 IN_OWN_RUN = ContextVar("in_own_run", default=False)
+
+_AFTER_READING: ContextVar[list[Callable[[], None]]] = ContextVar("after_reading")
 
 Walk = Callable[[RestorePlanner], Any]  # plans what is to be restored, and returns the result to come
 
@@ -80,6 +83,16 @@ def restore(
         return _restore(found, terms, target, (part or "").strip("/"), checks_unchanged=fresh is not None)
     finally:
         IN_OWN_RUN.reset(token)
+
+
+@contextmanager
+def after_reading(call: Callable[[], None]) -> Iterator[None]:
+    """Have the block's first restore make a call once it has read the arrays, and before it changes any object."""
+    token = _AFTER_READING.set([call])
+    try:
+        yield
+    finally:
+        _AFTER_READING.reset(token)
 
 
 def plain(obj: object) -> Any:
@@ -191,6 +204,8 @@ def _carry_out(plan: Plan, fill: Fill) -> bool:
     """Read the arrays and run the steps. Say whether the arrays that objects lent us still hold what was read."""
     places = list(plan.places.values())
     plan.read(fill)
+    if calls := _AFTER_READING.get(None):
+        calls.pop()()
     digests = placement.lent_digests(places)
     plan.run()
     return digests == placement.lent_digests(places)
