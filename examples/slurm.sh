@@ -17,6 +17,10 @@ set -u
 cpus="${SLURM_CPUS_PER_TASK:-1}"
 export OMP_NUM_THREADS="$cpus" # another thread count gives other roundings
 
+# In a job array, one task's SLURM_JOB_ID also stands for the whole array.
+job="$SLURM_JOB_ID"
+[ -n "${SLURM_ARRAY_TASK_ID:-}" ] && job="${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID"
+
 # Outlive the training: when this script ends, Slurm kills what is left of the job.
 trap : TERM USR1
 
@@ -25,11 +29,11 @@ srun --cpus-per-task="$cpus" "${PYTHON:-python}" examples/ppo_sb3.py --out "runs
 status=$?
 
 ended_by() { [ "$status" -eq $((128 + $(kill -l "$1"))) ]; }
-job_shows() { [[ "$(scontrol show job "$SLURM_JOB_ID")" =~ $1 ]]; }
+job_shows() { [[ "$(scontrol show job "$job")" =~ $1 ]]; }
 
 # Slurm takes a job that ends within its GraceTime for failed, and does not requeue it. A job that no longer runs was
 # cancelled or requeued already, and a training that failed of its own accord would only fail again.
 if ended_by USR1 || { ended_by TERM && job_shows 'PreemptTime=[0-9]'; }; then
-    job_shows JobState=RUNNING && exec scontrol requeue "$SLURM_JOB_ID"
+    job_shows JobState=RUNNING && exec scontrol requeue "$job"
 fi
 exit "$status"

@@ -114,3 +114,13 @@ def test_the_script_waits_for_a_slow_save_and_requeues_only_what_slurm_would_not
     assert job.wait() == code
     assert (tmp_path / "saved").exists()
     assert (tmp_path / "requests").read_text() == requests
+
+
+def test_the_script_requeues_only_its_own_task_of_an_array(sbatch, tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_ARRAY_JOB_ID", "3")
+    monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "5")
+    program = tmp_path / "program"
+    program.write_text("#!/bin/sh\nkill -USR1 $$\n")
+    program.chmod(0o755)
+    assert sbatch("3", str(program)).wait() == 0
+    assert (tmp_path / "requests").read_text() == "requeue 3_5\n"

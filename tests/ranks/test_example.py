@@ -46,7 +46,7 @@ SLURM = {
         for task in $(cat tasks); do wait "$task" || status=$?; done
         exit "$status"
     """,
-    "scancel": '[ "$2" = "$SLURM_JOB_ID" ] && kill -s "${1#--signal=}" $(cat tasks)',
+    "scancel": '[ "$2" = "${ONLY_THIS_JOB:-7}" ] && kill -s "${1#--signal=}" $(cat tasks)',
     "scontrol": 'if [ "$1" = show ]; then cat job; else echo "$@" >> requests; fi',
 }
 
@@ -164,3 +164,12 @@ def test_the_script_waits_for_a_slow_save_and_requeues_only_what_slurm_would_not
         assert job.wait() == code
         assert Path("saved").exists()
     assert Path("requests").read_text() == requests
+
+
+def test_the_script_signals_and_requeues_only_its_own_task_of_an_array():
+    launcher = "trap 'exit 1' TERM; echo ready; while true; do sleep 0.05; done"
+    with sbatch(launcher, SLURM_ARRAY_JOB_ID="7", SLURM_ARRAY_TASK_ID="3", ONLY_THIS_JOB="7_3") as job:
+        wait_for(job, "started", "ready")
+        job.send_signal(signal.SIGUSR1)
+        assert job.wait() == 0
+    assert Path("requests").read_text() == "requeue 7_3\n"

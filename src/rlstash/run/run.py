@@ -34,7 +34,8 @@ class Run:
         config: a mapping, Namespace or dataclass of settings, stored with each checkpoint as it is now.
         global_rng: whether Python's, NumPy's and torch's global generators are saved, and set by a resume.
         ranks: True if all processes of a torch.distributed or jax.distributed job write this run together, or a torch
-            `ProcessGroup` for some of them. Each must then make the same calls. False if this one has its own run.
+            `ProcessGroup` for some of them. Each must then make the same calls, with the same steps. False if this
+            process has a run of its own. None is like False, but warns inside a job.
     """
 
     def __init__(
@@ -156,7 +157,7 @@ class Run:
                 train(state)
 
         From the first read on, these signals are held back until `close`, of this and of every other such `Run`.
-        With `ranks`, it turns True at the same read on all of them, whichever got the signal. So all read it alike.
+        With `ranks`, all must read it equally often. It turns True at the same read on each, whichever got the signal.
         """
         manager = self._manager
         if not manager.holds_signals_until_close and manager.is_open():
@@ -172,7 +173,10 @@ class Run:
         return manager.signals.have_come()
 
     def record(self, metrics: Mapping[str, Any]) -> None:
-        """Note real numbers for the next checkpoint, as in `run.record({"return": 21.0})`. It stores their means."""
+        """Note real numbers for the next checkpoint, as in `run.record({"return": 21.0})`. It stores their means.
+
+        With `ranks`, a mean is over the values of all ranks, and each may record as often as it likes.
+        """
         self._manager.record(metrics)
 
     def rewind(self, step: int) -> None:
