@@ -103,8 +103,9 @@ class Job:
                     self.runs[rank]._manager.ranks.leave()
 
         owed.facts = owed.facts | {name: owed.facts[name] | {value} for name, value in facts.items()}
-        outcomes = simulated.on_all(as_rank, range(RANKS))
-        errors = [error for rank, error in enumerate(outcomes) if error is not None and rank not in self.dead]
+        living = [rank for rank in range(RANKS) if rank not in self.dead]
+        outcomes = zip(living, simulated.on_all(as_rank, living), strict=True)
+        errors = [error for rank, error in outcomes if error is not None and rank not in self.dead]
         for error in errors:
             if not isinstance(error, rlstash.Error):
                 raise error

@@ -216,6 +216,24 @@ def test_a_variable_that_first_changed_in_the_damaged_checkpoint_is_not_kept(tmp
     assert forked(work, 2, tmp_path / "run", 7) == forked(work, 2, tmp_path / "unbroken", 7)
 
 
+def test_an_array_that_only_the_damaged_checkpoint_stores_is_named(tmp_path):
+    def work(group, location, stop):
+        table, own = np.ones(5), noise(group.rank, MB)
+        warnings.simplefilter("ignore", rlstash.DamageWarning)
+        for step in rlstash.Run(location, ranks=group).loop(range(stop), every=2):
+            own += 1
+            if step == 4:
+                table[0] += 1
+        return table.tolist(), int(own.sum())
+
+    forked(work, 2, tmp_path / "run", 5)
+    for pack in (tmp_path / "run/packs").glob("*-00000003-*-rank1.pack"):
+        pack.unlink()
+    first, _ = forked(lambda group: str(error_of(lambda: work(group, tmp_path / "run", 7))), 2)
+    assert "A damaged checkpoint has left its values in 'table'. It is set aside now" in first
+    assert forked(work, 2, tmp_path / "run", 7) == forked(work, 2, tmp_path / "unbroken", 7)
+
+
 def test_a_mismatch_on_one_rank_is_not_taken_for_damage_on_another(tmp_path):
     def work(group):
         state = fresh(group.rank) | ({"more": np.random.default_rng()} if group.rank else {})

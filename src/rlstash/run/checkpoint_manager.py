@@ -40,7 +40,7 @@ from rlstash.tree.nodes import no_gc
 
 _ERRORS_SHOWN = 3
 
-_latest_writers: WeakValueDictionary[tuple[int, str], Saver] = WeakValueDictionary()  # by process and location
+_latest_writers: WeakValueDictionary[tuple[int, int, str], Saver] = WeakValueDictionary()  # by pid, rank and location
 
 
 class CheckpointManager:
@@ -397,7 +397,7 @@ class CheckpointManager:
     def _become_writer(self) -> Saver:
         self._apart.warn_once_in_a_job()
         if self.writer is None:
-            key = os.getpid(), self.url
+            key = os.getpid(), self.ranks.rank, self.url
             earlier = _latest_writers.get(key)
             if earlier is not None:
                 earlier.join()  # a notebook cell that is run again gets its last save

@@ -60,6 +60,7 @@ class LoopState:
         self._blank: set[str] = set()  # those that the script leaves without a value for a resume to fill
         self._starts_as_none: set[str] = set()
         self._lost: set[str] = set()
+        self._targets: set[str] = set()  # in any checkpoint that the resume has tried
         self._resumed: tuple[Notes | None, list[str]] | None = None  # the checkpoint's notes and parts
 
     def values(self) -> dict[str, Any]:
@@ -99,6 +100,7 @@ class LoopState:
         notes, parts = self._resumed
         for name in restored:
             self._watch.forget(name)
+        self._warn_of_leftovers(restored)
         self._warn_of_edits(notes, parts, list(restored))
         if notes is None:
             return next_step, []
@@ -169,6 +171,7 @@ class LoopState:
         for name, other in notes.copies.items() if notes else ():
             if name in target and target[name] is None and other in values:
                 target[name] = copy.deepcopy(values[other])
+        self._targets.update(target)
         return target
 
     def _rebind(self, name: str, value: object) -> None:
@@ -176,6 +179,17 @@ class LoopState:
             self._carried[name].variable.set(value)
         except AttributeError as error:
             warn(f"The resume cannot give {name!r} its saved value: {error}.", InexactWarning)
+
+    def _warn_of_leftovers(self, restored: dict[str, Any]) -> None:
+        """Arrays are read in place, so a damaged checkpoint may have filled some that the older one does not store."""
+        values = self.values()
+        unrestored = [name for name in sorted(self._targets - restored.keys()) if self._watch.has(name)]
+        if overwritten := [name for name in unrestored if not self._watch.is_unchanged(name, values[name])]:
+            warn(
+                f"A damaged checkpoint has left its values in {quoted(overwritten)}. It is set aside now, so stop the "
+                "script before its next save, and start it again.",
+                InexactWarning,
+            )
 
     def _warn_of_edits(self, notes: Notes | None, parts: list[str], restored: list[str]) -> None:
         known = {*parts, *(notes.unstored if notes else ())}

@@ -45,6 +45,9 @@ class Watch:
         still_old = sorted(_numbers(restored).items() & steady.items())
         return [path for path, number in still_old if self._numbers.get(path, number) != number]
 
+    def has(self, name: str) -> bool:
+        return name in self._digests
+
     def is_unchanged(self, name: str, value: object) -> bool:
         """Once it has changed, it is no longer watched."""
         if name in self._code:

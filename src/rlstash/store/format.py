@@ -111,6 +111,13 @@ class Body(msgspec.Struct):
     contents: Contents
     metric_history: dict[Count, dict[str, float]] = msgspec.field(name="trail")
 
+    def blob_numbers(self, tree: str) -> range:
+        """Return which of the checkpoint's blobs are that tree's."""
+        count = len(self.contents.blobs)
+        starts = [*(each.first_blob for each in self.trees.values()), count]
+        first, end = starts[list(self.trees).index(tree) :][:2]
+        return range(first, min(end, count))
+
 
 def count_chunks(size: int, chunk_size: int) -> int:
     return (size + chunk_size - 1) // chunk_size

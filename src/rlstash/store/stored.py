@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from rlstash.errors import CheckpointNotFound, CorruptCheckpoint, DroppedPart, about, where_on
 from rlstash.storage import Storage
 from rlstash.store import pins
-from rlstash.store.format import Bodies, Body, Head, read_bodies
+from rlstash.store.format import Bodies, Body, Head, count_chunks, read_bodies
 from rlstash.store.history import ControlFile, History, thinner
 from rlstash.store.metric_history import MetricHistory
 from rlstash.store.reading import Fill, Request, reader
@@ -103,13 +103,14 @@ class StoredCheckpoint:
 
     def blobs_of(self, name: str) -> list[NDArray[np.uint8]]:
         """Read all of a small tree's blobs."""
-        blobs = self.body.contents.blobs
-        starts = [*(tree.first_blob for tree in self.body.trees.values()), len(blobs)]
-        first, end = starts[list(self.body.trees).index(name) :][:2]
-        sizes = [min(blob.size, len(blob.chunks) * blob.chunk_size) for blob in blobs[first:end]]
-        arrays = [np.empty(size, np.uint8) for size in sizes]
-        self.fill([(index, 0, array) for index, array in enumerate(arrays, first)])
-        return arrays
+        arrays = {}
+        for number in self.body.blob_numbers(name):
+            blob = self.body.contents.blobs[number]
+            if count_chunks(blob.size, blob.chunk_size) != len(blob.chunks):
+                raise CorruptCheckpoint(f"{self.where} is damaged: the size of {blob.path!r} is wrong.")
+            arrays[number] = np.empty(blob.size, np.uint8)
+        self.fill([(number, 0, array) for number, array in arrays.items()])
+        return list(arrays.values())
 
     def fill(self, requests: list[Request]) -> None:
         """Read blobs by their numbers in the whole checkpoint."""

@@ -103,12 +103,9 @@ def _in_use(bodies: list[Body], where: str) -> tuple[dict[str, Pack], dict[str, 
 def _kept_blobs(body: Body, needed: set[int]) -> list[Record]:
     """`needed` are the state's, counted from its first. The other trees' stay too."""
     blobs = list(body.contents.blobs)
-    trees = list(body.trees)
-    starts = [*(tree.first_blob for tree in body.trees.values()), len(blobs)]
-    first, end = starts[trees.index("state") :][:2]
-    for index in range(first, min(end, len(blobs))):
-        if index - first not in needed:
-            blobs[index] = _NO_BLOB
+    for index, number in enumerate(body.blob_numbers("state")):
+        if index not in needed:
+            blobs[number] = _NO_BLOB
     return blobs
 
 
