@@ -8,8 +8,6 @@ import numpy as np
 import pytest
 
 import rlstash
-from rlstash.run import regrouping
-from rlstash.store.format import read_bodies
 from regrouped_jobs import (
     Agent,
     Env,
@@ -23,6 +21,8 @@ from regrouped_jobs import (
     train_agent,
     with_agent,
 )
+from rlstash.run import regrouping
+from rlstash.store.format import read_bodies
 
 
 @pytest.mark.parametrize("cls", [Agent, WithOwnMethods])

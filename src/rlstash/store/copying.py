@@ -103,7 +103,7 @@ class Destination:
             epochs.discard_packs(manifest)
             epochs.explain_unsaved(error, step)
             raise
-        epochs.create(draft)
+        epochs.commit(draft)
         self._copier.build_on(copied.ranks)
         epochs.clean_up_after(manifest)
         return self._add(manifest)
