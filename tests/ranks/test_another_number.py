@@ -89,8 +89,89 @@ def test_nothing_is_named_if_nothing_differed(tmp_path, before, now):
         state["tags"].add(f"tag {state['steps']}")
 
     _, resumed, message = regrouped(tmp_path, before, now, build, turn)
-    assert message.endswith("bit for bit. The whole state comes back.")
+    if before == 1:  # one rank does not show whether all are meant to draw the same numbers
+        assert "rank 1 got a copy: the global generators (python, numpy" in message
+        assert named(message, "got a copy") == set()
+        assert "afresh" not in message
+    else:
+        assert message.endswith("bit for bit. The whole state comes back.")
     assert [(each.state["q"].sum(), each.state["steps"]) for each in resumed] == [(6000, 5)] * now
+
+
+@pytest.mark.parametrize(("before", "seeds"), [(1, [0, 1, 0]), (2, [0, 0, 1])])
+def test_a_new_rank_that_is_built_unlike_the_former_ones_clones_nothing(tmp_path, before, seeds):
+    def build(rank, size):
+        return {"rng": np.random.default_rng(seeds[rank]), "group": seeds[rank], "w": np.zeros(2)}
+
+    def turn(state, rank):
+        state["rng"].random()
+        state["w"] += 1
+
+    _, resumed, message = regrouped(tmp_path, before, 3, build, turn)
+    state = resumed[seeds.index(1)].state
+    assert (state["rng"].random(), state["group"], state["w"][0]) == (np.random.default_rng(1).random(), 1, 5)
+    assert named(message, "afresh") == {"rng", "group"}
+
+
+def test_weights_that_ranks_draw_apart_and_train_together_come_back(tmp_path):
+    def turn(state, rank):
+        state["w"][:] = 7
+
+    _, resumed, message = regrouped(tmp_path, 2, 3, lambda rank, size: {"w": np.full(2, rank)}, turn)
+    assert (resumed[2].state["w"].tolist(), named(message, "afresh")) == ([7, 7], set())
+
+
+def test_each_generator_of_a_single_rank_starts_afresh_or_is_named_as_a_copy(tmp_path):
+    def build(rank, size):
+        params = {"w": np.zeros(3), "rng": np.random.default_rng(rank)}
+        return {"params": params, "key": None, "shuffle": np.random.default_rng(0)}
+
+    def turn(state, rank):
+        state["key"] = np.array([0, rank], np.uint32)
+
+    _, resumed, message = regrouped(tmp_path, 1, 2, build, turn)
+    assert resumed[1].state["key"] is None
+    assert (named(message, "afresh"), named(message, "got a copy")) == ({"key"}, {"params/rng", "shuffle"})
+
+
+@pytest.mark.parametrize("before", [1, 2])
+def test_a_generator_takes_nothing_with_it(tmp_path, before):
+    def build(rank, size):
+        return {"agent": SimpleNamespace(q={}, epsilon=32.0, rng=np.random.default_rng(rank))}
+
+    def turn(state, rank):
+        state["agent"].q[len(state["agent"].q)] = 1.0
+        state["agent"].epsilon /= 2
+
+    _, resumed, message = regrouped(tmp_path, before, 3, build, turn)
+    agent = resumed[2].state["agent"]
+    assert (len(agent.q), agent.epsilon, agent.rng.random()) == (5, 1, np.random.default_rng(2).random())
+    assert named(message, "afresh") == {"agent/rng"}
+
+
+def test_a_table_with_a_row_for_each_rank_fits_the_new_number(tmp_path):
+    def build(rank, size):
+        return {"scores": np.zeros((size, 4)), "turns": [0] * size}
+
+    def turn(state, rank):
+        state["scores"] += 1
+        state["turns"][0] += 1
+
+    _, resumed, message = regrouped(tmp_path, 2, 3, build, turn)
+    np.testing.assert_equal([each.state for each in resumed], [build(0, 3)] * 3)
+    assert named(message, "have shapes") == {"scores", "turns"}
+
+
+@pytest.mark.parametrize(("before", "now"), [(1, 2), (2, 1)])
+def test_a_size_that_training_changed_does_not_follow_the_number_of_ranks(tmp_path, before, now):
+    def turn(state, rank):
+        state.update(payoffs=np.ones((4, 4)), members=["first", "second"])
+
+    def build(rank, size):
+        return {"payoffs": np.zeros((2, 2)), "members": ["first"]}
+
+    saved, resumed, _ = regrouped(tmp_path, before, now, build, turn)
+    np.testing.assert_equal([each.state for each in resumed], [saved[0].state] * now)
 
 
 def table():

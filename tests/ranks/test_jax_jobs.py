@@ -14,6 +14,7 @@ import pytest
 import processes
 import rlstash
 from jax_jobs import Call, JaxJobs, described
+from regrouped_jobs import named
 
 pytestmark = pytest.mark.xdist_group("jax jobs")
 
@@ -107,6 +108,22 @@ def test_another_number_of_processes_gets_the_same_whole_arrays(jobs, tmp_path):
         assert "jax" not in sys.modules
     """
     processes.run(reader, tmp_path)
+
+
+def test_a_new_process_gets_its_replica_of_every_global_array(jobs, tmp_path):
+    for size in 1, 2, 3:
+        told, *_ = jobs.run(Call(PROGRAMS / "jax_arrays.py", "regroup_replicas", tmp_path, size), size)
+        if size > 1:
+            (message,) = told
+            assert named(message, "afresh") == {"stats", "simulator/rng"}
+            assert named(message, "have shapes") == {"keys"}
+
+
+def test_weights_under_pmap_do_not_start_afresh_on_another_number_of_devices(jobs, tmp_path):
+    call = Call(PROGRAMS / "jax_arrays.py", "regroup_pmap", tmp_path)
+    jobs.run(call, 1, devices=2)
+    for weights, (message,) in jobs.run(call, 2, devices=1):
+        assert (weights == 1).all(), message
 
 
 @pytest.mark.parametrize("seed", range(15 if SOAK else 1))

@@ -71,7 +71,7 @@ def _details(reader: Reader) -> Details:
         other_parts=size_of(others) if others else None,
         config=reader.config(),
         parent=stored.body.parent if stored else None,
-        metric_history=stored.metric_history() if stored else {},
+        metric_history=stored.of_rank(0).metric_history() if stored else {},
         ranks=stored.ranks if stored else 1,
     )
 

@@ -14,18 +14,13 @@ from rlstash.run.config import config_changes
 from rlstash.store.format import Body, read_bodies
 from rlstash.text import listed
 from rlstash.tree.nodes import no_gc, show
-from rlstash.tree.regrouping.choice import Choice, lies_in
+from rlstash.tree.regrouping.choice import Afresh, Choice, lies_in
 from rlstash.tree.regrouping.places import Places
 from rlstash.tree.regrouping.signs import Scaling
 
 _PATHS_SHOWN = 20
 
-
-class _Evidence(msgspec.Struct):
-    """What a rank tells the others before they choose. Each goes by the tree's name, and then by a place's key."""
-
-    differing: dict[str, list[str]] = {}  # rank 0 alone compares the former ranks
-    fresh: dict[str, dict[str, bytes]] = {}  # digests of the target, if there was one former rank
+_Digests = dict[str, bytes]  # by a place's key
 
 
 class _Cost(msgspec.Struct):
@@ -52,6 +47,7 @@ class Regrouping:
         self._checkpoint = reader.stored
         self._before = reader.stored.ranks
         self._is_new = team.rank >= self._before
+        self._is_built_as_before = False  # whether the script gives the former ranks the shapes that it did then
         self._cost = _Cost()
 
     def choose(
@@ -64,17 +60,18 @@ class Regrouping:
             unbound: the root's entries that stand for variables with no value yet.
         """
         cost = _Cost()
-        with self._together("compare the ranks' states"):
+        with self._together("look at the state"):
             trees = self._checkpoint.body.trees
             choices = {name: Choice(trees[name].structure, each) for name, each in targets.items() if name in trees}
-            evidence = self._evidence(choices)
             if config is not None and "config" in trees and not self._is_new:
                 cost.config = config_changes(self._reader, config)
-        all_evidence = self._gather("share the comparison", evidence, _Evidence)
+        all_keys = self._compare_ranks(choices)
+        has_its_layout = fresh.known and choices["state"].places.layout == fresh.layout
+        self._is_built_as_before = all(self._gather("compare layouts", has_its_layout, bool)[: self._before])
 
         with self._together("choose what to restore"):
             for name, choice in choices.items():
-                keys = self._own_keys(name, all_evidence[0], all_evidence[-1])
+                keys = _merged(each.get(name, []) for each in all_keys)
                 if name == "state":
                     self._choose_state(choice, keys, fresh, unbound, cost)
                 else:
@@ -101,20 +98,26 @@ class Regrouping:
         plain = msgspec.to_builtins(value, builtin_types=[bytes])
         return [msgspec.convert(each, kind) for each in self._team.gather(doing, plain)]
 
-    def _evidence(self, choices: dict[str, Choice]) -> _Evidence:
-        team = self._team
-        if self._before == 1 and team.rank in (0, team.size - 1):
-            return _Evidence(fresh={name: choice.fresh_digests() for name, choice in choices.items()})
-        if team.rank > 0:
-            return _Evidence()
-        bodies = read_bodies(self._checkpoint.storage, self._checkpoint.manifest.name)
-        return _Evidence(differing={name: _differing(bodies, name, team.size) for name in choices})
+    def _compare_ranks(self, choices: dict[str, Choice]) -> list[dict[str, list[str]]]:
+        """Return what each rank has found to differ between ranks: the keys of such places, by the tree's name.
 
-    def _own_keys(self, name: str, first: _Evidence, last: _Evidence) -> list[str]:
-        if self._before > 1:
-            return first.differing.get(name, [])
-        digests = last.fresh.get(name, {})
-        return [key for key, digest in first.fresh.get(name, {}).items() if digests.get(key) != digest]
+        Rank 0 compares what the former ranks saved. Each new rank compares its fresh state with theirs.
+        """
+        rank, size = self._team.rank, self._team.size
+        last_former = self._before - 1
+        keys: dict[str, list[str]] = {}
+        own: dict[str, _Digests] = {}
+        with self._together("compare the ranks' states"):
+            if rank == 0 and self._before > 1:
+                bodies = read_bodies(self._checkpoint.storage, self._checkpoint.manifest.name)
+                keys = {name: _saved_otherwise(bodies, name, size) for name in choices}
+            if size > self._before and (rank == 0 or rank >= last_former):
+                own = {name: choice.fresh_digests() for name, choice in choices.items()}
+        fresh = self._gather("share the fresh states", {} if self._is_new else own, dict[str, _Digests])
+        if self._is_new:
+            for name in own:
+                keys[name] = _built_otherwise(own[name], fresh[0].get(name, {}), fresh[last_former].get(name, {}))
+        return self._gather("share the comparison", keys, dict[str, list[str]])
 
     def _choose_state(
         self, choice: Choice, keys: list[str], fresh: tree.FreshState, unbound: Collection[str], cost: _Cost
@@ -125,15 +128,18 @@ class Regrouping:
             cost.dropped += map(show, [*choice.afresh(own).paths, *choice.paths_it_lacks(keys), *differing_models])
 
         scaling = Scaling(self._before, self._team.size)
-        misfits = choice.reshaped(scaling)
-        left = choice.afresh(set(), misfits)
-        cost.reshaped += map(show, left.paths)
+        misfits = choice.reshaped(scaling, self._is_built_as_before)
+        left = everywhere = choice.afresh(set(), misfits)
+        cost.reshaped += map(show, everywhere.paths)
         if self._is_new:
             if self._before == 1:
                 own = choice.likely_own(own)
-            left = choice.afresh(choice.with_episodes(own), misfits)
+            here = choice.afresh_on_new_rank(own, misfits)
+            left = Afresh(everywhere.links + here.links, here.paths)
             cost.afresh += [show(path) for path in (*left.paths, *choice.paths_it_lacks(keys)) if path not in unbound]
             cost.borrowed += map(show, differing_models + [link.path for link in left.links if link.path in unbound])
+            if self._before == 1:  # which does not show whether ranks that are seeded alike should go on alike
+                cost.borrowed += map(show, choice.generators_beside(left))
 
         resized = choice.resized(scaling)
         cost.resized += [show(link.path) for link in resized if not lies_in(link.path, left.paths)]
@@ -144,12 +150,14 @@ class Regrouping:
 
     def _choose_generators(self, choice: Choice, keys: list[str], cost: _Cost) -> None:
         left = choice.afresh(choice.with_keys(set(keys)))
-        names = [f"the global generators ({listed(left.paths)})"] if left.paths else []
         if self._is_new:
             choice.leave(left.links)
-            cost.afresh += names
+            cost.afresh += _global_generators(left.paths)
+            if self._before == 1:
+                names = [link.name for link in choice.places.root.links if link.name not in left.paths]
+                cost.borrowed += _global_generators(names)
         elif self._team.rank == 0 and self._before > self._team.size:
-            cost.dropped += names
+            cost.dropped += _global_generators(left.paths)
 
     def _warn(self) -> None:
         cost = self._cost
@@ -171,16 +179,25 @@ class Regrouping:
 
     def _counts(self) -> str:
         plural = "s" if self._before > 1 else ""
-        return f"{self._checkpoint.where} was saved by {self._before} rank{plural}, and goes on with {self._team.size}"
+        where = self._checkpoint.of_rank(0).where  # so that all ranks say the same
+        return f"{where} was saved by {self._before} rank{plural}, and goes on with {self._team.size}"
 
     def _advice(self) -> str:
-        return (
+        advice = (
             f"{self._counts()}. If the state depends on that number, build it as before: write {self._before} in "
             f"place of world_size, as in `num_envs // {self._before}`. Or start the job with as many ranks as it had."
         )
+        if devices := self._checkpoint.body.versions.get("jax devices"):
+            advice += f" Its JAX devices were {devices} in all. For pmap, each process needs as many as it had."
+        return advice
 
 
-def _differing(bodies: list[Body], name: str, size: int) -> list[str]:
+def _built_otherwise(new: _Digests, first: _Digests, last_former: _Digests) -> list[str]:
+    """If the former ranks are built differently themselves, what they saved tells whether they stay so."""
+    return [key for key, digest in first.items() if digest == last_former.get(key) and digest != new.get(key)]
+
+
+def _saved_otherwise(bodies: list[Body], name: str, size: int) -> list[str]:
     """Return the keys at which the former ranks differ. If some are gone, only those whose values go with them."""
     grows = size > len(bodies)
     first = _digests(bodies[0], name)
@@ -197,7 +214,7 @@ def _differing(bodies: list[Body], name: str, size: int) -> list[str]:
     return list(found)
 
 
-def _digests(body: Body, name: str) -> dict[str, bytes]:
+def _digests(body: Body, name: str) -> _Digests:
     if name not in body.trees:
         return {}
     stored = body.trees[name]
@@ -208,6 +225,10 @@ def _digests(body: Body, name: str) -> dict[str, bytes]:
 
     with tree.distrust():
         return Places(stored.structure).digests(of_blob)
+
+
+def _global_generators(paths: list[str]) -> list[str]:
+    return [f"the global generators ({listed(paths)})"] if paths else []
 
 
 def _merged(lists: Iterable[list[str]]) -> list[str]:

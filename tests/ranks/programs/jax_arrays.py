@@ -13,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import rlstash
+from regrouped_jobs import told_by
 from rlstash.store import in_flight
 
 RANK = jax.process_index()
@@ -286,6 +287,52 @@ def regroup(folder, saves):
             assert_same(state, trained)
         run.save(saves, trained)
     return whole_values(1) | {"keys": whole_keys(1), "key": whole_keys(1)[0]}
+
+
+def regroup_replicas(folder, saves):
+    """Replicated arrays lie among each rank's own values. Return what the resume has said."""
+
+    def build(seed):
+        def everywhere(*shape):
+            return spread(np.full(shape, seed, np.float32), LINE, P())
+
+        model = nnx.Linear(12, 24, rngs=nnx.Rngs(0))
+        model.kernel.value = spread(whole_values(seed)["tiles"], LINE, P("d"))
+        model.bias.value = everywhere(24)
+        return {
+            "model": model,
+            "obs": everywhere(12, 4),
+            "stats": {"loss": everywhere() if seed else jnp.zeros(()), "returns": [RANK] * seed},
+            "env_state": {"x": spread(whole_values(seed)["tiles"], LINE, P("d")), "time": everywhere()},
+            "simulator": {"x": everywhere(3), "rng": np.random.default_rng([seed, RANK])},
+            "keys": jax.random.wrap_key_data(spread(whole_keys(seed)[: 2 * LINE.size], LINE, P("d"))),
+        }
+
+    def shared(state):
+        return nnx.state(state["model"]), state["obs"], state["env_state"], state["simulator"]["x"]
+
+    state = build(0)
+    with rlstash.Run(folder, ranks=True) as run:
+        _, told = told_by(lambda: run.resume(state))
+        if saves > 1:
+            assert_same([shared(state), state["keys"]], [shared(build(1)), build(0)["keys"]])
+            assert state["stats"]["loss"] == 1
+            assert state["stats"]["returns"] == ([] if saves - 1 == RANK else [RANK])
+        run.save(saves, build(1))
+    return told
+
+
+def regroup_pmap(folder):
+    """Return the weights that it goes on with, and what the resume has said."""
+
+    def build(value):
+        return {"net": jax.pmap(lambda row: row + value)(np.zeros((jax.local_device_count(), 3), np.float32))}
+
+    state = build(0)
+    with rlstash.Run(folder, ranks=True) as run:
+        (_, start), told = told_by(lambda: run.resume(state))
+        run.save(start, build(1))
+    return np.asarray(state["net"]), told
 
 
 def check(folder, names):

@@ -47,6 +47,8 @@ class Choice:
         self._whole = optimizers | set(filter(signs.is_weights, others)) - self._models  # they come back as they are
         self._trained = self._whole | self._models
         self._with_models = self._spread(self._trained, stop_at=self._envs | self._buffers)
+        self._replicated = set(filter(signs.is_replicated, places.all))
+        self._local = {place for place in self._envs | self._buffers if not self._is_global(place)}
 
     def _spread(self, start: Iterable[Place], stop_at: Collection[Place]) -> set[Place]:
         """Return these places, and all that lead to them."""
@@ -67,7 +69,7 @@ class Choice:
     def fresh_digests(self) -> dict[str, bytes]:
         """Return by key a digest of the target's value, to compare with another rank's."""
         found = {}
-        passed = self._envs | self._buffers | self._whole
+        passed = self._local | self._whole
         for place in self._all:
             if place.holder in passed:
                 passed.add(place)
@@ -83,23 +85,32 @@ class Choice:
         Args:
             built_otherwise: the places at which the new ranks' targets differ.
         """
-        own = self._envs | self._buffers
+        own = set(self._local)
         for place in self._all:
             if place not in self._with_models and (signs.is_of_episode(place) or signs.came_later(place)):
                 own.add(place)
             rows = max(filter(None, map(signs.rows, place.inner)), default=0)
             if rows and self._row_counters(place, rows):
                 own.update(inner for inner in place.inner if signs.rows(inner) == rows)
-        own = {place for place in own - self._trained if not any(map(signs.is_sharded, place.below()))}
+        own = {place for place in own - self._trained if not self._is_global(place)}
         # The policy was trained with these, whatever each rank's first observations have made of its own.
         statistics = {inner for place in filter(signs.is_normalizer, self._all) for inner in place.inner}
         return (own | built_otherwise) - statistics
 
-    def reshaped(self, scaling: signs.Scaling) -> set[Place]:
-        """Return the places whose shapes follow the number of ranks. Weights must fit, or the restore raises."""
-        return self.with_episodes(set(filter(scaling.changed_shape, self._outside_weights())))
+    def _is_global(self, place: Place) -> bool:
+        """Say whether it has arrays, and each of them lies on all ranks."""
+        arrays = [each for each in (place, *place.below()) if each.array is not None]
+        return bool(arrays) and all(each in self._replicated or signs.is_sharded(each) for each in arrays)
 
-    def with_episodes(self, places: set[Place]) -> set[Place]:
+    def reshaped(self, scaling: signs.Scaling, is_built_as_before: bool) -> set[Place]:
+        """Return the places whose shapes follow the number of ranks. Weights must fit, or the restore raises.
+
+        If the script builds all shapes as before, another shape is training's doing, as with a population that grows.
+        """
+        places = self._envs if is_built_as_before else self._outside_weights()
+        return self._with_episodes(set(filter(scaling.changed_shape, places)))
+
+    def _with_episodes(self, places: set[Place]) -> set[Place]:
         """If these restart an env, add what the script keeps of its episode, although that was alike on all ranks."""
         if self._envs.isdisjoint(self._spread(places - self._trained, stop_at=self._with_models)):
             return places
@@ -125,8 +136,13 @@ class Choice:
 
     # What starts afresh with them.
 
-    def afresh(self, own: set[Place], misfits: Collection[Place] = ()) -> Afresh:
-        """Return what stays as the script built it, if these places cannot come back."""
+    def afresh_on_new_rank(self, own: set[Place], misfits: Collection[Place]) -> Afresh:
+        """The other ranks restore their replicas of an array, so this one must too, whatever lies around it."""
+        shared = self._replicated - own
+        return self.afresh(self._with_episodes(own) - shared, misfits, shared)
+
+    def afresh(self, own: set[Place], misfits: Collection[Place] = (), shared: Collection[Place] = ()) -> Afresh:
+        """Return what stays as the script built it, if these places cannot come back, and the `shared` ones must."""
         lacking = {place for place in own if place in self._with_models and is_blank(place.target)}  # as on rank 0 only
         never = lacking.union(misfits)
         with_own = self._spread((own - self._trained) | never, stop_at=self._whole)
@@ -146,8 +162,9 @@ class Choice:
                     visited.append(link.place)
 
         restored = {link.place for holder in visited for link in holder.links} - {link.place for link in links}
-        wanted = {place for place in self._all if self._is_wanted_anywhere(place, with_own)} - restored - never
-        return Afresh(self._around(links, wanted, never), _paths(links, with_own))
+        wanted = {place for place in self._all if self._is_wanted_anywhere(place, with_own)}.union(shared)
+        named = [link for link in links if link.place not in shared or link.place in never]
+        return Afresh(self._around(links, wanted - restored - never, never), _paths(named, with_own))
 
     def paths_it_lacks(self, keys: Iterable[str]) -> list[str]:
         """Return what the target or other ranks have, at the root or beside a model, and the stored state has not."""
@@ -165,7 +182,7 @@ class Choice:
             if place not in with_own or place in self._envs or place in self._buffers:
                 continue
             has_progress = any(inner not in with_own and signs.is_progress(inner) for inner in place.inner)
-            if has_progress or place in with_weights or not opened.isdisjoint(place.inner):
+            if has_progress or place in with_weights or _only_draws(place, with_own) or opened & set(place.inner):
                 opened.add(place)
         return opened
 
@@ -231,6 +248,18 @@ class Choice:
         whole = [place for place in self._all if place in self._trained or (place is root and not root.links)]
         return _outermost([place.path for place in whole if not is_blank(place.target) and self._differs(place, own)])
 
+    def generators_beside(self, left: Afresh) -> list[str]:
+        """Return the paths of the generators that come back, unless all ranks hold them together."""
+        afresh = {link.place for link in left.links}
+        passed = set(afresh)
+        found = []
+        for place in self._all:
+            if place in afresh or place.holder in passed:
+                passed.add(place)
+            elif signs.is_generator(place) and not self._is_global(place):
+                found.append(place.path)
+        return _outermost(found)
+
     def _differs(self, place: Place, own: set[Place]) -> bool:
         return place in own or (place in self._whole and not own.isdisjoint(place.below()))
 
@@ -265,6 +294,12 @@ class Choice:
 
     def _stored(self, encoded: Any) -> Any:
         return self.places.structure["shared"][encoded[1]] if has_tag(encoded, "shared") else encoded
+
+
+def _only_draws(holder: Place, with_own: set[Place]) -> bool:
+    """Say whether only its generators are a rank's own, as in an agent that explores. Those take nothing with them."""
+    own = [link.place for link in holder.links if link.place in with_own]
+    return 0 < len(own) < len(holder.links) and all(map(signs.is_generator, own)) and not signs.is_generator(holder)
 
 
 def _is_as_built(place: Place) -> bool:

@@ -38,6 +38,7 @@ class Place:
         links: to what lies directly in it. A model's weights, an optimizer and a list of scalars are not opened.
         inner: those of the linked places whose shortest paths lead through this one.
         closed: the nodes in it that no link leads to.
+        array: its node, if it is an array or an object whose whole state is one, such as a variable of flax.
     """
 
     def __init__(self, holder: "Place | None", name: str, key: str, encoded: Encoded, node: Vertex | None) -> None:
@@ -50,7 +51,12 @@ class Place:
         self.links: list[Link] = []
         self.inner: list[Place] = []
         self.closed: list[Encoded] = []
+        self.array = node if isinstance(node, ArrayNode | ShardedNode) else None
         self.target: Any = ABSENT
+
+    def target_array(self) -> Any:
+        """Return what the target has in the place of `array`."""
+        return self.target if self.array is self.node else _live_state(self.target)[0]
 
     def below(self) -> Iterator["Place"]:
         todo = list(self.inner)
@@ -76,6 +82,7 @@ class Places:
 
     Attributes:
         all: the root first, and each place after its holder.
+        layout: that of the fresh state of the script that saved it, if it is known. See `FreshState`.
     """
 
     def __init__(self, structure: Any) -> None:
@@ -84,8 +91,10 @@ class Places:
         self.root = Place(None, "", "", self.graph.root, self.graph.read(self.graph.root))
         self.all = [self.root]
         self._by_node = {self.root.node: self.root}
+        ties = structure.get("ties") or {}
+        self.layout: bytes | None = ties.get("layout")
         # Of the script's settings, a resume restores only those that training changed.
-        settings = (structure.get("ties") or {}).get("settings", ())
+        settings = ties.get("settings", ())
         self.changed_settings = {self.graph.read(["shared", number]): keys for number, keys in settings}
         self._with_parts_elsewhere = {
             self.graph.read(["shared", number]) for _, number in structure.get("holders", {}).values()
@@ -107,6 +116,8 @@ class Places:
             if adapter.is_model or adapter.wiring or not in_state:
                 place.closed = [] if node in self._with_parts_elsewhere else [node.state]  # each rank gets any part
                 in_state = []
+            if isinstance(state := self.graph.read(node.state), ArrayNode | ShardedNode):
+                place.array = state
         elif _is_leaf(node, in_state):
             place.closed = [place.encoded]
             in_state = []
@@ -129,7 +140,8 @@ class Places:
         self.root.target = target
         for place in self.all:
             if place.links:
-                in_state, beside = _live_parts(place.target)
+                state, beside = _live_state(place.target)
+                in_state = {format(name): part for name, part in children_of(state) or ()}
                 for link in place.links:
                     if link.place.target is ABSENT:
                         link.place.target = (in_state if link.is_in_state else beside).get(link.name, ABSENT)
@@ -191,8 +203,8 @@ def _without_nodes(items: list[Encoded]) -> list[Encoded]:
     return [[] if type(item) is list else item for item in items]
 
 
-def _live_parts(value: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return by name the parts in a value's state, and those beside it."""
+def _live_state(value: Any) -> tuple[Any, dict[str, Any]]:
+    """Return a value's state, and by name the parts beside it."""
     beside: dict[str, Any] = {}
     for _ in range(MAX_DEPTH):
         adapter = live_adapter(value)
@@ -202,5 +214,5 @@ def _live_parts(value: Any) -> tuple[dict[str, Any], dict[str, Any]]:
             beside |= (adapter.extra(value) or {}) | (adapter.left_out(value) or {})
             value = ABSENT if adapter.is_model or adapter.wiring else adapter.get(value)
         except Exception:  # the restore says so, if it needs that object
-            return {}, beside
-    return {format(name): part for name, part in children_of(value) or ()}, beside
+            return ABSENT, beside
+    return value, beside

@@ -1,17 +1,31 @@
 """What a place is, going by its node, its name and the target's value. A warning names whatever these leave afresh."""
 
 import inspect
+import math
 import re
+from contextlib import suppress
 from typing import Any
 
+from rlstash.errors import UnsupportedState
 from rlstash.tree import adapters
 from rlstash.tree.array_adapter import ArrayAdapter
 from rlstash.tree.dtypes import raw_dtype
-from rlstash.tree.nodes import ArrayNode, MapNode, NumpyScalarNode, ObjectNode, RecordsNode, SequenceNode, ShardedNode
+from rlstash.tree.nodes import (
+    ArrayNode,
+    MapNode,
+    NumpyScalarNode,
+    ObjectNode,
+    RecordsNode,
+    SequenceNode,
+    ShardedNode,
+    short_name,
+)
 from rlstash.tree.regrouping.places import Place
 from rlstash.tree.targets import adapter_of, is_blank, items_of, live_adapter
 
-_WEIGHTS = re.compile(r"(?!env)(\w+_)?(params|opt_state|batch_stats)")
+_WEIGHTS = re.compile(r"(?!env)(\w+_)?(params|opt_state|batch_stats|theta)")
+_CLASS_OF_WEIGHTS = re.compile(r"\w*BatchNorm\w*|\w*Param|BatchStat")
+_KEY = re.compile(r"(\w+_)?(p?rngs?|keys?)")
 _ENV = re.compile(r"(\w+_)?v?envs?(_states?)?")
 _BUFFER = re.compile(r"(\w+_)?(replay|buf|buffer|memory|rb|rollouts?|transitions)(_state)?")
 _EPISODE = re.compile(r"(\w+_)?(obs|observations?|dones?|timestep)|ep(isode)?_(ret|return|reward|len|length)s?")
@@ -48,7 +62,9 @@ def is_weights(place: Place) -> bool:
     node = place.node
     if isinstance(node, ArrayNode) and node.flags.get("parameter"):
         return True
-    if is_sharded(place) or (isinstance(node, ObjectNode) and "BatchNorm" in node.header.class_name):
+    if isinstance(node, ObjectNode) and _CLASS_OF_WEIGHTS.fullmatch(short_name(node.header.class_name)):
+        return any(map(is_float_array, [place, *place.below()])) or is_model(place)
+    if is_sharded(place):
         return True
     if _is_named(place, _WEIGHTS):
         return any(map(is_float_array, [place, *place.below()]))
@@ -60,15 +76,29 @@ def is_weights(place: Place) -> bool:
 
 def is_sharded(place: Place) -> bool:
     """Say whether it was, or is to be."""
-    if isinstance(place.node, ArrayNode) and isinstance(adapter := adapter_of(place.target), ArrayAdapter):
-        return adapter.sharded(place.target) is not None
-    return isinstance(place.node, ShardedNode)
+    if not isinstance(place.array, ArrayNode):
+        return isinstance(place.array, ShardedNode)
+    target = place.target_array()
+    return isinstance(adapter := adapter_of(target), ArrayAdapter) and adapter.sharded(target) is not None
+
+
+def is_replicated(place: Place) -> bool:
+    """Say whether it is one array that all the job's devices hold, so that no rank may get another value."""
+    if not isinstance(place.array, ArrayNode) or "mesh" not in place.array.flags:
+        return False
+    flags = place.array.flags
+    target = place.target_array()
+    if isinstance(adapter := adapter_of(target), ArrayAdapter):
+        with suppress(UnsupportedState):
+            flags = own if "mesh" in (own := adapter.flags(target)) else flags
+    match flags:
+        case {"mesh": {"shape": shape, "job": [_, _, devices]}, "spec": spec}:
+            return math.prod(shape) == devices and not any(spec)
+    return False
 
 
 def is_float_array(place: Place) -> bool:
-    return (
-        isinstance(place.node, ArrayNode) and bool(place.node.shape) and raw_dtype(place.node.dtype).kind not in "biu"
-    )
+    return rows(place) is not None and place.array is not None and raw_dtype(place.array.dtype).kind not in "biu"
 
 
 def may_hold_weights(place: Place) -> bool:
@@ -113,11 +143,18 @@ def is_of_episode(place: Place) -> bool:
     return _is_named(place, _EPISODE)
 
 
+def is_generator(place: Place) -> bool:
+    """A key of JAX counts as one."""
+    if place.array is not None:
+        return "key" in place.array.flags or (place.array.shape[-1:] == (2,) and _is_named(place, _KEY))
+    return isinstance(place.node, ObjectNode) and place.node.header.kind.endswith(_GENERATORS)
+
+
 def came_later(place: Place) -> bool:
     """Say whether it is a list that the script makes empty, or a generator that is made when it is first used."""
+    if is_generator(place):
+        return is_blank(place.target)
     node = place.node
-    if isinstance(node, ObjectNode):
-        return is_blank(place.target) and node.header.kind.endswith(_GENERATORS)
     is_filled = isinstance(node, RecordsNode) or (isinstance(node, SequenceNode) and node.tag != "set" and node.items)
     return bool(is_filled) and items_of(place.target) == []
 
@@ -133,7 +170,7 @@ def counts_rows(place: Place, rows: int, beside_model: bool) -> bool:
 
 
 def rows(place: Place) -> int | None:
-    return place.node.shape[0] if isinstance(place.node, ArrayNode) and place.node.shape else None
+    return place.array.shape[0] if isinstance(place.array, ArrayNode) and place.array.shape else None
 
 
 def _has_method(obj: object, name: str) -> bool:
@@ -160,34 +197,45 @@ class Scaling:
 
     def changed_setting(self, place: Place) -> bool:
         stored, own = place.encoded, place.target
-        if type(stored) is not int or type(own) is not int or not _is_named(place, _SIZE):
-            return False
-        return self._is_a_share(stored, own) or self._is_a_total(stored, own)
+        return type(stored) is int and type(own) is int and _is_named(place, _SIZE) and self._follows(stored, own)
 
     def changed_shape(self, place: Place) -> bool:
         node, target = place.node, place.target
         if is_blank(target):
             return False
-        if isinstance(node, ArrayNode | ShardedNode) and not node.flags.get("parameter"):
-            shape = getattr(target, "shape", ())
-            sizes = list(zip(node.shape, shape, strict=True)) if len(shape) == len(node.shape) else []
-            is_global = is_sharded(place)
-            return any(self._is_a_total(*pair) if is_global else self._is_a_share(*pair) for pair in sizes)
+        if place.array is not None:
+            if place.array.flags.get("parameter") or _has_a_row_per_device(place):
+                return False
+            stored, own = place.array.shape, getattr(place.target_array(), "shape", ())
+            if "key" in place.array.flags:  # its data has an axis more
+                stored = stored[:-1]
+            return len(stored) == len(own) and any(map(self._follows, stored, own))
         if isinstance(node, SequenceNode):
-            return self._is_a_share(len(node.items), len(items_of(target) or ()))
+            return self._follows(len(node.items), len(items_of(target) or ()))
         if isinstance(node, ObjectNode) and node.header.info is not None and is_env(place):
             adapter = adapter_of(target)  # envs in other processes are counted in their `info`
-            return self._is_a_share(_first_number(node.header.info), _first_number(adapter and adapter.info(target)))
+            return self._follows(_first_number(node.header.info), _first_number(adapter and adapter.info(target)))
         return False
 
-    def _is_a_share(self, stored: int, own: int) -> bool:
-        """Say whether both are one total, divided among the ranks and rounded."""
-        if stored == own or min(stored, own) < 1 or (stored < own) != (self._before > self._now):
+    def _follows(self, stored: int, own: int) -> bool:
+        """Say whether both are one size times the number of ranks, or one total, divided among them and rounded."""
+        if stored == own or min(stored, own) < 1:
             return False
+        if (stored < own) == (self._before < self._now):
+            return stored * self._now == own * self._before
         return abs(stored * self._before - own * self._now) < max(self._before, self._now)
 
-    def _is_a_total(self, stored: int, own: int) -> bool:
-        return stored != own and stored > 0 and stored * self._now == own * self._before
+
+def _has_a_row_per_device(place: Place) -> bool:
+    """So `pmap` holds all things, weights too. That size follows the devices of a process, and not the ranks."""
+    if not isinstance(place.array, ArrayNode) or is_sharded(place):
+        return False
+    match place.array.flags:
+        case {"mesh": {"shape": shape}, "spec": [str(), *_]}:
+            return rows(place) == math.prod(shape)
+        case {"mesh": str()}:  # on older releases
+            return True
+    return False
 
 
 def _first_number(info: object) -> int:
