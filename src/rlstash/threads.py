@@ -40,17 +40,21 @@ class _Workers:
         self._tasks: queue.SimpleQueue[tuple[Future[Any], _BoxedTask]] = queue.SimpleQueue()
         self._idle: list[None] = []  # one entry per idle thread: append and pop are atomic
 
-    def submit(self, future: Future[Any], task: _BoxedTask) -> None:
+    def submit(self, future: Future[Any], task: _BoxedTask) -> bool:
+        """Return False if there is no thread for it."""
         try:
             self._idle.pop()
         except IndexError:
             try:
                 threading.Thread(target=self._work, name="rlstash", daemon=True).start()
             except RuntimeError:  # Python 3.12 starts no threads during shutdown
-                self._run(future, task)
-                self._idle.pop()  # the calling thread does not stay for more
-                return
+                return False
         self._tasks.put((future, task))
+        return True
+
+    def run_here(self, future: Future[Any], task: _BoxedTask) -> None:
+        self._run(future, task)
+        self._idle.pop()  # the calling thread does not stay for more
 
     def _work(self) -> None:
         while True:
@@ -83,10 +87,18 @@ if hasattr(os, "register_at_fork"):
 
 
 def spawn(task: Callable[[], R]) -> Future[R]:
-    """Start `task` in the background."""
+    """Start `task` in the background, or run it now if no thread can be had."""
     future: Future[R] = Future()
-    _workers.submit(future, [task])
+    boxed: _BoxedTask = [task]
+    if not _workers.submit(future, boxed):
+        _workers.run_here(future, boxed)
     return future
+
+
+def spawn_or_skip(task: Callable[[], R]) -> Future[R] | None:
+    """For a task that goes on until its caller stops it."""
+    future: Future[R] = Future()
+    return future if _workers.submit(future, [task]) else None
 
 
 def parallel(function: Callable[[T], R], items: Sequence[T], threads: int = CORES) -> list[R]:

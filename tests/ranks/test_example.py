@@ -22,9 +22,17 @@ BUDGET = ["--iterations", 20, "--save-every", 4, "--num-steps", 64, "--minibatch
 # Rank 0 waits for a signal after it has printed a certain iteration, so that none can come too late.
 PAUSING_EXAMPLE = f"""
 import os, runpy, signal
+import torch.distributed as dist
+
+# After a restart, gloo may find the dead ranks' addresses in torchrun's store, and fail.
+life, join = os.environ["TORCHELASTIC_RESTART_COUNT"], dist.init_process_group
+store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+place = dict(rank=int(os.environ["RANK"]), world_size=int(os.environ["WORLD_SIZE"]))
+dist.init_process_group = lambda *args, **options: join(*args, store=dist.PrefixStore(life, store), **place, **options)
+dist.distributed_c10d._get_default_store = lambda: store  # rlstash still meets the keys of the earlier life
 
 def print_and_pause(line, **options):
-    pauses = line.startswith(f"iteration {{os.environ['PAUSE']}} ") and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+    pauses = line.startswith(f"iteration {{os.environ['PAUSE']}} ") and life == "0"
     if not pauses:
         return print(line, **options)
     reading, writing = os.pipe()

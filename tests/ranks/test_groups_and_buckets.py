@@ -3,6 +3,7 @@
 import datetime
 import os
 import signal
+import socket
 
 import numpy as np
 import pytest
@@ -46,6 +47,32 @@ def test_a_process_group_picks_some_of_the_ranks(tmp_path):
         assert rlstash.open(tmp_path / "learners", rank=place).load("own").sum() == own_sum
     first_save = sum(pack.stat().st_size for pack in (tmp_path / "unbroken/packs").glob("*-00000001-*"))
     assert 2 * 1.4e6 < first_save < 3.1 * 1.6e6  # `shared` once
+
+
+def with_the_store_on_rank_0(rank, location):
+    """As `env://` has it without torchrun."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    ports = [listener.getsockname()[1]]
+    dist.broadcast_object_list(ports)
+    dist.destroy_process_group()
+    server = {} if rank else {"is_master": True, "master_listen_fd": listener.detach()}
+    store = dist.TCPStore("127.0.0.1", ports[0], **server)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
+    del store
+
+    run = rlstash.Run(location, ranks=True)
+    if rank == 0:
+        run.save(7, {})
+    dist.barrier()
+    dist.destroy_process_group()
+    if rank == 1:
+        run.save(7, {})
+    run.flush()
+
+
+def test_a_save_in_flight_outlives_the_process_group(tmp_path):
+    torch_job(with_the_store_on_rank_0, 2, tmp_path)
+    assert rlstash.open(tmp_path, rank=1).step == 7
 
 
 def in_a_bucket(rank, environment, location, stop, victim=None):

@@ -6,6 +6,7 @@ import os
 import random
 import signal
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,8 @@ import pytest
 
 import rlstash
 from jobs import Died, forked
+from rlstash.ranks import joint_team, link
+from rlstash.run import signals
 from rlstash.storage import Folder, locate
 from rlstash.store import staging
 from rlstash.store.history import History, rank_of_pack
@@ -119,6 +122,33 @@ def test_a_lent_chunk_outlives_its_twins_copy(tmp_path):
     assert disk(tmp_path) < 41 * MB
 
 
+def test_a_rank_writes_its_own_copy_of_what_its_twin_no_longer_has(tmp_path):
+    def work(group):
+        state = {"table": noise(0, 6 * MB)}
+        with rlstash.Run(tmp_path, ranks=group, keep=rlstash.Keep(last=1)) as run:
+            for step in range(5):
+                if step >= 2 and group.rank == 0:
+                    state["table"] = noise(step, 6 * MB)
+                run.save(step, state)
+
+    forked(work, 2)
+    assert {rank_of_pack(pack.name) for pack in stored(tmp_path, 1).body.contents.packs} == {1}  # which it checks
+    assert np.array_equal(rlstash.open(tmp_path, rank=1).load("table"), noise(0, 6 * MB))
+
+
+def test_a_refused_save_does_not_end_the_sharing(tmp_path):
+    def work(group):
+        with rlstash.Run(tmp_path, ranks=group, keep=rlstash.Keep(last=1)) as run:
+            for step in range(5):
+                more = (each for each in "a") if (step, group.rank) == (2, 0) else None
+                with suppress(rlstash.UnsupportedState):
+                    run.save(step, {"frozen": noise(0, 20 * MB), "more": more})
+                    run.flush()
+
+    forked(work, 2)
+    assert disk(tmp_path) < 21 * MB
+
+
 def test_a_resume_reads_only_its_own_and_the_shared_bytes(tmp_path):
     def work(group):
         sizes = []
@@ -158,6 +188,18 @@ def test_metrics_are_means_over_all_ranks(tmp_path):
 
     forked(work, 3)
     assert rlstash.open(tmp_path).metrics == {"return": 4, "rate": 0.1, "loss": 1, "own": 7}
+
+
+def test_a_step_that_is_saved_again_keeps_its_means(tmp_path):
+    def work(group):
+        run, left = rlstash.Run(tmp_path, ranks=group), [1]
+        for _ in run.loop(lambda: bool(left), every=1):
+            left.pop()
+            for value in [[1, 1, 1], [9]][group.rank]:
+                run.record({"return": value})
+
+    forked(work, 2)
+    assert rlstash.open(tmp_path).metrics == {"return": 3}
 
 
 def test_a_rewind_takes_all_ranks_back(tmp_path):
@@ -293,6 +335,21 @@ def test_a_signal_that_the_script_handles_is_saved_for_each_time(tmp_path):
     assert handled == also_handled
     assert [*handled, 11] == steps_of(tmp_path)
     assert len(handled) == 2
+
+
+def test_a_signal_does_not_wait_for_the_end_of_an_inner_loop(tmp_path, monkeypatch):
+    monkeypatch.setattr(signals, "PATIENCE_SECONDS", 0.1)
+    lockstep = FORK.Barrier(2)
+
+    def work(group):
+        for outer in rlstash.Run(tmp_path / "outer", ranks=group).steps({}, 3, every=1):
+            for inner in rlstash.Run(tmp_path / f"inner{outer}", ranks=group).steps({}, 10**12):
+                lockstep.wait(100)
+                if (group.rank, outer, inner) == (1, 0, 20):
+                    os.kill(os.getpid(), signal.SIGTERM)
+
+    assert forked(work, 2, may_die=True) == [Died(-signal.SIGTERM)] * 2
+    assert steps_of(tmp_path / "inner0")[-1] >= 20
 
 
 def test_stop_requested_turns_true_at_one_step_on_ranks_that_are_not_in_lockstep(tmp_path):
@@ -446,6 +503,58 @@ def test_a_rank_that_ends_makes_the_others_raise(tmp_path, rank, end):
     assert isinstance(results.pop(rank), Died)
     assert all(f"Cannot save step 1: rank {rank} ended" in text for text in results)
     assert steps_of(tmp_path) == [0]
+
+
+@pytest.mark.parametrize(("rank", "lost"), [(1, "report.1"), (0, "outcome")])
+def test_a_lost_message_is_an_error_on_every_rank(tmp_path, rank, lost):
+    def work(group):
+        def fail_once(key, value):
+            if group.rank == rank and key.endswith(lost):
+                del group.mailbox.put
+                raise RuntimeError("connection reset")
+            put(key, value)
+
+        run = rlstash.Run(tmp_path, ranks=group)
+        put, group.mailbox.put = group.mailbox.put, fail_once
+        error = error_of(lambda: [run.save(0, {}), run.save(1, {}), run.flush()])
+        both_have_it.wait(100)
+        return error
+
+    both_have_it = FORK.Barrier(2)
+    assert all(isinstance(error, rlstash.Error) for error in forked(work, 2))
+
+
+def test_ranks_that_met_a_failure_at_different_calls_stay_together(tmp_path):
+    def work(group):
+        run = rlstash.Run(tmp_path, ranks=group)
+        with suppress(rlstash.UnsupportedState):  # rank 1 hears of it only at its next call
+            run.save(1, {"more": None if group.rank else (each for each in "a")})
+        error = error_of(run.finish)
+        run.save(2, {})
+        run.finish()
+        return type(error)
+
+    assert forked(work, 2) == [rlstash.UnsupportedState] * 2
+    assert steps_of(tmp_path) == [2]
+
+
+def test_an_exit_handler_may_save_after_rlstashs_own_has_run(tmp_path):
+    def work(group):
+        run = rlstash.Run(tmp_path, ranks=group)
+        joint_team._leave_all()
+        if group.rank:
+            has_looked.wait(100)
+        else:
+            check = link._Watch.check
+            link._Watch.check = lambda *args: (check(*args), has_looked.set())
+        run.save(5, {})
+        run.finish()
+
+    has_looked = FORK.Event()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(link, "_EXIT_SECONDS", 100)
+        forked(work, 2)
+    assert steps_of(tmp_path) == [5]
 
 
 def test_a_rank_that_never_joins_in_is_an_error_after_the_jobs_timeout(tmp_path):

@@ -10,8 +10,8 @@ import msgspec
 
 from rlstash import errors
 from rlstash.errors import CorruptCheckpoint, RankError, RanksDisagree
-from rlstash.ranks.link import Link, named
-from rlstash.text import encodable, listed
+from rlstash.ranks.link import Link
+from rlstash.text import encodable, listed, named_ranks
 
 T = TypeVar("T")
 
@@ -59,7 +59,10 @@ class _Outcome(msgspec.Struct):
 
 
 class Call:
-    """It ends with `conclude`, `fail` or `abort`, which any one thread may do.
+    """Any one thread ends it, in one of three ways.
+
+    `conclude` waits for all ranks, and returns their result or raises their error. `fail` waits too, so that it can
+    raise the error that matters most. `abort` waits for none, since they may be in a collective with this rank.
 
     Args:
         key: names it among the link's calls, alike on all ranks.
@@ -145,7 +148,8 @@ class Call:
                     self._tidy()
                 return outcome.value
             # A resume goes on after damage. So all must raise that, or none.
-            if own_error is None or (isinstance(own_error, CorruptCheckpoint) and not self.failure.is_damage()):
+            another_met_worse = isinstance(own_error, CorruptCheckpoint) and not self.failure.is_damage()
+            if own_error is None or another_met_worse:
                 raise self.failure.error() from None
             raise own_error
 
@@ -213,13 +217,13 @@ def has_ended_a_call(error: BaseException) -> bool:
 def _first_failure(reports: list[_Report]) -> Failure | None:
     failures = [report.failure for report in reports if report.failure]
     if failures:
-        return min(failures, key=Failure.is_damage)
+        return next((failure for failure in failures if not failure.is_damage()), failures[0])
     ranks_by_call = defaultdict(list)
     for rank, report in enumerate(reports):
         ranks_by_call[report.doing].append(rank)
     if len(ranks_by_call) == 1:
         return None
-    calls = listed((f"{named(ranks)} came to {doing}" for doing, ranks in ranks_by_call.items()), 4)
+    calls = listed((f"{named_ranks(ranks)} came to {doing}" for doing, ranks in ranks_by_call.items()), 4)
     text = f"The ranks differ: {calls}. Every rank must make the same calls, and none may save a different step."
     return Failure(0, RanksDisagree.__name__, text)
 

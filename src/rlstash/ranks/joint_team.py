@@ -83,15 +83,15 @@ class JointTeam(Team):
     def end_turns(self) -> set[int]:
         return self.turns.stop()
 
-    def leave(self) -> None:
+    def leave(self, is_exiting: bool = False) -> None:
         if self._pid != os.getpid():  # a forked worker is no rank
             return
         for call in self._open_calls:  # a save in the background
             call.has_ended.wait()
         self.turns.stop()
-        self._link.leave()
+        self._link.leave(is_exiting)
 
 
 def _leave_all() -> None:
     for team in list(_teams):
-        team.leave()
+        team.leave(is_exiting=True)

@@ -14,8 +14,8 @@ from xxhash import xxh3_64_hexdigest
 from rlstash.errors import RankError
 from rlstash.ranks.job import Group, Mailbox
 from rlstash.ranks.processes import Process, has_ended, this_process
-from rlstash.text import listed
-from rlstash.threads import spawn
+from rlstash.text import named_ranks
+from rlstash.threads import spawn_or_skip
 
 log = logging.getLogger("rlstash")
 
@@ -26,6 +26,7 @@ _POLLS_A_SECOND = 4000  # by all ranks together, since one server answers them
 _FIRST_POLLS_A_SECOND = 10_000  # the same, while a wait is young
 _POLLS_BETWEEN_CHECKS = 5  # of whether the senders are still there
 _REMARK_SECONDS = 60
+_EXIT_SECONDS = 10.0  # for an exit handler to make one more call
 
 
 class Presence(NamedTuple):
@@ -33,6 +34,7 @@ class Presence(NamedTuple):
 
     process: Process
     beats: int = 0  # grows while it takes part in a call
+    is_exiting: bool = False
     has_left: bool = False
 
 
@@ -54,6 +56,7 @@ class Link:
         self.poll_seconds = max(_POLL_SECONDS, self.size / _POLLS_A_SECOND)
         self._patience = group.patience
         self._presence = Presence(this_process())
+        self._break: RankError | None = None
         self._keys = _Keys(group.mailbox, f"rlstash.{xxh3_64_hexdigest(msgspec.msgpack.encode(list(group.members)))}")
         if self.rank == 0:
             self._welcome_all()
@@ -61,13 +64,16 @@ class Link:
             self._ask_to_join()
 
     def put(self, key: str, value: object) -> None:
-        self._keys.put(key, value)
+        with self._unless_broken():
+            self._keys.put(key, value)
 
     def get(self, key: str, kind: type[T]) -> T | None:
-        return self._keys.get(key, kind)
+        with self._unless_broken():
+            return self._keys.get(key, kind)
 
     def delete(self, key: str) -> None:
-        self._keys.delete(key)
+        with self._unless_broken():
+            self._keys.delete(key)
 
     def wait_for(
         self,
@@ -112,15 +118,28 @@ class Link:
                 while not stop.wait(self._patience / 4):
                     self._say(beats=self._presence.beats + 1)
 
-        if self._presence.has_left:  # an exit handler saves once more
-            self._say(has_left=False)
-        spawn(beat)
+        if self._presence.is_exiting:  # an exit handler saves once more
+            self._say(is_exiting=False)
+        spawn_or_skip(beat)
 
-    def leave(self) -> None:
-        """Tell the others not to wait for this rank."""
+    def leave(self, is_exiting: bool = False) -> None:
+        """Tell the others not to wait for this rank, or at an exit not for long."""
         if not self._presence.has_left:
             with suppress(RankError):  # then none can
-                self._say(has_left=True)
+                self._say(is_exiting=is_exiting, has_left=not is_exiting)
+
+    @contextmanager
+    def _unless_broken(self) -> Iterator[None]:
+        """After one lost message, ranks could wait for each other in different calls. So this one leaves for good."""
+        if self._break is not None:
+            raise RankError(*self._break.args)
+        try:
+            yield
+        except RankError as error:
+            self._break = error
+            with suppress(RankError):
+                self._keys.put(f"presence.{self.rank}", self._presence._replace(has_left=True))
+            raise
 
     def _say(self, **changes: Any) -> None:
         self._presence = self._presence._replace(**changes)
@@ -192,8 +211,6 @@ class _Watch:
         self._has_remarked = False
 
     def check(self, awaited: Mapping[int, Presence | None], ended: set[int]) -> None:
-        if lost := [rank for rank in awaited if rank in ended]:
-            raise RankError(f"Cannot {self._doing}: {named(lost)} ended, or closed the Run, before that was done.")
         now = time.monotonic()
         silences = {}
         for rank, presence in awaited.items():
@@ -202,18 +219,22 @@ class _Watch:
                 self._last_signs[rank] = presence, now
                 since = now
             silences[rank] = now - since
+            if presence is not None and presence.is_exiting and silences[rank] > _EXIT_SECONDS:
+                ended = ended | {rank}
+        if lost := [rank for rank in awaited if rank in ended]:
+            raise RankError(
+                f"Cannot {self._doing}: {named_ranks(lost)} ended, or closed the Run, before that was done."
+            )
         if late := [rank for rank, seconds in silences.items() if seconds > self._patience]:
             raise RankError(
-                f"Cannot {self._doing}: {named(late)} did not join in for {self._patience:g} s, the job's timeout. "
-                "Every rank must make the same calls on a Run with `ranks`."
+                f"Cannot {self._doing}: {named_ranks(late)} did not join in for {self._patience:g} s, the job's "
+                "timeout. Every rank must make the same calls on a Run with `ranks`."
             )
         if silences and now - self.began > _REMARK_SECONDS and not self._has_remarked:
             self._has_remarked = True
-            log.warning("Waiting for %s to %s. Every rank must make the same calls.", named(list(awaited)), self._doing)
-
-
-def named(ranks: list[int]) -> str:
-    return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {listed(map(str, ranks), 8)}"
+            log.warning(
+                "Waiting for %s to %s. Every rank must make the same calls.", named_ranks(list(awaited)), self._doing
+            )
 
 
 @contextmanager

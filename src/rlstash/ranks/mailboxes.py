@@ -12,6 +12,7 @@ class TorchMailbox:
     def __init__(self, store: Any) -> None:
         # A connection serves one call at a time, and the training thread may wait long on the job's own.
         self._store = store.clone() if hasattr(store, "clone") else store
+        self._original = store  # it may be the server, which a save in flight needs after `destroy_process_group`
 
     def put(self, key: str, value: bytes) -> None:
         self._store.set(key, value)

@@ -14,9 +14,9 @@ from contextlib import suppress
 from rlstash.errors import RankError
 from rlstash.ranks.calls import Call
 from rlstash.ranks.link import Cancelled, Link
-from rlstash.threads import spawn
+from rlstash.threads import spawn_or_skip
 
-_POLLS_TO_AGREE = 3  # about how long an agreement takes
+_POLLS_OF_NOTICE = 2  # by then every rank has seen a request
 
 
 class Turns:
@@ -46,7 +46,7 @@ class Turns:
         if self._listener is None:
             self._reasons = reasons
             self._cancel.clear()
-            self._listener = spawn(self._listen)
+            self._listener = spawn_or_skip(self._listen)
 
     def take(self) -> set[int] | None:
         """Pass a turn. If it is an agreed one, return the reasons that ranks gave for it."""
@@ -105,13 +105,12 @@ class Turns:
 
     def _await_request_and_agree(self, key: str) -> None:
         link = self._link
-        began, passed_then = time.monotonic(), self._passed
-        is_urgent = self._await_request(f"{key}.request")
-        # The clock is in no hurry. So its turn lies far enough ahead that no loop need wait for the outcome.
-        turns_a_second = (self._passed - passed_then) / max(time.monotonic() - began, link.poll_seconds)
-        lead = 0 if is_urgent else round(turns_a_second * _POLLS_TO_AGREE * link.poll_seconds)
+        # If all answer at the same time, none holds its loop until another looks. Hosts' clocks may differ, though.
+        notice = _POLLS_OF_NOTICE * link.poll_seconds
+        answer_at = self._await_request(f"{key}.request", notice)
+        self._wake.wait(min(answer_at - time.time(), notice))
         with self._changed:
-            self._held_from = self._passed + 1 + lead
+            self._held_from = self._passed + 1
             own = self._held_from, self._new_reasons()
 
         turn, reasons = Call(link, key, "agree on when to save", self._cancel).conclude(own, _latest)
@@ -123,8 +122,8 @@ class Turns:
         if link.rank == 0:
             link.delete(f"{key}.request")
 
-    def _await_request(self, key: str) -> bool:
-        """Return whether it is urgent."""
+    def _await_request(self, key: str, notice: float) -> float:
+        """Return when to answer it, on `time.time`. The alarm is in no hurry, and gives notice."""
         while True:
             self._wake.clear()
             if self._cancel.is_set():
@@ -133,9 +132,10 @@ class Turns:
             alarm = self.alarm
             if is_urgent or (alarm is not None and time.monotonic() >= alarm):
                 self.alarm = None
-                self._link.put(key, is_urgent)
-                return is_urgent
-            request = self._link.get(key, bool)
+                answer_at = 0.0 if is_urgent else time.time() + notice
+                self._link.put(key, answer_at)
+                return answer_at
+            request = self._link.get(key, float)
             if request is not None:
                 return request
             self._wake.wait(self._link.poll_seconds)

@@ -87,7 +87,7 @@ class Autosave:
             handlers.renew()
         if self._signals.pending:
             return True
-        if self._retry_time is not None and self._signals.have_come() and time.monotonic() >= self._retry_time:
+        if self._retry_time is not None and self._signals.have_come() and self._is_late():
             return True
         if self._forced_schedule is not None:
             return self._forced_schedule(step)
@@ -109,7 +109,7 @@ class Autosave:
             is_for_signal = True
         self._plan_next(step)
         if is_for_signal:
-            self._retry_time = signals.saved()
+            self._retry_time = signals.saved(self._is_late())
 
     def stop(self) -> None:
         """Give back the staging memory, stop holding signals back, and deliver any that came since the last save."""
@@ -141,6 +141,9 @@ class Autosave:
 
     def _is_stopping(self) -> bool:
         return self._signals.have_come()
+
+    def _is_late(self) -> bool:
+        return self._retry_time is not None and time.monotonic() >= self._retry_time
 
     def _plan_next(self, saved_step: int) -> None:
         self._signals.is_up_to_date = not self._manager.holds_signals_until_close

@@ -103,6 +103,7 @@ class CheckpointManager:
         self._closed = False
         self._lock = threading.RLock()
         self._recorded: dict[str, tuple[float, int]] = {}  # each metric's sum and count since the last save
+        self._own_counts: dict[str, int] = {}  # of how many values each of `own_metrics` is the mean
         self._may_retry_from: int | None = None  # a step whose failure `save` has just raised
         self._parent: str | None = None  # the checkpoint that the run was forked from
 
@@ -163,11 +164,14 @@ class CheckpointManager:
         self._check_order(step, newest=writer.newest.number if writer.newest else -1)
         means = {name: total / count for name, (total, count) in self._recorded.items()}
         counts = {name: count for name, (_, count) in self._recorded.items() if name not in metrics}
+        if step == self.own_step and metrics == self.own_metrics:  # a loop saves the step again
+            counts |= self._own_counts
         notes = Notes(means | metrics, versions.current() | self._apart.facts(), self._parent, counts=counts)
         trust_hints = not final and not self.signals.have_come()
         writer.save(step, trees, notes, trust_hints=trust_hints, on_copied=trees.clear)
         self.own_step = step
         self.own_metrics = notes.metrics
+        self._own_counts = counts
         self._may_retry_from = None
         self._recorded.clear()
 

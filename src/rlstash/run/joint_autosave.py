@@ -31,13 +31,19 @@ class JointStops:
 
     def take_turn(self) -> None:
         own_signals = self._own_signals
-        own_signals.have_come()  # which keeps their handlers in place
+        self.forget_delivered()
         self.listen()
         signals = self.turns.take()
         if signals is not None:
             self.is_save_due = True
             self.signals |= signals
             own_signals.adopt(signals)
+
+    def forget_delivered(self) -> None:
+        """The process may outlive the signals, and get them again."""
+        if not self._own_signals.have_come() and self.signals:  # asking keeps their handlers in place
+            self.turns.forget(self.signals)
+            self.signals = set()
 
     def are_requested(self) -> bool:
         """`Run.stop_requested`. If a rank is lost, the next save raises, and until then own signals count."""
@@ -73,12 +79,13 @@ class JointAutosave(Autosave):
         stops = self._stops
         if final:  # a loop does not ask whether its last step is due
             stops.take_turn()
-        stops.is_save_due = False
         try:
             super().save(step, state, final=final)
-        finally:  # the process may outlive the signals
-            stops.turns.forget(stops.signals)
-            stops.signals = set()
+        finally:
+            stops.is_save_due = False
+            stops.forget_delivered()
+        if stops.signals and self._manager.ranks.rank == 0:  # they wait for another run
+            stops.turns.alarm = self._retry_time or self._due_time
 
     def stop(self) -> None:
         self._stops.turns.alarm = None
@@ -86,6 +93,9 @@ class JointAutosave(Autosave):
 
     def _is_stopping(self) -> bool:
         return bool(self._stops.signals)
+
+    def _is_late(self) -> bool:
+        return self._stops.is_save_due  # each rank's own clock would end them at different steps
 
     def _plan_next(self, saved_step: int) -> None:
         super()._plan_next(saved_step)

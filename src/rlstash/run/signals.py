@@ -68,15 +68,16 @@ class Signals:
                 holder.is_active = False
         self.is_active = True
 
-    def saved(self) -> float | None:
+    def saved(self, is_late: bool) -> float | None:
         """Deliver the signals, unless another run has yet to save. The hold goes on, in case the process does.
 
         Return the time, on `time.monotonic`, at which the loop should save and call this again, if any.
+        `is_late` says whether the time that it last returned has come.
         """
         deadline = min(list(_held.values()), default=0) + PATIENCE_SECONDS
         has_saved_before = not self.pending  # so a loop that runs beside this one has had its turn
         self.pending = []
-        out_of_patience = has_saved_before and time.monotonic() >= deadline
+        out_of_patience = has_saved_before and is_late
         if out_of_patience:
             _stop_waiting_for_the_up_to_date()
         _deliver_when_safe()

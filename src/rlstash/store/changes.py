@@ -177,7 +177,7 @@ class Changes:
         """Also stage the chunks that are due to be reread, and those that are still in use in abandoned packs."""
         self._abandon_dying_packs(blob for blob in steady.values() if not blob.may_have_moved())
         moving = [place for pack in self.abandoned for place in self._last.residents.get(pack, ())]
-        for path, index in (*moving, *self._last.audit.values()):
+        for path, index in (*moving, *self._last.unowned, *self._last.audit.values()):
             blob = steady.get(path)
             if blob is not None and index * blob.old.chunk_size < blob.source.nbytes:
                 blob.wanted.add(index)

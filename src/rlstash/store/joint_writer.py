@@ -46,6 +46,13 @@ class _Written(NamedTuple):
     metrics: dict[str, tuple[float, int]]  # means and counts
 
 
+class _Committed(NamedTuple):
+    """What rank 0 answers."""
+
+    position: _Position
+    unowned: set[bytes]  # see `merging.with_lent_placed`
+
+
 class _PassedOnTree(Tree):
     structure: msgspec.Raw  # rank 0 need not decode it
 
@@ -94,12 +101,12 @@ class JointWriter(Saver):
 
     @lazy
     def _epochs(self) -> Epochs:
-        """Only rank 0 asks for it, and only within a call, so that all ranks hear if that fails."""
+        """Only rank 0 asks for it, and only where all ranks hear if that fails."""
         return Epochs(self.storage, self._keep, self._cutter)
 
     @property
     def newest(self) -> ControlFile | None:
-        if "_epochs" in vars(self):
+        if self._team.rank == 0:
             return self._epochs.newest
         return self._position.newest if self._position else None
 
@@ -110,7 +117,7 @@ class JointWriter(Saver):
             files = self._epochs.reload().files
             return [each.name.removeprefix(f"{CONTROL}/") for each in files["base"] + files["manifest"]]
 
-        self._come_to_rest()
+        self._come_to_rest_before("list the run")
         listed = self._team.on_first("list the run", names)
         return self._epochs.history if self._team.rank == 0 else History(self.storage, listed)
 
@@ -131,12 +138,20 @@ class JointWriter(Saver):
             self._epochs.check_takeover()
 
     def finish(self) -> None:
-        self._come_to_rest()
+        self._come_to_rest_before("finish the run")
         self._move("finish the run", lambda: self._epochs.finish())
 
     def unlock(self) -> None:
         if "_epochs" in vars(self):
             self._epochs.unlock()
+
+    def _come_to_rest_before(self, doing: str) -> None:
+        """Another rank may have raised the failure of the last save already, and be making the next call."""
+        try:
+            self._come_to_rest()
+        except BaseException as error:
+            self._team.call(doing).abort(error)
+            raise
 
     def _move(self, doing: str, work: Callable[[], object]) -> Any:
         """Have rank 0 do something that may change its position, and return the result."""
@@ -177,20 +192,20 @@ class JointWriter(Saver):
         self._in_background(lambda: self._commit(save, staged))
 
     def _commit(self, save: _JointSave, staged: Staged) -> None:
-        def create(reports: list[Any]) -> _Position:
-            self._create_manifest(save.manifest(), staged.notes, body, msgspec.convert(reports, list[_Written]))
-            return self._position_of_first()
+        def create(reports: list[Any]) -> _Committed:
+            return self._create_manifest(save.manifest(), staged.notes, body, msgspec.convert(reports, list[_Written]))
 
         with self._recovering(save):
             with save.call.failing_together():
                 body, written = self._write(staged, save.name_pack)
                 last_save = staged.save.as_last_save(body.contents)
-            position = save.call.conclude(written, create)
-        self._position = msgspec.convert(position, _Position)
+            committed = msgspec.convert(save.call.conclude(written, create), _Committed)
+        self._position = committed.position
+        last_save.stop_borrowing(committed.unowned)
         self._build_on(staged.save, last_save)
-        if written.part is None:
+        if self._team.rank == 0:
             self._epochs.clean_up_after(save.manifest())
-        else:
+        if written.part is not None:
             with suppress(StorageError):  # it is an orphan now, which collection finds
                 self.storage.delete(written.part)
 
@@ -209,7 +224,7 @@ class JointWriter(Saver):
         metrics = {name: (mean, notes.counts.get(name, 1)) for name, mean in notes.metrics.items()}
         return body, _Written(part, save.new_bytes(), metrics)
 
-    def _create_manifest(self, manifest: ControlFile, notes: Notes, own: Body, reports: list[_Written]) -> None:
+    def _create_manifest(self, manifest: ControlFile, notes: Notes, own: Body, reports: list[_Written]) -> _Committed:
         def predecessor() -> list[Contents]:
             newest = self._epochs.newest
             return [body.contents for body in read_bodies(self.storage, newest.name)] if newest else []
@@ -218,7 +233,7 @@ class JointWriter(Saver):
         try:
             parts = [(rank, report.part) for rank, report in enumerate(reports) if report.part]
             bodies = [own, *parallel(self._read_part, parts, self.storage.streams)]
-            placed = merging.with_lent_placed([body.contents for body in bodies], predecessor)
+            placed, unowned = merging.with_lent_placed([body.contents for body in bodies], predecessor)
             bodies = [msgspec.structs.replace(body, contents=each) for body, each in zip(bodies, placed, strict=True)]
             notes = notes._replace(metrics=merging.pooled(report.metrics for report in reports))
             draft = epochs.draft(manifest, notes, bodies, sum(report.new_bytes for report in reports))
@@ -228,6 +243,7 @@ class JointWriter(Saver):
             raise
         epochs.check_epoch()
         epochs.commit(draft)
+        return _Committed(self._position_of_first(), unowned)
 
     def _read_part(self, rank_and_name: tuple[int, str]) -> Body:
         rank, name = rank_and_name
@@ -246,7 +262,8 @@ class JointWriter(Saver):
             yield
         except BaseException:
             failure = save.call.failure
-            if save.is_stale() or failure is None or failure.rank == 0:  # which may have cost the epoch
+            may_have_cost_the_epoch = failure is None or (failure.rank == 0 and save.opening is not None)
+            if save.is_stale() or may_have_cost_the_epoch:
                 self._go_to(None)
             if self._team.rank == 0 and save.opening is not None:
                 self._epochs.discard_packs(save.manifest())

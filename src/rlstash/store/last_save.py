@@ -44,6 +44,7 @@ class LastSave:
     audit: dict[Chunk, ChunkPlace] = field(default_factory=dict)  # the chunks that the next save rereads
     audit_by_path: dict[str, list[int]] = field(default_factory=dict)  # the same, as indexes within each blob
     audit_cursor: int = 0  # where the audit after that starts, among all the blobs' chunks
+    unowned: list[ChunkPlace] = field(default_factory=list)  # lent by a rank that no longer has them
 
     def is_mostly_dead(self, pack: int, dying_bytes: int = 0) -> bool:
         return self.live_bytes[pack] - dying_bytes < _LIVE_SHARE * self.packs[pack].size
@@ -98,6 +99,16 @@ class LastSave:
             self._add_residents(path)
         self.rings = rings
         self.is_just_restored = True
+
+    def stop_borrowing(self, digests: set[bytes]) -> None:
+        """Have the next save write those of its chunks that have these digests."""
+        own = digests & self.chunks.keys()
+        if not own:
+            return
+        for digest in own:
+            del self.chunks[digest]
+        for path, blob in self.blobs.items():
+            self.unowned += [(path, index) for index, chunk in enumerate(blob.chunks) if chunk.digest in own]
 
     def _add_large_blob(self, path: str, blob: Record, old: Record | None) -> None:
         if old is None:

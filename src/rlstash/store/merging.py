@@ -10,19 +10,23 @@ from rlstash.store.reading import zeros_digest
 _Places = dict[bytes, tuple[Chunk, Pack]]  # by digest
 
 
-def with_lent_placed(ranks: list[Contents], predecessor: Callable[[], list[Contents]]) -> list[Contents]:
+def with_lent_placed(
+    ranks: list[Contents], predecessor: Callable[[], list[Contents]]
+) -> tuple[list[Contents], set[bytes]]:
     """Give each lent chunk its place in another rank's pack, so that each rank's contents stand on their own.
 
-    `predecessor` gives those of the checkpoint before. A chunk is found there if its twin no longer has it.
+    `predecessor` gives those of the checkpoint before. A chunk is found there if its twin no longer has it. The
+    digests of those are returned too: no rank checks them any more, so the borrowers have to write their own.
     """
     lent = [set(_lent_digests(contents)) for contents in ranks]
     wanted: set[bytes] = set().union(*lent)
     places = _find(wanted, ranks)
-    if len(places) < len(wanted):
-        places |= _find(wanted - places.keys(), predecessor())
+    unowned = wanted - places.keys()
+    if unowned:
+        places |= _find(unowned, predecessor())
     if len(places) < len(wanted):
         raise CorruptCheckpoint("Some bytes that the ranks had in common are lost. The next save writes all anew.")
-    return [_placed(contents, digests, places) for contents, digests in zip(ranks, lent, strict=True)]
+    return [_placed(contents, digests, places) for contents, digests in zip(ranks, lent, strict=True)], unowned
 
 
 def pooled(ranks: Iterable[Mapping[str, tuple[float, int]]]) -> dict[str, float]:

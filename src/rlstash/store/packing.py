@@ -69,6 +69,7 @@ class Packer:
         packer = Packer(self.storage, (), self.rank, self.ranks)
         packer.to_drop = self.to_drop
         packer.pack_numbers = self.pack_numbers
+        packer.wrong_hints = self.wrong_hints
         return packer
 
     def _numbers_after(self, number: int) -> Iterator[int]:
