@@ -40,7 +40,7 @@ class Follower:
             raise ValueError(f"timeout must be None or a number of seconds, not {timeout!r}.")
         after = -1 if after is None else whole_number("after", after, least=-1)
         self._storage = locate_for_writing(sources.whole_run(location))  # it writes holds
-        self._timeout = math.inf if timeout is None else timeout
+        self._patience = math.inf if timeout is None else timeout
         self._watch = self._storage.watch("")
         self._is_run = False  # until it is known to be one, it may be another tool's folder
         self._look_for_run()
@@ -60,7 +60,7 @@ class Follower:
         return self
 
     def __next__(self) -> Checkpoint:
-        deadline = time.monotonic() + self._timeout
+        deadline = time.monotonic() + self._patience
         while (checkpoint := self.poll()) is None:
             seconds_left = deadline - time.monotonic()
             if self._position.ended or seconds_left <= 0:
