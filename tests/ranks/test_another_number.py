@@ -174,6 +174,15 @@ def test_a_size_that_training_changed_does_not_follow_the_number_of_ranks(tmp_pa
     np.testing.assert_equal([each.state for each in resumed], [saved[0].state] * now)
 
 
+def test_a_list_of_weights_with_own_scores_is_copied_with_no_holes(tmp_path):
+    def turn(state, rank):
+        state["league"].append({"params": np.ones(2), "score": rank})
+
+    saved, resumed, message = regrouped(tmp_path, 2, 3, lambda rank, size: {"league": []}, turn)
+    np.testing.assert_equal(resumed[2].state, saved[0].state)
+    assert (named(message, "afresh"), named(message, "got a copy")) == (set(), {"league"})
+
+
 def table():
     return {"a": np.zeros((50, 4)), "b": np.zeros(50), "count": 0}
 

@@ -30,8 +30,11 @@ CHECKS = [
     "arrays_go_where_training_put_them",
     "an_edited_sharding_wins",
     "buffers_may_be_donated",
+    "refs_are_saved_as_they_now_are",
+    "a_bare_shape_is_refused",
     "nnx_goes_on_exactly",
     "under_a_mesh_context",
+    "a_key_on_a_mesh_of_one_device",
     "a_loop_watches_global_arrays",
     "a_ring_writes_only_new_rows",
     "weights_load_into_a_sharded_tree",
@@ -117,6 +120,7 @@ def test_a_new_process_gets_its_replica_of_every_global_array(jobs, tmp_path):
             (message,) = told
             assert named(message, "afresh") == {"stats", "simulator/rng"}
             assert named(message, "have shapes") == {"keys"}
+            assert named(message, "got a copy") == ({"league"} if size == 3 else set())  # once its scores differ
 
 
 def test_weights_under_pmap_do_not_start_afresh_on_another_number_of_devices(jobs, tmp_path):

@@ -14,7 +14,7 @@ from rlstash.run.config import config_changes
 from rlstash.store.format import Body, read_bodies
 from rlstash.text import listed
 from rlstash.tree.nodes import no_gc, show
-from rlstash.tree.regrouping.choice import Afresh, Choice, lies_in
+from rlstash.tree.regrouping.choice import Afresh, Choice, lies_in, without_values
 from rlstash.tree.regrouping.places import Places
 from rlstash.tree.regrouping.signs import Scaling
 
@@ -129,22 +129,25 @@ class Regrouping:
 
         scaling = Scaling(self._before, self._team.size)
         misfits = choice.reshaped(scaling, self._is_built_as_before)
-        left = everywhere = choice.afresh(set(), misfits)
-        cost.reshaped += map(show, everywhere.paths)
+        left = choice.afresh(set(), misfits)
+        cost.reshaped += map(show, left.paths)
         if self._is_new:
             if self._before == 1:
                 own = choice.likely_own(own)
             here = choice.afresh_on_new_rank(own, misfits)
-            left = Afresh(everywhere.links + here.links, here.paths)
-            cost.afresh += [show(path) for path in (*left.paths, *choice.paths_it_lacks(keys)) if path not in unbound]
-            cost.borrowed += map(show, differing_models + [link.path for link in left.links if link.path in unbound])
-            if self._before == 1:  # which does not show whether ranks that are seeded alike should go on alike
-                cost.borrowed += map(show, choice.generators_beside(left))
-
+            left = Afresh(left.links + here.links, here.paths)
         resized = choice.resized(scaling)
         cost.resized += [show(link.path) for link in resized if not lies_in(link.path, left.paths)]
-        # The loop would find no value at all in a variable that is unbound.
-        choice.leave(link for link in left.links + resized if link.path not in unbound)
+
+        copied = without_values(left.links + resized, unbound)
+        if self._is_new:
+            copies = {*copied.values(), *unbound}
+            afresh = [*left.paths, *choice.paths_it_lacks(keys)]
+            cost.afresh += [show(path) for path in afresh if path not in copies and not lies_in(path, copies)]
+            cost.borrowed += map(show, [*differing_models, *copied.values()])
+            if self._before == 1:  # which does not show whether ranks that are seeded alike should go on alike
+                cost.borrowed += map(show, choice.generators_beside(left))
+        choice.leave(link for link in left.links + resized if link not in copied)
         if self._is_new:
             choice.fit_to_new_rank(fresh)
 

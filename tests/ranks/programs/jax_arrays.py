@@ -180,6 +180,32 @@ def buffers_may_be_donated(folder):
     assert_same(add(resumed(folder, saved)), add(add(state(1))))
 
 
+def refs_are_saved_as_they_now_are(folder):
+    def state(seed):
+        return {name: jax.new_ref(spread(whole_values(seed)["tiles"], *LAYOUTS[name])) for name in names}
+
+    @jax.jit
+    def double(refs):
+        for ref in refs.values():
+            ref[...] *= 2
+
+    if not hasattr(jax, "new_ref"):
+        return
+    names = "everywhere", "tiles"
+    saved = state(1)
+    with rlstash.Run(folder, ranks=True) as run:
+        for step in 1, 2:
+            double(saved)
+            run.save(step, saved)
+    back = resumed(folder, state(0))
+    assert_same(*([ref[...] for ref in each.values()] for each in (back, saved)))
+
+
+def a_bare_shape_is_refused(folder):
+    with pytest.raises(rlstash.UnsupportedState, match=r"'spec'.*a shape with no values"):
+        save(folder, {"spec": jax.ShapeDtypeStruct((3,), np.float32)})
+
+
 def nnx_goes_on_exactly(folder):
     def build():
         model = nnx.Linear(12, 24, rngs=nnx.Rngs(0))
@@ -215,6 +241,17 @@ def under_a_mesh_context(folder):
         save(folder, trained, {"w": jnp.zeros((12, 24)), "keys": None, "weak": None, "own": own[0]})
         back = resumed(folder, {"w": jnp.zeros((12, 24)), "keys": None, "weak": None, "own": own[0]})
     assert_same(back, trained)
+
+
+def a_key_on_a_mesh_of_one_device(folder):
+    mesh = Mesh(np.array(jax.local_devices()[:1]), ("d",))
+
+    def state(seed):
+        with jax.set_mesh(mesh) if hasattr(jax, "set_mesh") else mesh:
+            return {"key": jax.random.key(seed)}
+
+    save(folder, state(1))
+    assert_same(resumed(folder, state(0)), state(1))
 
 
 def a_loop_watches_global_arrays(folder):
@@ -305,11 +342,14 @@ def regroup_replicas(folder, saves):
             "stats": {"loss": everywhere() if seed else jnp.zeros(()), "returns": [RANK] * seed},
             "env_state": {"x": spread(whole_values(seed)["tiles"], LINE, P("d")), "time": everywhere()},
             "simulator": {"x": everywhere(3), "rng": np.random.default_rng([seed, RANK])},
+            "league": [(spread(whole_values(seed)["tiles"], LINE, P("d")), RANK)] * seed,
             "keys": jax.random.wrap_key_data(spread(whole_keys(seed)[: 2 * LINE.size], LINE, P("d"))),
         }
 
     def shared(state):
-        return nnx.state(state["model"]), state["obs"], state["env_state"], state["simulator"]["x"]
+        (member, score), *_ = state["league"]
+        assert score in (0, RANK)
+        return nnx.state(state["model"]), state["obs"], state["env_state"], state["simulator"]["x"], member
 
     state = build(0)
     with rlstash.Run(folder, ranks=True) as run:

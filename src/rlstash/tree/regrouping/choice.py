@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from rlstash.tree import digests
 from rlstash.tree.fresh import FreshState
-from rlstash.tree.nodes import SCALARS, KeptNode, LeftOutNode, MapNode, ObjectNode, distrust, has_tag
+from rlstash.tree.nodes import SCALARS, KeptNode, LeftOutNode, MapNode, ObjectNode, SequenceNode, distrust, has_tag
 from rlstash.tree.regrouping import signs
 from rlstash.tree.regrouping.places import Link, Place, Places
 from rlstash.tree.targets import ABSENT, entries_of, is_blank
@@ -47,7 +47,7 @@ class Choice:
         self._whole = optimizers | set(filter(signs.is_weights, others)) - self._models  # they come back as they are
         self._trained = self._whole | self._models
         self._with_models = self._spread(self._trained, stop_at=self._envs | self._buffers)
-        self._replicated = set(filter(signs.is_replicated, places.all))
+        self._global = signs.global_arrays(places.all)
         self._local = {place for place in self._envs | self._buffers if not self._is_global(place)}
 
     def _spread(self, start: Iterable[Place], stop_at: Collection[Place]) -> set[Place]:
@@ -100,7 +100,7 @@ class Choice:
     def _is_global(self, place: Place) -> bool:
         """Say whether it has arrays, and each of them lies on all ranks."""
         arrays = [each for each in (place, *place.below()) if each.array is not None]
-        return bool(arrays) and all(each in self._replicated or signs.is_sharded(each) for each in arrays)
+        return bool(arrays) and self._global.issuperset(arrays)
 
     def reshaped(self, scaling: signs.Scaling, is_built_as_before: bool) -> set[Place]:
         """Return the places whose shapes follow the number of ranks. Weights must fit, or the restore raises.
@@ -138,7 +138,7 @@ class Choice:
 
     def afresh_on_new_rank(self, own: set[Place], misfits: Collection[Place]) -> Afresh:
         """The other ranks restore their replicas of an array, so this one must too, whatever lies around it."""
-        shared = self._replicated - own
+        shared = self._global - own
         return self.afresh(self._with_episodes(own) - shared, misfits, shared)
 
     def afresh(self, own: set[Place], misfits: Collection[Place] = (), shared: Collection[Place] = ()) -> Afresh:
@@ -300,6 +300,24 @@ def _only_draws(holder: Place, with_own: set[Place]) -> bool:
     """Say whether only its generators are a rank's own, as in an agent that explores. Those take nothing with them."""
     own = [link.place for link in holder.links if link.place in with_own]
     return 0 < len(own) < len(holder.links) and all(map(signs.is_generator, own)) and not signs.is_generator(holder)
+
+
+def without_values(links: list[Link], unbound: Collection[str]) -> dict[Link, str]:
+    """Return those that cannot be left, since the script has built nothing there, each with a path for a warning.
+
+    Args:
+        unbound: the root's entries that stand for variables with no value yet.
+    """
+    found = {}
+    for link in links:
+        holder = link.holder
+        if link.path in unbound:
+            found[link] = link.path
+        elif link.place.target is ABSENT and (is_blank(holder.target) or isinstance(holder.node, SequenceNode)):
+            while holder.target is ABSENT and holder.holder:
+                holder = holder.holder
+            found[link] = holder.path
+    return found
 
 
 def _is_as_built(place: Place) -> bool:

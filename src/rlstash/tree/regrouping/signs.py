@@ -3,10 +3,8 @@
 import inspect
 import math
 import re
-from contextlib import suppress
 from typing import Any
 
-from rlstash.errors import UnsupportedState
 from rlstash.tree import adapters
 from rlstash.tree.array_adapter import ArrayAdapter
 from rlstash.tree.dtypes import raw_dtype
@@ -82,16 +80,28 @@ def is_sharded(place: Place) -> bool:
     return isinstance(adapter := adapter_of(target), ArrayAdapter) and adapter.sharded(target) is not None
 
 
-def is_replicated(place: Place) -> bool:
-    """Say whether it is one array that all the job's devices hold, so that no rank may get another value."""
-    if not isinstance(place.array, ArrayNode) or "mesh" not in place.array.flags:
-        return False
-    flags = place.array.flags
-    target = place.target_array()
-    if isinstance(adapter := adapter_of(target), ArrayAdapter):
-        with suppress(UnsupportedState):
-            flags = own if "mesh" in (own := adapter.flags(target)) else flags
-    match flags:
+def global_arrays(places: list[Place]) -> set[Place]:
+    """Return the arrays that the ranks hold together, in pieces or as replicas that must not differ."""
+    found = set()
+    on_no_mesh = []  # in the target. `jit` puts them on one, or the script makes them later
+    for place in places:
+        if place.array is None:
+            continue
+        target = place.target_array()
+        if is_sharded(place) or not getattr(target, "is_fully_addressable", True):
+            found.add(place)
+        elif not hasattr(getattr(target, "sharding", None), "mesh"):
+            on_no_mesh.append(place)
+    meshes = {_mesh(place) for place in found} - {None}
+    return found.union(place for place in on_no_mesh if _mesh(place) in meshes or _was_on_every_device(place))
+
+
+def _mesh(place: Place) -> str | None:
+    return str(place.array.flags["mesh"]) if place.array and "mesh" in place.array.flags else None
+
+
+def _was_on_every_device(place: Place) -> bool:
+    match place.array and place.array.flags:
         case {"mesh": {"shape": shape, "job": [_, _, devices]}, "spec": spec}:
             return math.prod(shape) == devices and not any(spec)
     return False
@@ -228,9 +238,9 @@ class Scaling:
 
 def _has_a_row_per_device(place: Place) -> bool:
     """So `pmap` holds all things, weights too. That size follows the devices of a process, and not the ranks."""
-    if not isinstance(place.array, ArrayNode) or is_sharded(place):
+    if is_sharded(place):
         return False
-    match place.array.flags:
+    match place.array and place.array.flags:
         case {"mesh": {"shape": shape}, "spec": [str(), *_]}:
             return rows(place) == math.prod(shape)
         case {"mesh": str()}:  # on older releases

@@ -47,6 +47,8 @@ class JaxArrays(ArrayAdapter):
     def flags(self, array: Any) -> Flags:
         if isinstance(array, jax.core.Tracer):
             raise UnsupportedState("it is a tracer. Save outside jit, grad and vmap")
+        if isinstance(array, jax.ShapeDtypeStruct):
+            raise UnsupportedState("it is a shape with no values, which can only be the target of a restore")
         if array.is_deleted():
             raise UnsupportedState("this array was donated or deleted. Put the function's result back into the state")
         flags = {"kind": "jax", **shardings.described(shardings.chosen(array))}
@@ -64,7 +66,7 @@ class JaxArrays(ArrayAdapter):
         if isinstance(array, jax.ShapeDtypeStruct) or array.is_deleted():  # a target, of which only the layout counts
             return Sharded(self.dtype(array), self.shape(array), [])
         data = _data_of(array)
-        on_device = {shard.device: shard.data for shard in data.addressable_shards}
+        on_device = {shard.device: shard.data for shard in devices.local_shards(data)}
         boxes = shardings.local_boxes(data.sharding, data.shape)
         pieces = [Piece(box.start, on_device[box.device], self, box.twin) for box in boxes]
         return Sharded(self.dtype(data), data.shape, pieces, group=shardings.group(data.sharding))
@@ -90,7 +92,7 @@ class JaxArrays(ArrayAdapter):
 
     def identity(self, array: Any) -> object:
         """Each step makes a new array. One that was donated passes its buffers on."""
-        return [shard.data.unsafe_buffer_pointer() for shard in _data_of(array).addressable_shards]
+        return [shard.data.unsafe_buffer_pointer() for shard in devices.local_shards(_data_of(array))]
 
     def outline(self, array: Any) -> object:
         return array.shape
@@ -140,14 +142,17 @@ class JaxArrays(ArrayAdapter):
     def finish(self, array: Any, flags: Flags, target: Any, grad: Any) -> Any:
         sharding = self._destination(array.shape, flags, target)
         is_spread = sharding is not None and not sharding.is_fully_addressable
+        is_key = "key" in flags or (target is not None and _is_key(target) and "kind" not in flags)
+        # On a mesh of one device, a key tells its data's sharding, which `device_put` refuses for the key itself.
+        is_placed_first = is_spread or (is_key and isinstance(sharding, jax.sharding.NamedSharding))
         with devices.without_mesh():
-            if is_spread:
-                array = _spread(array, sharding)
-            if "key" in flags or (target is not None and _is_key(target) and "kind" not in flags):
+            if is_placed_first:
+                array = _spread(array, sharding) if is_spread else jax.device_put(array, sharding)
+            if is_key:
                 array = jax.random.wrap_key_data(array, impl=flags.get("key") or _key_kind(target))
             elif flags.get("weak"):
                 array = _weak(array) if array.ndim or is_spread else jax.numpy.asarray(array.item())
-            placed = array if is_spread else jax.device_put(array, sharding)
+            placed = array if is_placed_first else jax.device_put(array, sharding)
         if array.size > memory.SMALL:
             placed.block_until_ready()  # so that a full device shows now
         return placed

@@ -35,6 +35,13 @@ def is_in_host_memory(array: Any) -> bool:
     return [device.platform for device in array.devices()] == ["cpu"]
 
 
+def local_shards(array: Any) -> list[Any]:
+    """JAX remembers an array's shards, also those that a `Ref` has since replaced in it."""
+    if any(shard.data.is_deleted() for shard in array.addressable_shards[:1]):
+        vars(array).pop("addressable_shards", None)
+    return list(array.addressable_shards)
+
+
 def check_whole(array: Any) -> None:
     if not shardings.is_whole_here(array.sharding):
         raise UnsupportedState("this process holds only a part of a sharded array. Gather it first")
@@ -105,7 +112,7 @@ def _tiles(stretches: list[Stretch], out: np.ndarray) -> list[_Tile]:
 def _shards(array: Any) -> Iterator[tuple[Any, Block]]:
     """Yield one replica of each shard, and where it lies in the array."""
     check_whole(array)
-    shards = array.addressable_shards
+    shards = local_shards(array)
     replica = min(shard.replica_id for shard in shards)  # the first may be another process's
     for shard in shards:
         if shard.replica_id == replica:
