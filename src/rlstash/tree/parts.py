@@ -88,7 +88,11 @@ def starting_with(prefix: str, entries: Children) -> dict[str, Any]:
 
 def unwrapped(entries: Children) -> Children:
     """Return the entries under their flat names, less the levels that wrappers of a model add."""
-    return [(_WRAPPERS.sub("", key) if isinstance(key, str) else key, child) for key, child in entries]
+    return [(unwrapped_name(key), child) for key, child in entries]
+
+
+def unwrapped_name(key: Any) -> Any:
+    return _WRAPPERS.sub("", key) if isinstance(key, str) else key
 
 
 def free_name(name: str, taken: dict[str, Any]) -> str:

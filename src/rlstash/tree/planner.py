@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from rlstash.tree import adapters, losses, paths
+from rlstash.tree import adapters, losses, parts, paths
 from rlstash.tree.array_adapter import NUMPY, ArrayAdapter
 from rlstash.tree.classes import ClassFinder, look_alike
 from rlstash.tree.nodes import (
@@ -375,6 +375,7 @@ class Planner:
         if cls is collections.OrderedDict and _is_model_state(target):
             mode = mode._replace(strict=True)
             vars(result).update(vars(target))
+            node = _wrapped_as(node, list(own))
         entries: Entries = []
         records, unstored = self.records.entries(node, own, path, mode)
         if records is None:
@@ -476,6 +477,17 @@ def describe(node: object) -> str:
 
 def is_own_code(target: object) -> bool:
     return target is not ABSENT and type(target) is not np.ndarray and is_code(target)  # the usual cases come first
+
+
+def _wrapped_as(node: MapNode, own: list[Any]) -> MapNode:
+    """Give a model's stored `state_dict` the target's names, if those differ only in the levels that wrappers add."""
+    if len(node.keys) != len(own) or not SCALARS.issuperset(map(type, node.keys)) or set(node.keys) == set(own):
+        return node
+    by_unwrapped = {parts.unwrapped_name(key): key for key in own}
+    keys = [by_unwrapped.get(parts.unwrapped_name(key)) for key in node.keys]
+    if set(keys) != set(own):
+        return node
+    return MapNode.of(dict(zip(keys, node.values, strict=True)))  # without its attributes, which have the old names
 
 
 def _is_model_state(target: object) -> bool:

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 _PACKAGE = "torch.distributed.fsdp"
 MARKS = frozenset({"_is_fsdp_managed_module", "_fsdp_use_orig_params"})  # on each module that it manages
 
@@ -19,10 +21,12 @@ def is_machinery(cls: type) -> bool:
 
 
 def original_class(cls: type) -> type:
-    """It gives a module a made-up subclass of its own class, such as `FSDPLinear`."""
-    mixin = _mixin()
-    while mixin is not None and issubclass(cls, mixin) and cls.__module__.startswith("torch.distributed."):
-        cls = cls.__bases__[-1]
+    """`fully_shard` and `replicate` give a module a made-up subclass of its own class, such as `FSDPLinear`."""
+    while len(cls.__bases__) == 2 and "__deepcopy__" in vars(cls):  # its `__module__` does not tell: it may be "abc"
+        mixin, original = cls.__bases__
+        if not (mixin.__module__.startswith("torch.distributed.") and cls.__name__.endswith(original.__name__)):
+            break
+        cls = original
     return cls
 
 
@@ -32,6 +36,15 @@ def workings(cls: type) -> frozenset[str]:
         return frozenset()
     contract = sys.modules["torch.distributed._composable.contract"]
     return frozenset({contract.STATE_KEY, contract.REGISTRY_KEY})
+
+
+def flat_views(module: Any) -> frozenset[str]:
+    """Return the attributes that the older `FullyShardedDataParallel` has made of parameters. It sets them anew."""
+    own = vars(module)
+    if not own.get("_is_fsdp_managed_module") or own.get("_fsdp_use_orig_params"):
+        return frozenset()
+    bases = {name: value._base for name, value in own.items() if isinstance(value, torch.Tensor)}
+    return frozenset(name for name, base in bases.items() if getattr(base, "_is_flat_param", False))
 
 
 def _groups(model: Any) -> list[Any]:

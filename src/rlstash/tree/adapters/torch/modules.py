@@ -46,6 +46,7 @@ class Module(Adapter):
 
     def set_left_out(self, obj: Any, parts: dict[str, Any]) -> None:
         """Parameters are filled in place. A buffer may have been replaced."""
+        parts = {wrappers.shown(name): part for name, part in parts.items()}
         for prefix, module in self.modules(obj):
             module._buffers.update({name: parts[prefix + name] for name in module._buffers if prefix + name in parts})
 
@@ -77,7 +78,7 @@ class Module(Adapter):
         """Yield the module and those in it, each with the start of its entries' names."""
         for name, module in _unwrap(obj).named_modules():
             if not (self.skip and self.skips(name)):
-                yield f"{name}." if name else "", module
+                yield wrappers.shown(f"{name}.") if name else "", module
 
     def extra(self, obj: Any) -> Extra | None:
         found = {}
@@ -90,8 +91,8 @@ class Module(Adapter):
                 found[prefix + "training"] = module.training
                 continue
             own = vars(module)
-            if "_flat_weights" in own and not fsdp.MARKS.isdisjoint(own):  # an RNN's may be gathered copies
-                skip |= {"_flat_weights"}
+            if not fsdp.MARKS.isdisjoint(own):
+                skip |= fsdp.flat_views(module) | {"_flat_weights"}  # an RNN's may be gathered copies
             for name in itertools.filterfalse(MACHINERY.__contains__, own):
                 if name not in skip and not _is_placeholder(own[name]):
                     found[prefix + name] = own[name]
@@ -225,8 +226,8 @@ class Module(Adapter):
             elif name != wrappers.HOOK_STATE and not _is_wrapper(module):
                 table = module._buffers if name in module._buffers else vars(module)
                 table[name] = value
-        for prefix, module in modules.items():
-            if prefix + "training" not in extra:  # a wrapper that the saved model lacked
+        for prefix, module in self.modules(obj):
+            if prefix + "training" not in extra or module is not modules[prefix]:  # a new wrapper, or a hidden one
                 module.training = wrappers.core(module).training
 
     def get_weights(self, obj: Any) -> Any:

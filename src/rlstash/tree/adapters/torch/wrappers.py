@@ -1,9 +1,12 @@
-"""Wrappers that compile a module or train it in parallel. Each adds a level to its names, on one side only perhaps."""
+"""Wrappers around a module. Each adds a level to its names, and a script may have one at one start and not the next."""
 
+import re
 from collections import defaultdict
 from typing import Any
 
 import torch
+
+from rlstash.tree.adapters.torch import fsdp
 
 # The entries that ddp.py adds to a model's `extra`.
 REDUCER = "(reducer)"
@@ -13,13 +16,22 @@ ENTRIES = "training", REDUCER, HOOK_STATE  # all that a wrapper may have there
 _COMPILED = "_orig_mod"
 _PARALLEL = "module"  # which a layer may really be called
 _PARALLEL_CLASSES = torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel
+_HIDDEN = "_checkpoint_wrapped_module", "_fsdp_wrapped_module"  # these wrappers take their level out of a `state_dict`
+_HIDDEN_LEVEL = re.compile(rf"(?<![^.])({'|'.join(_HIDDEN)})\.")
 
 
 def level_of(module: Any) -> str | None:
     """Return the name under which a wrapper holds its module, or None for any other module."""
-    if type(module).__name__ == "OptimizedModule":
+    if fsdp.original_class(type(module)).__name__ == "OptimizedModule":
         return _COMPILED
-    return _PARALLEL if isinstance(module, _PARALLEL_CLASSES) else None
+    if isinstance(module, _PARALLEL_CLASSES):
+        return _PARALLEL
+    return next((level for level in _HIDDEN if level in module._modules), None)
+
+
+def shown(name: str) -> str:
+    """Return a name as a `state_dict` spells it."""
+    return _HIDDEN_LEVEL.sub("", name) if "_wrapped_module." in name else name
 
 
 def core(module: Any) -> Any:
@@ -32,17 +44,18 @@ def core(module: Any) -> Any:
 def core_prefix(module: Any) -> str:
     """Return what its wrappers put before the names of the module inside."""
     level = level_of(module)
-    return f"{level}.{core_prefix(module._modules[level])}" if level else ""
+    return shown(f"{level}.") + core_prefix(module._modules[level]) if level else ""
 
 
 def may_differ(module: Any, stored: list[str]) -> bool:
     """Say whether either side has a wrapper's level."""
     text = ".".join(stored)
-    return f"{_COMPILED}." in text or f"{_PARALLEL}." in text or any(map(level_of, module.modules()))
+    return any(f"{level}." in text for level in (_COMPILED, _PARALLEL, *_HIDDEN)) or any(map(level_of, module.modules()))
 
 
 def respelled(module: Any, stored: list[str]) -> list[str]:
     """Return the module's own spelling of each stored name. What was a wrapper's goes to the module in it."""
+    stored = list(map(shown, stored))
     found = _respelled(module, stored)
     distinct = [name for name in stored if not _may_be_a_wrappers(name)]
     if len({found[name] for name in distinct}) < len(distinct):  # so a stored `module` was no wrapper's
