@@ -1,6 +1,7 @@
 """DistributedDataParallel on real gloo jobs. A job costs seconds, so each does many things."""
 
 import copy
+import functools
 import os
 import threading
 import warnings
@@ -9,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed._composable import replicate
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 
@@ -226,6 +228,42 @@ def name_what_is_lost(rank, folder):
 
 def test_what_cannot_come_back_is_named(tmp_path):
     torch_job(name_what_is_lost, 3, tmp_path)
+
+
+def leave_the_wrapper_out(rank, folder):
+    """Return what each kind of model is warned of, if the state has only the module inside."""
+
+    def save(name, wrap):
+        agent = Net()
+        model = wrap(agent)
+        with rlstash.Run(folder / name, ranks=True) as run:
+            run.resume({"agent": agent})
+            model(torch.ones(2, 7)).sum().backward()
+            agent.calls = 1
+            run.save(0, {"agent": agent})
+        assert rlstash.open(folder / name).restore(Net(), "agent").calls == 1
+
+    wraps = {name: WRAPS[name] for name in ("plain", "unused", "PowerSGD")} | {"replicate": replicate}
+    return {name: warnings_of(functools.partial(save, name, wrap)) for name, wrap in wraps.items()}
+
+
+def test_a_wrapper_outside_the_state_is_named_if_it_has_state(tmp_path):
+    said, *_ = torch_job(leave_the_wrapper_out, 3, tmp_path)
+    assert "around Net is not in the state, so a resume loses the order" in said["plain"]
+    assert not said["unused"]  # which never changes its order
+    assert "hook's state" in said["PowerSGD"]
+    assert "Use DistributedDataParallel" in said["replicate"]
+
+
+def test_a_state_dict_needs_no_renaming(tmp_path):
+    saved = Net()
+    for name, wrap, other in ("wrapped", nn.DataParallel, unwrapped), ("plain", unwrapped, nn.DataParallel):
+        with rlstash.Run(tmp_path / name) as run:
+            run.save(0, {"model": wrap(saved).state_dict()})
+            state, _ = run.resume({"model": other(Net()).state_dict()})
+        expected = other(saved).state_dict()
+        torch.testing.assert_close(state["model"], expected, rtol=0, atol=0)
+        assert state["model"]._metadata == expected._metadata
 
 
 def go_on_with_power_sgd(rank, folder, stop):

@@ -1,5 +1,6 @@
 """DTensors and `fully_shard` in real jobs. A job costs seconds, so each runs many checks."""
 
+import abc
 import itertools
 import shutil
 import warnings
@@ -9,8 +10,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, ShardingStrategy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.distributed.tensor.placement_types import _StridedShard
@@ -275,6 +277,68 @@ def unreduced_gradients_are_named(folder, mesh):
         run.save(0, {"model": model})
 
 
+def writes_beside_gathered_parameters_are_named(folder, mesh):
+    for name in "shards", "gathered":
+        model = fully_shard(nn.Linear(3, 5), mesh=mesh)
+        shards = list(model.parameters())
+        with torch.no_grad(), rlstash.Run(folder / name, ranks=True) as run:
+            model.unshard()
+            run.save(0, {"model": model})
+            for weight in shards if name == "shards" else model.parameters():
+                weight.data.add_(1)
+            with pytest.warns(rlstash.InexactWarning, match=r"'model' uses gathered.*reshard\(\)"):
+                run.save(1, {"model": model})
+
+
+class Abstract(Policy, abc.ABC):
+    pass
+
+
+def wrappers_inside_come_and_go(folder, mesh):
+    """FSDP's own attributes have other names in each process. A plain model, which lacks them, shows any that leaks."""
+
+    def compiled(layer):
+        return torch.compile(layer, backend="eager")
+
+    def make(seed, wrap):
+        torch.manual_seed(seed)
+        model = Abstract()
+        model.body.calls = seed
+        model.body = fully_shard(wrap(model.body), mesh=mesh)
+        return fully_shard(model, mesh=mesh)
+
+    wraps = [lambda layer: layer, checkpoint_wrapper, compiled, lambda layer: checkpoint_wrapper(compiled(layer))]
+    for index, wrap in enumerate(wraps):
+        saved = make(7, wrap).eval()
+        with rlstash.Run(folder / str(index), ranks=True) as run:
+            run.save(0, {"model": saved})
+        plain = Abstract()
+        for model in plain, make(1, wrap), make(1, wraps[index - 1]):
+            with rlstash.Run(folder / str(index), ranks=True) as run:
+                run.resume({"model": model})
+            np.testing.assert_equal(list(map(whole, model.parameters())), list(map(whole, saved.parameters())))
+            assert model.body.calls == 7
+            assert not any(module.training for module in model.modules())
+
+
+def the_older_fsdp_resumes_on_as_many_ranks(folder, mesh):
+    def make(seed, options):
+        torch.manual_seed(seed)
+        model = FullyShardedDataParallel(Policy(), device_id=torch.device("cpu"), **options)
+        return {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
+
+    def change(state):
+        state["optimizer"].zero_grad()
+        state["model"](torch.arange(3) + dist.get_rank()).square().sum().backward()
+        state["optimizer"].step()
+
+    for index, options in enumerate([{}, {"use_orig_params": True}, {"sharding_strategy": ShardingStrategy.NO_SHARD}]):
+        saved, resumed = again(folder / str(index), lambda seed, options=options: make(seed, options), change)
+        change(saved)
+        change(resumed)
+        torch.testing.assert_close(resumed["model"].state_dict(), saved["model"].state_dict(), rtol=0, atol=0)
+
+
 def aliases_come_back_as_training_left_them(folder, mesh):
     def make(seed):
         weight = rows(seed, mesh)
@@ -405,6 +469,9 @@ def what_cannot_be_right_is_refused(folder, mesh):
 CASES = [
     a_save_leaves_gathered_parameters_alone,
     unreduced_gradients_are_named,
+    writes_beside_gathered_parameters_are_named,
+    wrappers_inside_come_and_go,
+    the_older_fsdp_resumes_on_as_many_ranks,
     aliases_come_back_as_training_left_them,
     shares_of_a_result_stay_shares,
     agents_with_meshes_and_target_networks,

@@ -53,7 +53,6 @@ class CheckedCapture(Capture):
 
     def add_the_rest(self, state: object) -> None:
         foresight.warn_of_root(self.fresh, state)
-        foresight.warn_of_frameworks(self.fresh)
         if self.objects or self.has_code or self.in_graph or self.large_keys or self.recorder:
             main_objects = len(self.objects)
             self.add_left_out()
@@ -64,6 +63,7 @@ class CheckedCapture(Capture):
                     node[3] = self.link(owner)
             foresight.warn_of_objects(self.fresh, self.objects, main_objects, self.counts)
             foresight.warn_of_the_rest(self.fresh, state, self.met, self.in_graph, self.keyed_by_id())
+        foresight.warn_of_frameworks(self.fresh)  # last, since an answer may depend on what was saved
         self.ties = ties.record(state, self.fresh, self.met, self.unstored, self.number, self.constants(state))
 
     def add_left_out(self) -> None:

@@ -16,6 +16,10 @@ def among(members: Sequence[int]) -> Iterator[None]:
         _MEMBERS.reset(token)
 
 
+def has_several_ranks() -> bool:
+    return len(_MEMBERS.get()) > 1
+
+
 def includes(ranks: Sequence[int]) -> bool:
     """Say whether all these ranks, of which this is one, are sure to be doing the same."""
     return len(ranks) == 1 or set(ranks).issubset(_MEMBERS.get())

@@ -34,6 +34,9 @@ class Loader(Adapter):
 class Torch(Framework):
     optional_code = ("RemovableHandle", "SummaryWriter")  # a script may make its writer when it first logs
 
+    def why_inexact(self) -> str | None:
+        return ddp.why_unsaved_matters()
+
     def get_global_rng(self) -> dict[str, Any]:
         return generators.get_global_rng()
 

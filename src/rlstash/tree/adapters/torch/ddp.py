@@ -6,6 +6,7 @@ resume gives it a reducer with the saved order. That needs no collective, but ev
 """
 
 import functools
+import gc
 import weakref
 from types import FunctionType
 from typing import Any
@@ -18,12 +19,14 @@ from rlstash.errors import InexactWarning, UnsupportedState, warn
 from rlstash.tree import joint
 from rlstash.tree.adapter import Adapter, Extra
 from rlstash.tree.adapters.torch.wrappers import HOOK_STATE, REDUCER
+from rlstash.tree.registry import with_subclasses
 from rlstash.tree.targets import is_code
 
 DDP = torch.nn.parallel.DistributedDataParallel
 _STATELESS_HOOKS = "allreduce_hook", "fp16_compress_hook", "bf16_compress_hook", "BuiltinCommHookType"
 
 _orders: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()  # once known, one never changes
+_saved: weakref.WeakSet[Any] = weakref.WeakSet()  # by several ranks together
 _can_save_hook: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
 
@@ -41,6 +44,8 @@ def machinery() -> frozenset[str]:
 
 
 def extra(ddp: Any) -> Extra:
+    if joint.has_several_ranks():
+        _saved.add(ddp)
     order = _order(ddp) if _order_matters(ddp) else None
     hook_state = _hook_state(ddp)
     reducer = {
@@ -55,7 +60,7 @@ def extra(ddp: Any) -> Extra:
 
 def takes(ddp: Any, name: str) -> bool:
     """Say whether to restore this entry of `extra`. A hook whose state differs by rank would make the job hang."""
-    return name == REDUCER or (HOOK_STATE in extra(ddp) and _all_ranks_resume(ddp))
+    return name == REDUCER or (HOOK_STATE in extra(ddp) and _are_all_ranks_here(ddp))
 
 
 def why_inexact(ddp: Any) -> str | None:
@@ -70,9 +75,36 @@ def why_inexact(ddp: Any) -> str | None:
     return None
 
 
+def why_unsaved_matters() -> str | None:
+    """Name one that no state holds, as when a script saves only its `module` or its `state_dict`."""
+    if not joint.has_several_ranks() or not dist.is_available() or not dist.is_initialized() or not _unsaved():
+        return None
+    gc.collect()  # it may be one that the script has let go of
+    for ddp in _unsaved():
+        name = type(ddp.module).__name__
+        lost = "the order in which it sums gradients" if _hook_state(ddp) is None else "its communication hook's state"
+        if isinstance(ddp.module, torch.nn.ParameterList):
+            return f"replicate() hides {lost}, so a resume will not go on bit for bit. Use DistributedDataParallel."
+        return (
+            f"The DistributedDataParallel around {name} is not in the state, so a resume loses {lost}, and will not "
+            "go on bit for bit. Put the wrapper itself into the state, and not only its module or its state_dict()."
+        )
+    return None
+
+
+def _unsaved() -> list[Any]:
+    """A module does not know its wrapper. But each instance refers to its class."""
+    alive = [each for each in gc.get_referrers(*with_subclasses([DDP])) if issubclass(type(each), DDP)]
+    return [each for each in alive if each not in _saved and _has_own_state(each) and _are_all_ranks_here(each)]
+
+
+def _has_own_state(ddp: Any) -> bool:
+    return _order_matters(ddp) and (_sorts_buckets(ddp) or _hook_state(ddp) is not None)
+
+
 def restore(ddp: Any, stored: dict[str, Any]) -> None:
     """Call it once the gradients are back, since they may have to move into the buckets."""
-    if _all_ranks_resume(ddp):
+    if _are_all_ranks_here(ddp):
         ddp.require_forward_param_sync = stored["syncs_buffers"]
         why = _set_order(ddp, stored) if _order_matters(ddp) else None
     else:
@@ -82,7 +114,7 @@ def restore(ddp: Any, stored: dict[str, Any]) -> None:
         warn(f"The DistributedDataParallel around {name} may not go on bit for bit: {why}.", InexactWarning)
 
 
-def _all_ranks_resume(ddp: Any) -> bool:
+def _are_all_ranks_here(ddp: Any) -> bool:
     return joint.includes(dist.get_process_group_ranks(ddp.process_group))
 
 
@@ -140,6 +172,10 @@ def _order_matters(ddp: Any) -> bool:
     return has_buckets and is_trained and (ddp.process_group.size() > 2 or _hook_state(ddp) is not None)
 
 
+def _sorts_buckets(ddp: Any) -> bool:
+    return bool(ddp.static_graph or not ddp.find_unused_parameters)
+
+
 def _order(ddp: Any) -> list[int] | None:
     """Return the order that the next backward pass will use. None is the one that it was built with."""
     if ddp not in _orders:
@@ -154,7 +190,7 @@ def _order(ddp: Any) -> list[int] | None:
 def _arrived(ddp: Any) -> list[Any]:
     """Return the parameters as the next forward pass will sort them, or none if it will not."""
     times = ddp.reducer.get_backward_stats()
-    if not any(times) or (ddp.find_unused_parameters and not ddp.static_graph):
+    if not any(times) or not _sorts_buckets(ddp):
         return []
     parameters, _ = ddp._build_params_for_reducer()
     if len(parameters) != len(times):  # some were frozen since
@@ -183,7 +219,7 @@ def _set_order(ddp: Any, stored: dict[str, Any]) -> str | None:
     if len(parameters) != len(ddp.reducer.get_backward_stats()):
         return "parameters were frozen or unfrozen after it was made"
     if order is not None:
-        if sorted(order) != sorted(indices) or (ddp.find_unused_parameters and not ddp.static_graph):
+        if sorted(order) != sorted(indices) or not _sorts_buckets(ddp):
             return "it no longer reduces the same parameters in the same way"
         parameters = [parameters[indices[position]] for position in order]
         are_sparse = [are_sparse[indices[position]] for position in order]

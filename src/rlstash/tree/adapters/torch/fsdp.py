@@ -84,13 +84,32 @@ def reshard(model: Any) -> None:
         group._to_sharded()
 
 
-def has_unreduced_gradients(model: Any) -> bool:
-    """Those lie beside the parameters, while `set_requires_gradient_sync` or `set_requires_all_reduce` is off."""
+def why_inexact(model: Any) -> str | None:
     for group in _groups(model):
-        if group._partial_reduce_output is not None:
-            return True
-        for each in group.fsdp_params:
-            gathered = getattr(each, "_unsharded_param", None)
-            if each.unsharded_accumulated_grad is not None or getattr(gathered, "grad", None) is not None:
-                return True
-    return False
+        if group._partial_reduce_output is not None or any(map(_has_unreduced_gradient, group.fsdp_params)):
+            return "has gradients that FSDP has yet to reduce, which are not stored. Save after the optimizer's step"
+        if group.is_unsharded and any(map(_has_drifted, group.fsdp_params)):
+            return (
+                "uses gathered parameters that differ from its shards, and only the shards are stored. A forward pass "
+                "with no backward pass leaves them gathered, so call its reshard() before you change its weights"
+            )
+    return None
+
+
+def _has_unreduced_gradient(parameter: Any) -> bool:
+    """One lies beside the parameter while `set_requires_gradient_sync` is off."""
+    gathered = getattr(parameter, "_unsharded_param", None)
+    return parameter.unsharded_accumulated_grad is not None or getattr(gathered, "grad", None) is not None
+
+
+def _has_drifted(parameter: Any) -> bool:
+    """Say whether the shard or its gathered copy was written to, as by an update of a target network."""
+    shard = parameter.sharded_param._local_tensor.detach()
+    gathered = getattr(parameter._unsharded_param, "_local_tensor", parameter._unsharded_param).detach()
+    if not shard.numel() or type(shard) is not torch.Tensor or type(gathered) is not torch.Tensor:
+        return False
+    if gathered.shape != shard.shape:
+        mesh = parameter.mesh_info
+        gathered = gathered.chunk(mesh.shard_mesh_size, parameter.fsdp_placement.dim)[mesh.shard_mesh_rank]
+    shard = shard.to(gathered)
+    return not (torch.equal(gathered, shard) or torch.allclose(gathered, shard, rtol=0, atol=0, equal_nan=True))

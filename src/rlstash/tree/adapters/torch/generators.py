@@ -39,6 +39,8 @@ def get_global_rng() -> dict[str, Any]:
     state: dict[str, Any] = {"torch": torch.get_rng_state().numpy().tobytes()}
     for kind in filter(devices.has_started, _STARTED_ON_FIRST_USE):
         state[kind] = [each.numpy().tobytes() for each in getattr(torch, kind).get_rng_state_all()]
+        if _is_in_a_job():
+            state[f"{kind}_device"] = getattr(torch, kind).current_device()
     if _has_mps():
         state["mps"] = [torch.mps.get_rng_state().numpy().tobytes()]
     return state
@@ -50,7 +52,7 @@ def set_global_rng(state: dict[str, Any]) -> None:
     torch.set_rng_state(_byte_tensor(state["torch"]))
     for kind in *_STARTED_ON_FIRST_USE, "mps":
         stored = state.get(kind)
-        if stored and (used := _set_states(kind, stored)) < len(stored):
+        if stored and (used := _set_states(kind, stored, state.get(f"{kind}_device"))) < len(stored):
             warn(
                 f"The checkpoint has the generator state of {len(stored)} {kind.upper()} device(s), but this machine "
                 f"has {used}. The rest is unused, so the run will not go on bit for bit.",
@@ -58,12 +60,20 @@ def set_global_rng(state: dict[str, Any]) -> None:
             )
 
 
+def _is_in_a_job() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def _has_mps() -> bool:
     return devices.count("mps") > 0 and not torch.mps._is_in_bad_fork()  # Metal would crash a forked child
 
 
-def _set_states(kind: str, stored: list[bytes]) -> int:
-    """Set the generators of those devices that can be used, and return their number."""
+def _set_states(kind: str, stored: list[bytes], ranks_device: int | None) -> int:
+    """Set the generators of those devices that can be used, and return their number.
+
+    Args:
+        ranks_device: the one that this rank used. A job that is laid over other machines may give it another.
+    """
     if kind == "mps":
         if not _has_mps():
             return 0
@@ -79,6 +89,8 @@ def _set_states(kind: str, stored: list[bytes]) -> int:
         return 0
     for index, raw in enumerate(usable):
         backend.set_rng_state(_byte_tensor(raw), index)
+    if ranks_device is not None and _is_in_a_job():
+        backend.set_rng_state(_byte_tensor(stored[ranks_device]), backend.current_device())
     return len(usable)
 
 

@@ -112,10 +112,8 @@ class Module(Adapter):
         return wrappers.core(obj)
 
     def why_inexact(self, obj: Any) -> str | None:
-        if fsdp.has_unreduced_gradients(obj):
-            return "has gradients that FSDP has yet to reduce, which are not stored. Save after the optimizer's step"
         reasons = (ddp.why_inexact(module) for _, module in self.parallel_modules(obj))
-        return next(filter(None, reasons), None)
+        return fsdp.why_inexact(obj) or next(filter(None, reasons), None)
 
     def parallel_modules(self, obj: Any) -> list[tuple[str, Any]]:
         """Return those of `modules` that are a `DistributedDataParallel`."""

@@ -50,7 +50,9 @@ def core_prefix(module: Any) -> str:
 def may_differ(module: Any, stored: list[str]) -> bool:
     """Say whether either side has a wrapper's level."""
     text = ".".join(stored)
-    return any(f"{level}." in text for level in (_COMPILED, _PARALLEL, *_HIDDEN)) or any(map(level_of, module.modules()))
+    return any(f"{level}." in text for level in (_COMPILED, _PARALLEL, *_HIDDEN)) or any(
+        map(level_of, module.modules())
+    )
 
 
 def respelled(module: Any, stored: list[str]) -> list[str]:
