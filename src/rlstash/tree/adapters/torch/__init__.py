@@ -51,7 +51,8 @@ class Torch(Framework):
 
     def serves_training(self, obj: object) -> bool:
         schedulers = torch.optim.lr_scheduler
-        return isinstance(obj, (torch.optim.Optimizer, schedulers.LRScheduler, schedulers.ReduceLROnPlateau, _SCALER))
+        classes = torch.optim.Optimizer, schedulers.LRScheduler, schedulers.ReduceLROnPlateau, _SCALER
+        return isinstance(obj, classes) or ddp.is_hook_state(obj)  # hooks that are out of step hang the job
 
 
 FRAMEWORK = Torch()

@@ -151,6 +151,11 @@ def _hook_state(ddp: Any) -> Any:
     return next((state for _, state in _hooks(ddp) if not is_code(state)), None)
 
 
+def is_hook_state(obj: object) -> bool:
+    """Say whether it is that of a wrapper whose `extra` has been taken."""
+    return obj is not None and any(obj is _hook_state(ddp) for ddp in _can_save_hook)
+
+
 def _can_save(ddp: Any, hook_state: object) -> bool:
     """Nobody put it into the state, so it must not fail the save."""
     if ddp not in _can_save_hook:
