@@ -484,7 +484,7 @@ def _wrapped_as(node: MapNode, own: list[Any]) -> MapNode:
     if len(node.keys) != len(own) or not SCALARS.issuperset(map(type, node.keys)) or set(node.keys) == set(own):
         return node
     by_unwrapped = {parts.unwrapped_name(key): key for key in own}
-    keys = [by_unwrapped.get(parts.unwrapped_name(key)) for key in node.keys]
+    keys: list[Any] = [by_unwrapped.get(parts.unwrapped_name(key)) for key in node.keys]
     if set(keys) != set(own):
         return node
     return MapNode.of(dict(zip(keys, node.values, strict=True)))  # without its attributes, which have the old names

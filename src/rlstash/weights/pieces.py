@@ -28,14 +28,14 @@ def copy_of(sharded: Sharded) -> Sharded:
 
 
 def cut(whole: np.ndarray, layout: Sharded) -> Sharded:
-    return like(layout, whole.dtype, lambda piece: whole[*piece.block, ...].copy())
+    return like(layout, whole.dtype, lambda piece: np.array(whole[piece.block], order="C"))
 
 
 def among_zeros(values: Sharded) -> np.ndarray:
     """Return the whole array, with zeros for the other ranks' pieces."""
     whole = np.zeros(values.shape, values.dtype)
     for piece in values.pieces:
-        whole[*piece.block, ...] = piece.array
+        whole[piece.block] = piece.array
     return whole
 
 

@@ -61,7 +61,7 @@ def set_global_rng(state: dict[str, Any]) -> None:
 
 
 def _is_in_a_job() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
+    return bool(torch.distributed.is_available() and torch.distributed.is_initialized())
 
 
 def _has_mps() -> bool:

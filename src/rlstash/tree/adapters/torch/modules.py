@@ -227,6 +227,8 @@ class Module(Adapter):
         for prefix, module in self.modules(obj):
             if prefix + "training" not in extra or module is not modules[prefix]:  # a new wrapper, or a hidden one
                 module.training = wrappers.core(module).training
+        if _unwrap(obj) is not obj:  # in old releases of torch, it has a mode of its own
+            obj.training = _unwrap(obj).training
 
     def get_weights(self, obj: Any) -> Any:
         module = _unwrap(obj)
