@@ -55,6 +55,12 @@ def test_one_process_may_fork_from_a_rank_that_it_names(tmp_path):
     assert state["agent"].last.tolist() == saved[1].state["agent"].last.tolist()
 
 
+def test_a_job_does_not_pass_over_a_choice_of_another_rank(tmp_path):
+    stepped(tmp_path / "old", 2, 1, build, train_agent)
+    errors = started(tmp_path / "new", 2, lambda _: rlstash.open(tmp_path / "old", rank=1))
+    assert all("in a job each rank takes its own part" in str(error) for error in errors)
+
+
 def test_all_take_rank_0s_checkpoint_of_a_run_that_moves(tmp_path):
     stepped(tmp_path / "old", 2, 5, build, train_agent, every=1)
     seen = rlstash.checkpoints(tmp_path / "old")[2:4]

@@ -64,6 +64,12 @@ def _opened_together(team: Team, source: Source) -> Iterator[Reader]:
     with ExitStack() as hold:
         with team.together("open the warm start"):
             reader = sources.reader(source) if team.rank else hold.enter_context(sources.held(source))
+            if reader.stored is not None and reader.stored.rank not in (0, team.rank):
+                raise ValueError(
+                    f"Rank {team.rank} has the warm_start {reader.where}, but in a job each rank takes its own part. "
+                    "To choose another, give all a function, as in "
+                    "warm_start=lambda state: rlstash.open(source, rank=1).restore(state)."
+                )
             own = msgspec.to_builtins(_found(reader), builtin_types=[bytes])
         found = msgspec.convert(team.gather("agree on the warm start", own), list[_Found])
         _check_equal([repr(each.place) for each in found])

@@ -14,8 +14,10 @@ from rlstash.run.config import config_changes
 from rlstash.store.format import Body, read_bodies
 from rlstash.text import listed
 from rlstash.tree.nodes import no_gc, show
-from rlstash.tree.regrouping.choice import Afresh, Choice, lies_in, without_values
-from rlstash.tree.regrouping.places import Places
+from rlstash.tree.regrouping import editing, own
+from rlstash.tree.regrouping.afresh import afresh
+from rlstash.tree.regrouping.kinds import Kinds
+from rlstash.tree.regrouping.places import Place, Places, lies_in
 from rlstash.tree.regrouping.signs import Scaling
 
 _PATHS_SHOWN = 20
@@ -47,7 +49,7 @@ class Regrouping:
         self._checkpoint = reader.stored
         self._before = reader.stored.ranks
         self._is_new = team.rank >= self._before
-        self._is_built_as_before = False  # whether the script gives the former ranks the shapes that it did then
+        self._names_dropped = team.rank == 0 and team.size < self._before
         self._cost = _Cost()
 
     def choose(
@@ -59,24 +61,22 @@ class Regrouping:
             targets: what each tree will be restored into, by its name.
             unbound: the root's entries that stand for variables with no value yet.
         """
-        cost = _Cost()
         with self._together("look at the state"):
-            trees = self._checkpoint.body.trees
-            choices = {name: Choice(trees[name].structure, each) for name, each in targets.items() if name in trees}
-            if config is not None and "config" in trees and not self._is_new:
-                cost.config = config_changes(self._reader, config)
-        all_keys = self._compare_ranks(choices)
-        has_its_layout = fresh.known and choices["state"].places.layout == fresh.layout
-        self._is_built_as_before = all(self._gather("compare layouts", has_its_layout, bool)[: self._before])
+            stored = self._checkpoint.body.trees
+            trees = {name: Kinds(stored[name].structure, each) for name, each in targets.items() if name in stored}
+            if config is not None and "config" in stored and not self._is_new:
+                self._cost.config = config_changes(self._reader, config)
+        keys = self._compare_ranks(trees)
+        has_its_layout = fresh.known and trees["state"].places.layout == fresh.layout
+        is_built_as_before = all(self._gather("compare layouts", has_its_layout, bool)[: self._before])
 
         with self._together("choose what to restore"):
-            for name, choice in choices.items():
-                keys = _merged(each.get(name, []) for each in all_keys)
-                if name == "state":
-                    self._choose_state(choice, keys, fresh, unbound, cost)
-                else:
-                    self._choose_generators(choice, keys, cost)
-        costs = self._gather("share what was chosen", cost, _Cost)
+            self._choose_state(trees["state"], keys["state"], unbound, is_built_as_before)
+            if self._is_new:
+                editing.fit_to_new_rank(trees["state"].places, fresh)
+            if "rng" in trees:
+                self._choose_generators(trees["rng"], keys["rng"])
+        costs = self._gather("share what was chosen", self._cost, _Cost)
         self._cost = _Cost(*(_merged(each) for each in zip(*map(msgspec.structs.astuple, costs), strict=True)))
 
     @contextmanager
@@ -98,78 +98,76 @@ class Regrouping:
         plain = msgspec.to_builtins(value, builtin_types=[bytes])
         return [msgspec.convert(each, kind) for each in self._team.gather(doing, plain)]
 
-    def _compare_ranks(self, choices: dict[str, Choice]) -> list[dict[str, list[str]]]:
-        """Return what each rank has found to differ between ranks: the keys of such places, by the tree's name.
+    def _compare_ranks(self, trees: dict[str, Kinds]) -> dict[str, list[str]]:
+        """Return the keys of the places that differ between ranks, by the tree's name.
 
         Rank 0 compares what the former ranks saved. Each new rank compares its fresh state with theirs.
         """
         rank, size = self._team.rank, self._team.size
         last_former = self._before - 1
         keys: dict[str, list[str]] = {}
-        own: dict[str, _Digests] = {}
+        digests: dict[str, _Digests] = {}
         with self._together("compare the ranks' states"):
             if rank == 0 and self._before > 1:
                 bodies = read_bodies(self._checkpoint.storage, self._checkpoint.manifest.name)
-                keys = {name: _saved_otherwise(bodies, name, size) for name in choices}
+                keys = {name: _saved_otherwise(bodies, name, size) for name in trees}
             if size > self._before and (rank == 0 or rank >= last_former):
-                own = {name: choice.fresh_digests() for name, choice in choices.items()}
-        fresh = self._gather("share the fresh states", {} if self._is_new else own, dict[str, _Digests])
+                digests = {name: own.fresh_digests(kinds) for name, kinds in trees.items()}
+        fresh = self._gather("share the fresh states", {} if self._is_new else digests, dict[str, _Digests])
         if self._is_new:
-            for name in own:
-                keys[name] = _built_otherwise(own[name], fresh[0].get(name, {}), fresh[last_former].get(name, {}))
-        return self._gather("share the comparison", keys, dict[str, list[str]])
+            for name, each in digests.items():
+                keys[name] = _built_otherwise(each, fresh[0].get(name, {}), fresh[last_former].get(name, {}))
+        all_keys = self._gather("share the comparison", keys, dict[str, list[str]])
+        return {name: _merged(each.get(name, []) for each in all_keys) for name in trees}
 
-    def _choose_state(
-        self, choice: Choice, keys: list[str], fresh: tree.FreshState, unbound: Collection[str], cost: _Cost
-    ) -> None:
-        own = choice.with_keys(set(keys))
-        differing_models = choice.differing_models(own) if self._before > 1 else []
-        if self._team.rank == 0 and self._before > self._team.size:
-            cost.dropped += map(show, [*choice.afresh(own).paths, *choice.paths_it_lacks(keys), *differing_models])
+    def _choose_state(self, kinds: Kinds, keys: list[str], unbound: Collection[str], is_built_as_before: bool) -> None:
+        cost = self._cost
+        differing = _places_at(kinds, keys)
+        differing_models = own.differing_models(kinds, differing) if self._before > 1 else []
+        not_stored = own.not_stored(kinds, keys)
+        if self._names_dropped:
+            cost.dropped += map(show, [*afresh(kinds, differing).paths, *not_stored, *differing_models])
 
         scaling = Scaling(self._before, self._team.size)
-        misfits = choice.reshaped(scaling, self._is_built_as_before)
-        left = choice.afresh(set(), misfits)
-        cost.reshaped += map(show, left.paths)
+        misfits = own.reshaped(kinds, scaling, is_built_as_before)
+        links, paths = afresh(kinds, set(), misfits)
+        cost.reshaped += map(show, paths)
         if self._is_new:
             if self._before == 1:
-                own = choice.likely_own(own)
-            here = choice.afresh_on_new_rank(own, misfits)
-            left = Afresh(left.links + here.links, here.paths)
-        resized = choice.resized(scaling)
-        cost.resized += [show(link.path) for link in resized if not lies_in(link.path, left.paths)]
+                differing = own.guess(kinds, built_otherwise=differing)
+            shared = kinds.global_arrays - differing  # the other ranks restore their shares, so this one must too
+            own_links, paths = afresh(kinds, own.with_episodes(kinds, differing) - shared, misfits, shared)
+            links += own_links
+        resized = own.resized(kinds, scaling)
+        cost.resized += [show(link.path) for link in resized if not lies_in(link.path, paths)]
 
-        copied = without_values(left.links + resized, unbound)
+        copied = editing.leave(links + resized, unbound)
         if self._is_new:
-            copies = {*copied.values(), *unbound}
-            afresh = [*left.paths, *choice.paths_it_lacks(keys)]
-            cost.afresh += [show(path) for path in afresh if path not in copies and not lies_in(path, copies)]
-            cost.borrowed += map(show, [*differing_models, *copied.values()])
+            others = {*copied, *unbound}
+            cost.afresh += [show(path) for path in paths + not_stored if not (path in others or lies_in(path, others))]
+            cost.borrowed += map(show, differing_models + copied)
             if self._before == 1:  # which does not show whether ranks that are seeded alike should go on alike
-                cost.borrowed += map(show, choice.generators_beside(left))
-        choice.leave(link for link in left.links + resized if link not in copied)
-        if self._is_new:
-            choice.fit_to_new_rank(fresh)
+                cost.borrowed += map(show, own.generators_beside(kinds, links))
 
-    def _choose_generators(self, choice: Choice, keys: list[str], cost: _Cost) -> None:
-        left = choice.afresh(choice.with_keys(set(keys)))
+    def _choose_generators(self, kinds: Kinds, keys: list[str]) -> None:
+        links, paths = afresh(kinds, _places_at(kinds, keys))
+        if self._names_dropped:
+            self._cost.dropped += _global_generators(paths)
         if self._is_new:
-            choice.leave(left.links)
-            cost.afresh += _global_generators(left.paths)
+            editing.leave(links)
+            self._cost.afresh += _global_generators(paths)
             if self._before == 1:
-                names = [link.name for link in choice.places.root.links if link.name not in left.paths]
-                cost.borrowed += _global_generators(names)
-        elif self._team.rank == 0 and self._before > self._team.size:
-            cost.dropped += _global_generators(left.paths)
+                copied = [link.name for link in kinds.root.links if link.name not in paths]
+                self._cost.borrowed += _global_generators(copied)
 
     def _warn(self) -> None:
         cost = self._cost
         size = self._team.size
         others = _ranks(*sorted([self._before, size]))
-        afresh = [each for each in cost.afresh if each not in cost.reshaped + cost.resized]
+        on_new_ranks = [each for each in cost.afresh if each not in cost.reshaped + cost.resized]
         sentences = {
             f"These were the own values of {others}, and are dropped": cost.dropped,
-            f"On {others}, these start afresh, as the script builds them": afresh,
+            f"On {others}, these start afresh, as the script builds them": on_new_ranks,
             f"These were rank 0's own, and {others} got a copy": cost.borrowed,
             "These have shapes that follow the number of ranks, so they start afresh on every rank": cost.reshaped,
             "These follow the number of ranks, and keep the script's values": cost.resized,
@@ -177,7 +175,8 @@ class Regrouping:
         said = [f"{text}: {listed(names, _PATHS_SHOWN)}." for text, names in sentences.items() if names]
         rest = "All else comes back." if said else "The whole state comes back."
         if cost.config:
-            rest += f" The config differs too, and restored values override it: {listed(cost.config, separator='; ')}."
+            rest += f" The config differs too: {listed(cost.config, separator='; ')}. "
+            rest += "A restored copy of a setting, such as an optimizer's learning rate, keeps its stored value."
         warn(f"{self._counts()}, so it will not go on bit for bit. {' '.join([*said, rest])}", InexactWarning)
 
     def _counts(self) -> str:
@@ -228,6 +227,11 @@ def _digests(body: Body, name: str) -> _Digests:
 
     with tree.distrust():
         return Places(stored.structure).digests(of_blob)
+
+
+def _places_at(kinds: Kinds, keys: Iterable[str]) -> set[Place]:
+    wanted = set(keys)
+    return {place for place in kinds.all if place.key in wanted}
 
 
 def _global_generators(paths: list[str]) -> list[str]:

@@ -1,6 +1,6 @@
 """One rank's stored state as a graph of places, each with a digest and the target's value there. It reads no blob."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import msgspec
@@ -57,6 +57,10 @@ class Place:
     def target_array(self) -> Any:
         """Return what the target has in the place of `array`."""
         return self.target if self.array is self.node else _live_state(self.target)[0]
+
+    def is_as_built(self) -> bool:
+        """Say whether it is a scalar that the target has too."""
+        return self.node is None and type(self.target) is type(self.encoded) and self.target == self.encoded
 
     def below(self) -> Iterator["Place"]:
         todo = list(self.inner)
@@ -164,6 +168,15 @@ class Places:
                     hasher.update(of_blob(blob))
             found[place.key] = hasher.digest()
         return found
+
+
+def outermost(paths: list[str]) -> list[str]:
+    holders = set(paths)
+    return [path for path in paths if not lies_in(path, holders)]
+
+
+def lies_in(path: str, holders: Collection[str]) -> bool:
+    return any(path[:index] in holders for index, letter in enumerate(path) if letter == "/")
 
 
 def _is_leaf(node: Vertex, parts: Children) -> bool:

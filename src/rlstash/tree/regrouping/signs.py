@@ -3,6 +3,7 @@
 import inspect
 import math
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from rlstash.tree import adapters
@@ -181,6 +182,10 @@ def counts_rows(place: Place, rows: int, beside_model: bool) -> bool:
 
 def rows(place: Place) -> int | None:
     return place.array.shape[0] if isinstance(place.array, ArrayNode) and place.array.shape else None
+
+
+def most_rows(places: Iterable[Place]) -> int:
+    return max(filter(None, map(rows, places)), default=0)
 
 
 def _has_method(obj: object, name: str) -> bool:
