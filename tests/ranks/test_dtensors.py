@@ -371,6 +371,21 @@ def shares_of_a_result_stay_shares(folder, mesh):
         torch.testing.assert_close(rlstash.open(folder).restore(None, name), saved[name].full_tensor())
 
 
+def results_of_collectives_are_plain_tensors(folder, mesh):
+    def gathered(seed):
+        whole_rows = rows(seed, mesh, (4, 3)).redistribute(mesh, [Replicate()], async_op=True).to_local()
+        assert type(whole_rows).__name__ == "AsyncCollectiveTensor"
+        return whole_rows
+
+    def make(seed):
+        return {"kept": gathered(seed), "replaced": gathered(seed + 2), "late": None}
+
+    saved, resumed = again(folder, make, lambda state: state.update(replaced=gathered(4), late=gathered(5)))
+    for name, seed in ("kept", 0), ("replaced", 4), ("late", 5):
+        assert torch.equal(saved[name], resumed[name])
+        np.testing.assert_array_equal(rlstash.open(folder).load(name), whole(rows(seed, mesh, (4, 3))))
+
+
 class Agent:
     def __init__(self, seed, mesh):
         torch.manual_seed(seed)
@@ -474,6 +489,7 @@ CASES = [
     the_older_fsdp_resumes_on_as_many_ranks,
     aliases_come_back_as_training_left_them,
     shares_of_a_result_stay_shares,
+    results_of_collectives_are_plain_tensors,
     agents_with_meshes_and_target_networks,
     a_loop_finds_them_among_its_variables,
     a_rank_outside_the_mesh_holds_nothing,

@@ -9,7 +9,7 @@ from rlstash.tree.adapters import is_a
 from rlstash.tree.adapters.torch import ddp, devices, fsdp, generators
 from rlstash.tree.adapters.torch.modules import Module
 from rlstash.tree.adapters.torch.optimizers import Optimizer, Scaler
-from rlstash.tree.adapters.torch.tensors import ARRAYS, LazyTensors, dtype_name, torch_dtype
+from rlstash.tree.adapters.torch.tensors import ARRAYS, LazyTensors, PendingTensors, dtype_name, is_pending, torch_dtype
 from rlstash.tree.adapters.torch.zero import Zero
 from rlstash.tree.general import Code, Refuse, Value, methods_of
 from rlstash.tree.nodes import class_name
@@ -113,7 +113,7 @@ def _for_tensor_subclass(cls: type) -> Adapter:
         return Refuse(
             f"this {cls.__name__} lies on several ranks. Use the DTensors or fully_shard of torch 2.6 or later"
         )
-    return ARRAYS
+    return PendingTensors() if is_pending(cls) else ARRAYS
 
 
 def _is_code(cls: type) -> bool:

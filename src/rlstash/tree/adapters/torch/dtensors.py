@@ -10,7 +10,7 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from rlstash.errors import StateMismatch, UnsupportedState
 from rlstash.tree.adapters.torch import layouts
 from rlstash.tree.adapters.torch.layouts import Layout, Placements
-from rlstash.tree.adapters.torch.tensors import ARRAYS, Tensors, torch_dtype
+from rlstash.tree.adapters.torch.tensors import ARRAYS, Tensors, awaited, torch_dtype
 from rlstash.tree.dtypes import DType
 from rlstash.tree.nodes import Flags
 from rlstash.tree.sharded import Piece, Sharded, ShardedAdapter
@@ -98,9 +98,7 @@ DTENSORS = DTensors()
 
 
 def _local(array: Any) -> Any:
-    local = array._local_tensor
-    if type(local).__name__ == "AsyncCollectiveTensor":
-        local = local.wait()
+    local = awaited(array._local_tensor)
     if type(local) not in (torch.Tensor, torch.nn.Parameter):
         raise UnsupportedState(f"this DTensor's shard is a {type(local).__name__}, which has no stored form")
     return local.detach() if local.requires_grad else local

@@ -293,6 +293,33 @@ def _as_grad(stored: Any, tensor: Any) -> Any:
 ARRAYS = Tensors()
 
 
+class PendingTensors(Tensors):
+    """The result of a collective, as tensor-parallel layers return it. Its memory is that of the tensor in it."""
+
+    def host(self, array: Any) -> Any:
+        return ARRAYS.host(awaited(array))
+
+    def address(self, array: Any) -> int:
+        return ARRAYS.address(awaited(array))
+
+    def bounds(self, array: Any) -> tuple[int, int]:
+        return ARRAYS.bounds(awaited(array))
+
+    def identity(self, array: Any) -> object:
+        return ARRAYS.identity(awaited(array))
+
+
+def is_pending(cls: type) -> bool:
+    return cls.__name__ == "AsyncCollectiveTensor"
+
+
+def awaited(tensor: Any) -> Any:
+    if not is_pending(type(tensor)):
+        return tensor
+    tensor.trigger_wait()
+    return tensor.elem
+
+
 class LazyTensors(Tensors):
     """A lazy module's parameter before its first forward. It takes the stored shape."""
 
