@@ -100,7 +100,9 @@ class Job:
             finally:
                 if rank in self.dead:  # as the others would see from its process
                     self.groups[rank].mailbox.hook = directly
-                    self.runs[rank]._manager.ranks.leave()
+                    team = self.runs[rank]._manager.ranks
+                    team._link._break = None
+                    team.leave()
 
         owed.facts = owed.facts | {name: owed.facts[name] | {value} for name, value in facts.items()}
         living = [rank for rank in range(RANKS) if rank not in self.dead]

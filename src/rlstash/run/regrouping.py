@@ -29,6 +29,7 @@ class _Cost(msgspec.Struct):
     """What the warning names."""
 
     dropped: list[str] = []  # the own values of ranks that are gone
+    differing: list[str] = []  # models of which those ranks had other copies
     afresh: list[str] = []  # on new ranks
     borrowed: list[str] = []  # rank 0's own, which new ranks get all the same
     reshaped: list[str] = []  # afresh on any rank
@@ -126,7 +127,8 @@ class Regrouping:
         differing_models = own.differing_models(kinds, differing) if self._before > 1 else []
         not_stored = own.not_stored(kinds, keys)
         if self._names_dropped:
-            cost.dropped += map(show, [*afresh(kinds, differing).paths, *not_stored, *differing_models])
+            cost.dropped += map(show, [*afresh(kinds, differing).paths, *not_stored])
+            cost.differing += map(show, differing_models)
 
         scaling = Scaling(self._before, self._team.size)
         misfits = own.reshaped(kinds, scaling, is_built_as_before)
@@ -167,6 +169,7 @@ class Regrouping:
         on_new_ranks = [each for each in cost.afresh if each not in cost.reshaped + cost.resized]
         sentences = {
             f"These were the own values of {others}, and are dropped": cost.dropped,
+            f"These come back, but without what differed on {others}, such as BatchNorm's statistics": cost.differing,
             f"On {others}, these start afresh, as the script builds them": on_new_ranks,
             f"These were rank 0's own, and {others} got a copy": cost.borrowed,
             "These have shapes that follow the number of ranks, so they start afresh on every rank": cost.reshaped,
