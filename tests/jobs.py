@@ -4,6 +4,7 @@ import datetime
 import multiprocessing
 import os
 import pickle
+import signal
 import tempfile
 import traceback
 import warnings
@@ -109,6 +110,7 @@ def _launch(method, calls, may_die):
 
 def _rank(file, work, *args):
     warnings.simplefilter("error", rlstash.StashWarning)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Ray leaves a handler in a process that has used it
     try:
         file.write_bytes(pickle.dumps(work(*args)))
     except BaseException:

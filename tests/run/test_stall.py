@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import rlstash
-from rlstash.store import writer
+from rlstash.store import saver
 
 
 @pytest.mark.parametrize("size", [10, 2_000_000], ids=["copied whole", "staged"])
@@ -22,11 +22,11 @@ def test_a_save_frees_its_arrays_before_the_background_starts(tmp_path, monkeypa
         def load_state_dict(self, state):
             pass
 
-    def spawn(task, spawn=writer.spawn):
+    def spawn(task, spawn=saver.spawn):
         alive.extend(each() is not None for each in given)
         return spawn(task)
 
-    monkeypatch.setattr(writer, "spawn", spawn)
+    monkeypatch.setattr(saver, "spawn", spawn)
     with rlstash.Run(tmp_path) as run:
         run.save(0, {"agent": Agent()})
     assert alive == [False]
