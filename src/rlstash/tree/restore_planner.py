@@ -449,7 +449,7 @@ class RestorePlanner(Planner):
             filling.state = self.visit(state, own, path, mode)
         if extra is not None:
             side_mode = mode._replace(strict=False, opaque=False)
-            stored_extra = _in_own_names(self.structure.read_map(extra), filling)
+            stored_extra = _in_own_names(self.structure.read_map(extra), filling, own_extra or {})
             if not filling.is_new and (skipped := adapter.skipped_extra(filling.obj)):
                 stored_extra = _without_skipped(stored_extra, skipped.__contains__)
             if own_extra:
@@ -490,7 +490,7 @@ class RestorePlanner(Planner):
         """Plan an object's attributes. Those that the checkpoint lacks stay as they are."""
         adapter = filling.adapter
         cls = type(filling.obj)
-        node = _in_own_names(node, filling)
+        node = _in_own_names(node, filling, own)
         if adapter.skip:
             node = _without_skipped(node, adapter.skips)
         if mode.strict:
@@ -533,7 +533,9 @@ def _may_change_dtype(place: Place, offer: Offer) -> bool:
     return offer.adapter.scalars_change_dtype and not place.shape and not offer.adapter.shape(offer.array)
 
 
-def _in_own_names(node: MapNode, filling: Filling) -> MapNode:
+def _in_own_names(node: MapNode, filling: Filling, own: dict[Any, Any]) -> MapNode:
+    if all(type(key) is str for key in node.keys) and set(node.keys) == own.keys():
+        return node
     names = filling.adapter.own_names(filling.obj, node.keys)
     if names == node.keys:
         return node

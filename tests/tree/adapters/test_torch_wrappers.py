@@ -68,6 +68,19 @@ def test_a_layer_called_module_is_not_taken_for_a_wrapper(tmp_path):
         saved(tmp_path, {"model": old}).restore({"model": nn.Linear(2, 2)})
 
 
+def test_a_state_dict_may_make_up_a_level_called_module(tmp_path):
+    class Prefixed(nn.Linear):
+        def state_dict(self, **options):
+            return {f"module.{name}": value for name, value in super().state_dict(**options).items()}
+
+        def load_state_dict(self, state, **options):
+            return super().load_state_dict({name.removeprefix("module."): value for name, value in state.items()})
+
+    old, new = Prefixed(2, 2), Prefixed(2, 2)
+    saved(tmp_path, {"model": old}).restore({"model": new})
+    assert_equal(old, new)
+
+
 def test_parts_keep_the_stored_names_and_accept_the_plain_ones(tmp_path):
     inner = nn.ModuleDict({"body": nn.Sequential(nn.Linear(2, 2), nn.Dropout(0.3))})
     checkpoint = saved(tmp_path, {"model": nn.DataParallel(inner)})

@@ -87,9 +87,9 @@ def _respelled(module: Any, stored: list[str]) -> dict[str, str]:
 def _most_levels_to_drop(module: Any, stored: list[str]) -> int:
     """Count the stored levels called `module`, less those that are layers of this one."""
     deepest = max(map(_parallel_levels, stored), default=0)
-    if module._modules.get(_PARALLEL) is None:
+    layers = max(map(_parallel_levels, [*module._parameters, *module._buffers]), default=0)  # TensorDict's have dots
+    if not layers and module._modules.get(_PARALLEL) is None:
         return deepest
-    layers = 0
     while (inner := module._modules.get(_PARALLEL)) is not None:
         layers += 1
         module = core(inner)
