@@ -12,7 +12,8 @@ from rlstash.readers import Reader
 from rlstash.run.config import capture_config
 from rlstash.storage import Folder, Location, Storage, locate
 from rlstash.store import kind_at
-from rlstash.store.copying import ORIGIN, Destination, copy_checkpoint, copy_run
+from rlstash.store.copying import Destination, copy_checkpoint, copy_run
+from rlstash.store.format import ORIGIN
 from rlstash.store.saver import Notes
 from rlstash.text import encodable
 from rlstash.tree import dropping

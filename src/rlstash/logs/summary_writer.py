@@ -6,8 +6,8 @@ run's from its first byte on.
 
 import gc
 import os
+import platform
 import re
-import socket
 import time
 import weakref
 from collections import defaultdict
@@ -139,7 +139,7 @@ class Writer:
         event_writer.flush()
 
     def _made_by_this_process(self, paths: list[Path]) -> list[Path]:
-        return [path for path in paths if f".{socket.gethostname()}.{os.getpid()}." in path.name]
+        return [path for path in paths if f".{platform.node()}.{os.getpid()}." in path.name]
 
 
 class WriterX(Writer):

@@ -7,7 +7,7 @@ from typing import Any
 from rlstash import containers, tree
 from rlstash.errors import about
 from rlstash.readers.base import TreeReader
-from rlstash.store.copying import ORIGIN
+from rlstash.store.format import ORIGIN
 from rlstash.store.stored import StoredCheckpoint
 from rlstash.tree.nodes import no_gc
 

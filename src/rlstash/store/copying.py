@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from rlstash.errors import CheckpointNotFound, CorruptCheckpoint, WriterConflict, warn
 from rlstash.storage import Storage
 from rlstash.store import pins, retention
-from rlstash.store.format import Base, Body, Id
+from rlstash.store.format import ORIGIN, Base, Body, Id
 from rlstash.store.history import ControlFile, History, control_file, stem
 from rlstash.store.keep import Keep
 from rlstash.store.marks import kind_at, mark
@@ -25,7 +25,6 @@ from rlstash.store.writer import Writer
 
 Progress = Callable[[int, int], None]  # hears of how much is done, and how much there is in all
 
-ORIGIN = "copy of"  # a key among a copy's versions
 _MAX_HOLDS = 64
 _LASTING_REASONS = frozenset({"all", "every", "tagged"})  # a checkpoint kept for one of these needs no hold
 

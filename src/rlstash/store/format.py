@@ -24,6 +24,8 @@ _USUAL_HEAD = 4096  # one request of this size nearly always gets a manifest's h
 _USUAL_MANIFEST = 1 << 20
 _USUAL_FIRST_BODY = 64 << 10
 
+ORIGIN = "copy of"  # a key among a copy's versions
+
 T = TypeVar("T")
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Id = tuple[int, int]  # (epoch, sequence): a checkpoint's identity, which its step is not

@@ -4,6 +4,7 @@ It runs while training waits, so nodes are bare lists, and the common cases are 
 """
 
 import enum
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from types import NoneType
@@ -432,6 +433,7 @@ class Capture:
         except (UnsupportedState, RuntimeError, TypeError) as error:
             return self.refuse(array, path, error)
         if sharded is not None:
+            flags |= sharded.flags
             node = self.sharded_array(array, sharded, code, flags, path)
         else:
             contiguous = host is not None and host.flags.c_contiguous
@@ -458,9 +460,11 @@ class Capture:
         while name in self.sharded:  # keys with slashes can spell one path twice
             name += "'"
         boxes = []
-        for piece in sharded.filled_pieces():
-            boxes.append([[*piece.start], [*piece.adapter.shape(piece.array)], len(self.blobs)])
-            self.blobs.append(Blob(name + text_of(piece.block), _in_c_order(piece), None, piece.twin))
+        for piece in sharded.pieces:
+            shape = piece.adapter.shape(piece.array)
+            if 0 not in shape:
+                boxes.append([[*piece.start], [*shape], len(self.blobs)])
+                self.blobs.append(Blob(name + _text_of_box(piece.start, shape), _in_c_order(piece), None, piece.twin))
         node = ["sharded", code, [*sharded.shape], flags, sharded.group, boxes]
         self.met[id(array)] = node, array
         self.sharded[name] = len(self.shared)
@@ -545,6 +549,11 @@ def _in_stored_order(adapter: ArrayAdapter, array: Any, host: np.ndarray | None,
     if axes:
         return host.transpose(axes)
     return host.copy() if host.nbytes <= memory.SMALL else Window(host)
+
+
+@functools.lru_cache(maxsize=1024)  # a model has many tensors, and few shapes
+def _text_of_box(corner: tuple[int, ...], shape: tuple[int, ...]) -> str:
+    return text_of(tuple(slice(start, start + length) for start, length in zip(corner, shape, strict=True)))
 
 
 def _in_c_order(piece: Piece) -> np.ndarray | Window:

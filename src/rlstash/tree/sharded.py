@@ -31,7 +31,7 @@ class Sharded:
     """The whole array's dtype and shape, and this process's pieces: none, one or several.
 
     Args:
-        flags: those of the whole array, if this object itself is in a state.
+        flags: stored with the array, beside its adapter's.
         group: the same on all ranks whose pieces make up one array. With another, an array at that path is another.
     """
 
@@ -106,7 +106,7 @@ class BareArrays(ShardedAdapter):
         return array
 
     def flags(self, array: Sharded) -> Flags:
-        return dict(array.flags)
+        return {}
 
     def empty(self, dtype: DType, shape: tuple[int, ...], flags: Flags, target: Sharded) -> Sharded:
         if target.pieces and target.shape != shape:

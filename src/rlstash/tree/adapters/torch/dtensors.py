@@ -30,16 +30,13 @@ class DTensors(ShardedAdapter, Tensors):
         for start, block in layout.boxes:
             view = local if len(layout.boxes) == 1 else local[block]
             pieces.append(Piece(start, view[None] if "partial" in layout.flags else view, ARRAYS, layout.twin))
-        return Sharded(self.dtype(array), layout.shape, pieces, group=layout.group)
+        return Sharded(self.dtype(array), layout.shape, pieces, layout.flags, layout.group)
 
     def dtype(self, array: Any) -> DType:
         return ARRAYS.dtype(array)
 
     def shape(self, array: Any) -> tuple[int, ...]:
         return _layout(array).shape if any(map(_is_partial, array.placements)) else tuple(array.shape)
-
-    def flags(self, array: Any) -> Flags:
-        return Tensors.flags(self, array) | _layout(array).flags
 
     def placement(self, array: Any) -> str:
         return f"{array.device} {layouts.mesh_name(array.device_mesh)} {array.placements}"

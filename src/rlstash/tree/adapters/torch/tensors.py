@@ -53,7 +53,9 @@ def as_tensor(array: np.ndarray) -> Any:
 
 
 def _is_parameter(tensor: Any) -> bool:
-    return type(tensor) is not torch.Tensor and isinstance(tensor, torch.nn.Parameter)  # isinstance is slow here
+    """As `isinstance` would say, which is slow for this class. A subclass of `Tensor` is marked instead."""
+    cls = type(tensor)
+    return cls is not torch.Tensor and (issubclass(cls, torch.nn.Parameter) or getattr(tensor, "_is_param", False))
 
 
 def _is_freed(tensor: Any) -> bool:
