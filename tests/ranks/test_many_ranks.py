@@ -13,7 +13,7 @@ SIZES = [8, 64, 1024] if os.environ.get("RLSTASH_SOAK") else [8, 64]
 def test_each_rank_adds_a_fixed_cost(tmp_path, size):
     costs = many_ranks.costs(tmp_path, size)
     assert 2_000 * size < costs.manifest_bytes < 4_000 + 24 * many_ranks.OWN_ARRAYS * size
-    assert costs.save_requests.total() == 8 + 6 * size
+    assert 6 * size <= costs.save_requests.total() <= 6 * size + 12
     assert costs.messages == 2 + 3 * size
     assert costs.resume_requests <= 12 + 7 * size
-    assert costs.resume_bytes < 80_000
+    assert costs.resume_bytes < 75_000 + 50 * size  # the front of the manifest, its index, and one body

@@ -6,7 +6,6 @@ without them, so a part that does not fit is named in a warning, and never stops
 
 import functools
 import os
-import tempfile
 from typing import Any
 
 from rlstash.tree.adapter import attributes
@@ -70,6 +69,8 @@ def _is_made_on_use(planner: RestorePlanner, encoded: Encoded) -> bool:
 
 def _is_lost_scratch(stored: Encoded) -> bool:
     """Say whether it is the path of a temporary folder, which went with the process that made it."""
+    import tempfile  # here, to keep `import rlstash` quick
+
     return isinstance(stored, str) and stored.startswith(tempfile.gettempdir() + os.sep) and not os.path.exists(stored)
 
 
