@@ -117,7 +117,8 @@ def no_rank_needs_another(folder):
         if rank == RANK:
             save(folder / str(RANK), state, ranks=False)
             resumed(folder / str(RANK), fresh, ranks=False)
-        distributed.global_state.client.wait_at_barrier(f"turn {rank}", 200_000)
+        if jax.process_count() > 1:
+            distributed.global_state.client.wait_at_barrier(f"turn {rank}", 200_000)
     assert_same(fresh, state)
 
 
