@@ -15,6 +15,7 @@ from proof.disk import SOAK, Disk, mounted
 from rlstash.members import roster
 from rlstash.pool import upkeep
 from rlstash.storage import Folder
+from rlstash.store.format import encode, read_head
 from rlstash.store.history import History
 from rlstash.store.verify import verify
 
@@ -46,8 +47,24 @@ def damage(root):
         path.write_bytes(data)
 
 
+def all_but_chunks(path):
+    """Return a file's size, and its bytes that are no chunk's. A thin manifest has chunks behind its head."""
+    data = path.read_bytes()
+    if path.suffix == ".pack":
+        return len(data), b""
+    if path.suffix != ".manifest":
+        return len(data), data
+    try:
+        head = read_head(Folder(str(path.parents[1])), f"control/{path.name}")
+    except rlstash.CorruptCheckpoint:
+        return len(data), data
+    start = len(encode(head))
+    return len(data), data[:start] + data[start + head.inside :]
+
+
 def check_all(root, reads, findings, count):
     expected = {name: read() for name, read in reads.items()}
+    sound = {path: all_but_chunks(path) for path in root.rglob("*") if path.is_file()}
     assert findings() == []
     for path in damage(root):
         refused = False
@@ -56,8 +73,9 @@ def check_all(root, reads, findings, count):
                 assert read() == expected[name], f"{name} is wrong after damage to {path.name}"
             except rlstash.CorruptCheckpoint:
                 refused = True
-        # A zstd frame has a few bits that change nothing.
-        assert findings() or (path.suffix == ".pack" and not refused), f"verify misses damage to {path.name}"
+        # A chunk's zstd frame has a few bits that change nothing.
+        changes_nothing = not refused and all_but_chunks(path) == sound[path]
+        assert findings() or changes_nothing, f"verify misses damage to {path.name}"
         count("files flipped or cut")
         yield path
 
