@@ -275,3 +275,28 @@ def test_a_dicts_attributes(tmp_path, cls):
     back = resume(tmp_path, {"table": cls()})["table"]
     assert (back, back.version) == (table, [2])
     assert rlstash.open(tmp_path).load("table") == table
+
+
+def test_a_layers_method_that_was_swapped_for_one_call_and_put_back(tmp_path):
+    def script():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(2, 2))
+
+        def step(_):
+            own, model[0].forward = model[0].forward, torch.tanh
+            with torch.no_grad():
+                model[0].bias += model(torch.rand(2))
+            model[0].forward = own
+
+        return {"model": model}, step, lambda: model(torch.ones(2)).tolist()
+
+    assert_exact(tmp_path, script)
+
+
+def test_a_layers_method_that_was_not_put_back_is_named(tmp_path):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Tanh())
+    model[0].forward = model[1].forward
+    with rlstash.Run(tmp_path) as run:
+        run.save(0, {"model": model})
+    with rlstash.Run(tmp_path) as run, pytest.warns(InexactWarning, match=r"0\.forward' was not stored"):
+        run.resume({"model": nn.Sequential(nn.Linear(2, 2), nn.Tanh())})

@@ -182,6 +182,10 @@ class Adapter:
         """Return the names that `extra` leaves out now, although an older checkpoint may have them."""
         return frozenset()
 
+    def implied_extra(self, obj: Any, key: str) -> Any:
+        """Return what the object finds under a name that its `extra` lacks, such as a method of its class; or None."""
+        return None
+
     def own_names(self, obj: Any, stored: list[Any]) -> list[Any]:
         """Return the target's spelling of each stored key of its state, or of its `extra`. None leaves one out."""
         return stored

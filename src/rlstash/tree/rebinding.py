@@ -100,6 +100,15 @@ class Rebinding:
             )
 
 
+def is_same_method(node: object, method: object) -> bool:
+    """Where no name was stored, any method will do."""
+    if not isinstance(node, CodeNode) or not node.type_name == type(method).__name__ == "method":
+        return False
+    return node.name is None or functions.without_module(node.name) == functions.without_module(
+        functions.name_of(method)
+    )
+
+
 def fits_code(target: object) -> bool:
     return not _cannot_stand_for(CodeNode("code", ""), target)
 

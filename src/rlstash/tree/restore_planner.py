@@ -453,11 +453,22 @@ class RestorePlanner(Planner):
             if not filling.is_new and (skipped := adapter.skipped_extra(filling.obj)):
                 stored_extra = _without_skipped(stored_extra, skipped.__contains__)
             if own_extra:
+                own_extra = self.implied_methods(filling, stored_extra, own_extra) | own_extra
                 own_extra = adapter.expected_extra(filling.obj, own_extra, stored_extra.keys)
             filling.extra, _ = self.entries(stored_extra, own_extra or {}, join(path, "~"), side_mode)
         self.depth -= 1
         self.plan.steps.append(step)
         return self.results[node]
+
+    def implied_methods(self, filling: Filling, stored: MapNode, own: Extra) -> Extra:
+        """Code that swaps a method for one call, and then puts it back, leaves it behind as an attribute."""
+        found = {}
+        for key, value in zip(stored.keys, stored.values, strict=True):
+            if type(key) is str and has_tag(value, "code") and key not in own:
+                method = filling.adapter.implied_extra(filling.obj, key)
+                if rebinding.is_same_method(self.structure.read(value), method):
+                    found[key] = method
+        return found
 
     def enter(self, filling: Filling, path: str, mode: Mode) -> Mode:
         """Plan the object's preparation, and return the mode for its state."""

@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import sys
 from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any, cast
@@ -11,7 +12,7 @@ import torch
 from rlstash.errors import is_users_file
 from rlstash.tree import parts, registry
 from rlstash.tree.adapter import Adapter, Extra, Saved, WeightViews
-from rlstash.tree.adapters.torch import ddp, fsdp, wrappers
+from rlstash.tree.adapters.torch import ddp, fsdp, pretrained, wrappers
 
 # The attributes that every module has, which are no state.
 MACHINERY = (
@@ -36,6 +37,10 @@ class Module(Adapter):
     def __init__(self, cls: Any) -> None:
         self.has_own_methods = cls.state_dict is not torch.nn.Module.state_dict and not is_torchs(cls.state_dict)
         self.skip |= fsdp.workings(cls)
+
+    def info(self, obj: Any) -> Any:
+        notes = pretrained.notes(self.modules(obj)) if "transformers" in sys.modules else None
+        return {"pretrained": notes} if notes else None
 
     def left_out(self, obj: Any) -> dict[str, Any] | None:
         if not self.has_own_methods:
@@ -164,6 +169,10 @@ class Module(Adapter):
         for prefix, module in self.modules(obj):
             skipped += [prefix + name for name in registry.adapter_for(type(module)).skip]
         return frozenset(skipped)
+
+    def implied_extra(self, obj: Any, key: str) -> Any:
+        name = key.rpartition(".")[2]
+        return getattr(dict(self.modules(obj)).get(key.removesuffix(name)), name, None)
 
     def late_parts_in(self, obj: Any) -> Iterator[tuple[str, Any, str]]:
         """Yield (the start of its module's names, that module, its name there) for each, made or not."""
