@@ -182,19 +182,31 @@ def cp(
 @app.command()
 def export(
     source: Source,
-    file: Annotated[str, typer.Argument(help="A path or a bucket's URL that ends in .safetensors, .npz, .pt or .pth.")],
+    file: Annotated[
+        str, typer.Argument(help="A path or a bucket's URL that ends in .safetensors, .npz, .pt or .pth; or a folder/.")
+    ],
     part: Part = None,
     rank: Rank = None,
     format: Annotated[Format | None, typer.Option(help="For a file with another ending.")] = None,
+    base: Annotated[
+        str | None,
+        typer.Option(help="For a folder: a model's folder that has the tokenizer, or a config that is lacking."),
+    ] = None,
 ) -> None:
-    """Write a checkpoint's arrays to a file for other tools."""
+    """Write arrays to a file, or a Hugging Face model to a folder."""
     from rlstash.cli import export
 
     chosen = format or export.format_of(file)
-    if not chosen:
-        raise typer.BadParameter("end its name in .safetensors, .npz, .pt or .pth, or give --format", param_hint="FILE")
+    if not chosen and not export.is_folder(file):
+        advice = "end its name in .safetensors, .npz, .pt or .pth, or in / for a folder, or give --format"
+        raise typer.BadParameter(advice, param_hint="FILE")
+    if chosen and base:
+        raise typer.BadParameter("it goes only with a folder", param_hint="--base")
     with sources.held(source, rank) as checkpoint:
-        export.export(checkpoint, part, file, chosen)
+        if chosen:
+            export.export(checkpoint, part, file, chosen)
+        else:
+            export.export_folder(checkpoint, part, file, base)
 
 
 @app.command()

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rlstash import tree
+from rlstash.commands import safetensors_file
 from rlstash.commands.dropped import dropped_paths, warn_of_dropped
 from rlstash.commands.output_file import output_file
 from rlstash.errors import StateMismatch, UnsupportedState, about, warn
@@ -17,16 +18,13 @@ from rlstash.tree.dtypes import is_extension
 
 Arrays = dict[str, np.ndarray]
 
-_SAFETENSORS_DTYPES = {
-    *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
-    *("float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float32", "float64", "complex64"),
-}
-_DTYPES = {"safetensors": _SAFETENSORS_DTYPES, "torch": _SAFETENSORS_DTYPES | {"complex128"}}
+_DTYPES = {"safetensors": {*safetensors_file.DTYPES}, "torch": {*safetensors_file.DTYPES, "complex128"}}
 
 
 class Exported(NamedTuple):
     arrays: int
-    size: int  # of the file, in bytes
+    size: int  # of the files, in bytes
+    part: str = ""  # the model that was chosen for a folder
 
 
 def export(checkpoint: Reader, part: str | None, file: str, format: str) -> Exported:

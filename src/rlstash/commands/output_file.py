@@ -1,15 +1,15 @@
-"""The file that `rlstash export` or `rlstash report` writes, in a folder or a bucket."""
+"""The files that `rlstash export` or `rlstash report` writes, in a folder or a bucket."""
 
 import os
 import tempfile
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
 
 from rlstash.errors import StorageError
-from rlstash.storage import Folder, Storage, atomic, locate_file
+from rlstash.storage import Folder, Storage, atomic, locate, locate_file
 
 
 def output_file(file: str) -> AbstractContextManager[Path]:
@@ -18,6 +18,31 @@ def output_file(file: str) -> AbstractContextManager[Path]:
     if isinstance(storage, Folder):
         return _in_folder(storage, name, file)
     return _in_bucket(storage, name, file)
+
+
+@contextmanager
+def output_folder(folder: str) -> Iterator[Callable[[str], AbstractContextManager[Path]]]:
+    """Give an `output_file` for new names in a folder. If the block fails, those files go again, newest first."""
+    storage = locate(folder)
+    is_new = isinstance(storage, Folder) and not os.path.exists(storage.url)
+    storage.prepare()
+    written = []
+
+    @contextmanager
+    def new_file(name: str) -> Iterator[Path]:
+        with output_file(f"{folder.rstrip('/')}/{name}") as path:
+            yield path
+        written.append(name)
+
+    try:
+        yield new_file
+    except BaseException:
+        with suppress(OSError, StorageError):  # the first error is the one to report
+            for name in reversed(written):
+                storage.delete(name)
+            if is_new:
+                os.rmdir(storage.url)
+        raise
 
 
 @contextmanager
@@ -39,4 +64,4 @@ def _in_bucket(storage: Storage, name: str, file: str) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
         staged = Path(folder, "staged")
         yield staged
-        storage.create(name, [np.memmap(staged, mode="r").data])
+        storage.create(name, [np.memmap(staged, mode="r").data] if staged.stat().st_size else [])

@@ -3,13 +3,21 @@
 import pickle
 
 from rlstash.errors import CheckpointNotFound, warn
-from rlstash.foreign import detect, dopamine, numbered, pickled_arrays, pickled_data  # noqa: F401 (they add rules)
+from rlstash.foreign import (  # noqa: F401 (the last two add rules)
+    detect,
+    dopamine,
+    hugging_face,
+    numbered,
+    pickled_arrays,
+    pickled_data,
+)
 from rlstash.foreign.folders import InputFolder, stored_folder
 from rlstash.foreign.result import Foreign
 from rlstash.foreign.values import Placeholder, type_name
 from rlstash.storage import Storage
+from rlstash.tree import pretrained
 
-__all__ = ["Foreign", "Placeholder", "is_bare", "read", "steps", "type_name"]
+__all__ = ["Foreign", "Placeholder", "is_bare", "model_files", "read", "side_files", "steps", "type_name"]
 
 _GZIP_MAGIC = b"\x1f\x8b"
 
@@ -58,6 +66,19 @@ def steps(storage: Storage, name: str, explain: bool = False) -> list[int] | Non
 def is_bare(storage: Storage, name: str) -> bool:
     """Say whether there is nothing at `name`, or a folder with no more than logs and temporary files."""
     return not _is_file(storage, name) and numbered.is_bare(stored_folder(storage, name.rstrip("/")))
+
+
+def model_files(storage: Storage) -> list[str]:
+    """Return the names at a storage's root that `from_pretrained` would take weights by."""
+    folder = stored_folder(storage, "")
+    return hugging_face.weight_files(folder) + [name for name in folder.names if name == pretrained.ADAPTER_CONFIG]
+
+
+def side_files(storage: Storage, name: str) -> dict[str, bytes]:
+    """Return the configs and the tokenizer in a Hugging Face folder. A single file is taken for its config."""
+    if _is_file(storage, name):
+        return {name if name == pretrained.ADAPTER_CONFIG else pretrained.CONFIG: storage.read(name)}
+    return hugging_face.side_files(stored_folder(storage, name))
 
 
 def _is_file(storage: Storage, name: str) -> bool:

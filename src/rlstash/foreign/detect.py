@@ -5,7 +5,19 @@ from dataclasses import replace
 from functools import partial
 
 from rlstash.errors import CheckpointNotFound, CorruptCheckpoint, DamageWarning, UnsupportedFormat, warn
-from rlstash.foreign import arrays, dopamine, hdf5, numbered, nxdo, pytorch, rllib, stable_baselines, tf_bundle, trax
+from rlstash.foreign import (
+    arrays,
+    dopamine,
+    hdf5,
+    hugging_face,
+    numbered,
+    nxdo,
+    pytorch,
+    rllib,
+    stable_baselines,
+    tf_bundle,
+    trax,
+)
 from rlstash.foreign.archives import open_tar, open_zip
 from rlstash.foreign.compression import CODECS
 from rlstash.foreign.files import InputFile
@@ -54,8 +66,10 @@ def read_file(file: InputFile, beside: InputFolder = _EMPTY_FOLDER, step: int | 
             return tf_bundle.read_bundle(file, beside)
         if kind == "pointer":
             return read_entry(beside, tf_bundle.pointed_at(file))
-        if kind == "json" and nxdo.is_strategy(spec := file.json()):
-            return nxdo.read_strategy(file, spec, beside, read_file)
+        if kind == "json" and nxdo.is_strategy(content := file.json()):
+            return nxdo.read_strategy(file, content, beside, read_file)
+        if kind == "json" and hugging_face.is_index(content):
+            return hugging_face.read_index(file, content, beside, read_file)
         raise why_unreadable(file, kind)
 
 
@@ -134,6 +148,8 @@ def whole_reader(folder: InputFolder) -> Callable[[InputFolder], Foreign] | None
         return partial(stable_baselines.read_sb3, read_file=read_file)
     if rllib.is_checkpoint(folder):
         return partial(rllib.read_folder, read_file=read_file)
+    if hugging_face.is_model(folder):
+        return partial(hugging_face.read_folder, read_file=read_file)
     return None
 
 
@@ -163,6 +179,8 @@ def _read_numbered(folder: InputFolder, series: dict[int, str], step: int | None
             continue
         if errors:
             warn(f"Using step {number}, since a newer one cannot be read: {errors[0]}", DamageWarning)
+        if step is None:
+            hugging_face.warn_of_final_model(folder, series[number])
         result.step = number
         stable_baselines.add_normalizer(result, folder, read_file, step=number)
         return result

@@ -24,7 +24,9 @@ BUNDLE_PART = re.compile(r"\.(data-\d+-of-\d+|meta)$")
 _NUMBER = re.compile(r"(.*?)(?<![0-9])(?<!-v)([0-9]{1,18})((?:[-_][A-Za-z_-]*)?(?:\.[A-Za-z]\w*)*/?)")
 # What stands before a number that is a step, and before one that is not.
 _STEP = re.compile(r"^$|(?<![a-z])(ckpt|checkpoint|model|steps?|epoch|iter|iteration|episode|ep|update)[-_.=]?$", re.I)
-_NO_STEP = re.compile(r"(?<![a-z])(seed|s|player|p|env|run|trial|rank|fold|worker|shard|part|v)[-_.=]?$", re.I)
+_NO_STEP = re.compile(
+    r"(?<![a-z])(seed|s|player|p|env|run|trial|rank|fold|worker|shard|part|of|rng_state|v)[-_.=]?$", re.I
+)
 SENTINEL = re.compile(r"sentinel_.+_complete\.([0-9]{1,18})")
 DOPAMINE_FILE = re.compile(r"(?:tf_ckpt-|ckpt\.|.+_ckpt\.(?=\d+\.gz))([0-9]{1,18})(?:\.index|\.meta|\.data-.*|\.gz)?")
 TRAX_FILE = re.compile(r"model-([0-9]{6,18})\.pkl")

@@ -34,6 +34,7 @@ class Foreign:
     config: dict[str, Any] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
     weights: str | None = None  # the part that holds the policy's weights, where the format says
+    side_files: Callable[[], dict[str, bytes]] = dict  # reads what goes with a model in its folder
 
     def default_step(self, step: int | None) -> None:
         """Take `step`, unless the content has given one."""

@@ -34,6 +34,10 @@ class Reader(ABC):
         """Return the part that holds the policy's weights, where the format says."""
         return None
 
+    def side_files(self) -> dict[str, bytes]:
+        """Return the files that go with a model in its folder, such as a tokenizer."""
+        return {}
+
     def encoded(self) -> tuple[Any, tree.Fill] | None:
         """Return the structure and the reader of its blobs, if the state is in rlstash's own encoding."""
         return None

@@ -58,6 +58,9 @@ class ForeignReader(Reader):
     def weights_part(self) -> str | None:
         return self._file.weights
 
+    def side_files(self) -> dict[str, bytes]:
+        return self._file.side_files()
+
     def load(self, part: str | None = None) -> Any:
         with about(self.where):
             return self._file.read(self._select(part))

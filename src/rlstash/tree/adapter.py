@@ -218,6 +218,10 @@ class Adapter:
         """Like `set`. `old` is what `get_weights` gave, and `new` is that with other arrays."""
         return self.set(obj, new)
 
+    def adapter_names(self, obj: Any, names: Iterable[str]) -> dict[str, str]:
+        """For a model: return those of its weights' `names` that are a peft adapter's, by their spelling in a file."""
+        return {}
+
     def weight_views(self, obj: Any) -> WeightViews:
         """For a model: return what lets a slot swap in cached weights with a plain copy."""
         return WeightViews({}, lambda: True)

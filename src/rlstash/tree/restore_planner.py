@@ -40,7 +40,7 @@ from rlstash.tree.plan import Entries, Later, Mode, as_dict, now
 from rlstash.tree.planner import Method, Planner, is_own_code, load_node
 from rlstash.tree.rebuilding import Rebuilder, why_not_rebuilt
 from rlstash.tree.registry import adapter_for, data_tag, is_record_class
-from rlstash.tree.targets import ABSENT, adapter_of, have_one_core, is_blank, is_code, live_adapter
+from rlstash.tree.targets import ABSENT, adapter_of, have_one_core, is_blank, is_code, is_parameter, live_adapter
 
 
 @dataclass
@@ -501,7 +501,10 @@ class RestorePlanner(Planner):
         """Plan an object's attributes. Those that the checkpoint lacks stay as they are."""
         adapter = filling.adapter
         cls = type(filling.obj)
-        node = _in_own_names(node, filling, own)
+        if self.foreign and adapter.is_model and own:
+            node, own = _as_in_a_models_file(node, filling, own)
+        else:
+            node = _in_own_names(node, filling, own)
         if adapter.skip:
             node = _without_skipped(node, adapter.skips)
         if mode.strict:
@@ -551,6 +554,24 @@ def _in_own_names(node: MapNode, filling: Filling, own: dict[Any, Any]) -> MapNo
     if names == node.keys:
         return node
     return MapNode.of({name: value for name, value in zip(names, node.values, strict=True) if name is not None})
+
+
+def _as_in_a_models_file(node: MapNode, filling: Filling, own: dict[Any, Any]) -> tuple[MapNode, dict[Any, Any]]:
+    """Return the node in the target's names, and the target's entries less those that such a file leaves out.
+
+    Those are the other names of a tied weight, and in an adapter's file the frozen base.
+    """
+    names: dict[Any, str] = filling.adapter.adapter_names(filling.obj, own)
+    is_of_adapter = any(type(key) is str and key in names for key in node.keys)
+    if is_of_adapter:
+        node = MapNode(node.tag, node.factory, node.values, [names.get(key, key) for key in node.keys])
+    node = _in_own_names(node, filling, own)
+    stored = {key for key in node.keys if type(key) is str}
+    needed = stored.union(names.values() if is_of_adapter else own)
+    filled = {id(own[key]) for key in stored if key in own and is_parameter(own[key])}
+    return node, {
+        key: value for key, value in own.items() if key in stored or (key in needed and id(value) not in filled)
+    }
 
 
 def _without_skipped(node: MapNode, skips: Callable[[str], bool]) -> MapNode:

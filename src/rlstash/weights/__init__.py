@@ -2,5 +2,6 @@
 
 from rlstash.weights.load import load_weights, read
 from rlstash.weights.policy import load_policy
+from rlstash.weights.pretrained import config_for_copy
 
-__all__ = ["load_policy", "load_weights", "read"]
+__all__ = ["config_for_copy", "load_policy", "load_weights", "read"]

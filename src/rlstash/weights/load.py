@@ -16,13 +16,13 @@ from rlstash.readers import MemoryReader, Reader
 from rlstash.sources import Source
 from rlstash.text import listed, quoted
 from rlstash.tree import releases
-from rlstash.weights import guess, names
+from rlstash.weights import guess, names, pretrained
 from rlstash.weights.convert import Converter, Mismatch
 from rlstash.weights.names import Rename
 from rlstash.weights.pairing import Pairing, pair
 from rlstash.weights.stored import StoredWeights
 from rlstash.weights.suggest import suggest_rename
-from rlstash.weights.target import Leaf, assign, leaves, make_late_parts
+from rlstash.weights.target import Leaf, adapter_names, assign, leaves, make_late_parts
 
 _ROUNDED_LISTED = 4
 
@@ -69,11 +69,14 @@ def load_weights(
     options = _Options(rename, [skip] if isinstance(skip, str) else list(skip), missing, unexpected, mismatch)
     own = leaves(target)
     stored = _find_part(source, part, own, rename)
-    pairing = pair(own, stored, rename, options.skip)
+    of_adapter = adapter_names(target, own)
+    pairing = pair(own, stored, rename, options.skip, of_adapter)
     if make_late_parts(target, list(pairing.unexpected)):
         own = leaves(target)
-        pairing = pair(own, stored, rename, options.skip)
+        pairing = pair(own, stored, rename, options.skip, of_adapter)
     _check_fit(pairing, own, stored, options)
+    if of_adapter:
+        pretrained.warn_of_another_scale(target, stored.reader)
     values = _new_values(pairing, own, stored, mismatch)
     if pairing.unused_globs:
         warn(f"skip: {quoted(pairing.unused_globs)} matches none of these names: {quoted(own)}.")
@@ -160,6 +163,8 @@ def _check_fit(pairing: Pairing, own: dict[str, Leaf], stored: StoredWeights, op
     if not lines:
         return
     lines += _rename_advice(pairing, problems, options.rename)
+    if missing and unexpected:
+        lines += pretrained.advice(stored.reader)
     if nothing_fits:
         lines.append("No name fits, so nothing would be loaded. Check part= and rename=.")
     else:

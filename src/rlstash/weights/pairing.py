@@ -21,10 +21,17 @@ class Pairing(NamedTuple):
     unused_globs: list[str]
 
 
-def pair(own: dict[str, Leaf], stored: StoredWeights, rename: Rename, skip: list[str]) -> Pairing:
+def pair(
+    own: dict[str, Leaf], stored: StoredWeights, rename: Rename, skip: list[str], of_adapter: dict[str, str]
+) -> Pairing:
+    """`of_adapter` has the target's names for those in the file of its peft adapter, which lacks all other weights."""
     renamed = names.renamed(stored.entries, rename)
     pairs = names.Matcher(own).pairs(renamed.stored)
+    by_adapter = {of_adapter[name]: name for name in renamed.stored if name in of_adapter}
+    pairs |= by_adapter
     skipped, unused_globs = _skipped([*own, *renamed.stored], pairs, skip)
+    if by_adapter:
+        skipped |= own.keys() - pairs.keys() - set(of_adapter.values())
     wanted = {name: leaf for name, leaf in own.items() if name not in skipped}
     found = {name: renamed.stored[pairs[name]] for name in wanted if name in pairs}
     mismatched = [name for name, old in found.items() if own[name].shape not in (None, stored.shape(old))]

@@ -87,6 +87,11 @@ def leaves(target: Any) -> dict[str, Leaf]:
     return found
 
 
+def adapter_names(target: Any, own: dict[str, Leaf]) -> dict[str, str]:
+    adapter = adapter_of(target)
+    return adapter.adapter_names(target, own) if adapter else {}
+
+
 def make_late_parts(target: Any, names: list[str]) -> bool:
     """Have a model make those of these weights that it would make at its first call. Say whether there were any."""
     adapter = adapter_of(target)

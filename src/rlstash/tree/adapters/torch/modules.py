@@ -4,7 +4,7 @@ import itertools
 import operator
 import sys
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
 import torch
@@ -254,6 +254,9 @@ class Module(Adapter):
             if isinstance(tensor, torch.Tensor):
                 new[name] = changed.get(id(tensor), tensor)
         _load(_unwrap(obj), new, old)
+
+    def adapter_names(self, obj: Any, names: Iterable[str]) -> dict[str, str]:
+        return pretrained.adapter_names(wrappers.core(obj), wrappers.core_prefix(_unwrap(obj)), names)
 
     def weight_views(self, obj: Any) -> WeightViews:
         held = _Held(obj)
