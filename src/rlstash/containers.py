@@ -1,14 +1,15 @@
-"""The children of plain containers. Every walker that needs no more than these asks here."""
+"""Plain containers: their children, for every walker that needs no more than these, and their items in groups."""
 
 from argparse import Namespace
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from queue import Queue
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+T = TypeVar("T")
 Children = list[tuple[Any, Any]]  # each child with its key, field name or index
 
 
@@ -30,3 +31,17 @@ def children(value: Any) -> Children | None:
     if isinstance(value, np.ndarray) and value.dtype == object:
         return list(enumerate(value.flat))
     return None
+
+
+def in_groups(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> Iterator[list[T]]:
+    """Yield the items in order, as many at a time as fit."""
+    group: list[T] = []
+    size = 0
+    for item in items:
+        if group and size + size_of(item) > limit:
+            yield group
+            group, size = [], 0
+        group.append(item)
+        size += size_of(item)
+    if group:
+        yield group

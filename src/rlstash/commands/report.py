@@ -4,6 +4,8 @@ from collections import defaultdict
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from rlstash import sources, tree
 from rlstash.commands.listing import total_bytes
 from rlstash.errors import UNREADABLE, about
@@ -102,6 +104,6 @@ class _Part:
         first_blob = stored.body.trees["state"].first_blob
         blobs = [contents.blobs[first_blob + blob] for blob in {blob for entry in entries for blob in entry.lies_in}]
         names = contents.pack_names()
-        self.places.update(place_of(chunk, names) for blob in blobs for chunk in blob.chunks)
+        self.places.update(place_of(chunk, names) for chunk in replace(contents, blobs=blobs).in_packs())
         # An entry has a sharded array's whole shape, of which one rank held only its blobs.
         self.in_memory += total_bytes(entries) if stored.ranks == 1 else sum(blob.size for blob in blobs)

@@ -2,7 +2,7 @@
 
 import itertools
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -25,6 +25,8 @@ _USUAL_MANIFEST = 1 << 20
 _USUAL_FIRST_BODY = 64 << 10
 
 ORIGIN = "copy of"  # a key among a copy's versions
+PUBLISHED = "published"  # and among those of a checkpoint that `publish` made
+SHORT_DIGEST = 8  # bytes. They only choose a patch: its result is checked against a whole digest.
 
 T = TypeVar("T")
 Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -35,7 +37,44 @@ class Chunk(msgspec.Struct, array_like=True, frozen=True, gc=False):
     digest: bytes  # of the bytes before compression
     pack: Count
     offset: Count
-    length: Count  # 0: all zeros; the chunk's own size: as it is; otherwise zstd
+    length: Count  # 0: all zeros, unless it has a chain; the chunk's own size: as it is; otherwise zstd
+
+
+class Link(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """What one publish changed in a chunk."""
+
+    before: bytes  # the start of the chunk's digest until then
+    patch: Chunk
+
+
+class Chain(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """A chunk as a base and patches. Each patch is stored like a chunk, as it is."""
+
+    base: Chunk
+    merged: Chunk | None = None  # one patch for all that changed between the base and `links[first]`
+    links: tuple[Link, ...] = ()  # oldest first
+    first: Count = 0  # the links before this one serve only readers that have an earlier chunk
+
+    def patches(self) -> list[Chunk]:
+        return self._after_merged(self.links)
+
+    def patches_from_base(self) -> list[Chunk]:
+        return self._after_merged(self.links[self.first :])
+
+    def patches_from(self, digest: bytes) -> list[Chunk] | None:
+        """Return those that lead on from an earlier chunk, or None if the links do not reach back to it."""
+        for number in reversed(range(len(self.links))):
+            if self.links[number].before == digest[:SHORT_DIGEST]:
+                return [link.patch for link in self.links[number:]]
+        return self.patches_from_base() if digest == self.base.digest else None
+
+    def moved(self, move: Callable[[Chunk], Chunk]) -> "Chain":
+        links = tuple(Link(link.before, move(link.patch)) for link in self.links)
+        return Chain(move(self.base), self.merged and move(self.merged), links, self.first)
+
+    def _after_merged(self, links: Sequence[Link]) -> list[Chunk]:
+        patches = [link.patch for link in links]
+        return [self.merged, *patches] if self.merged else patches
 
 
 class Record(msgspec.Struct, array_like=True, gc=False):
@@ -49,6 +88,10 @@ class Record(msgspec.Struct, array_like=True, gc=False):
     def size_of(self, chunk: int) -> int:
         return min(self.chunk_size, self.size - chunk * self.chunk_size)
 
+    def check_covered(self, where: str) -> None:
+        if len(self.chunks) != count_chunks(self.size, self.chunk_size):
+            raise CorruptCheckpoint(f"{where}: the array {self.path!r} is damaged: its chunks do not cover it.")
+
 
 class Pack(msgspec.Struct, array_like=True, frozen=True, gc=False):
     name: Annotated[str, msgspec.Meta(pattern=r"\A(packs/[\w.-]+\.pack|control/[\d.-]+\.manifest)\Z")]
@@ -56,12 +99,43 @@ class Pack(msgspec.Struct, array_like=True, frozen=True, gc=False):
     number: Count
 
 
-class Contents(msgspec.Struct):
+class Contents(msgspec.Struct, omit_defaults=True):
     packs: list[Pack]
     blobs: list[Record]
+    chains: dict[bytes, Chain] = {}  # by the digest of the chunk that each gives
 
     def pack_names(self) -> dict[int, str]:
         return {pack.number: pack.name for pack in self.packs}
+
+    def chain_of(self, chunk: Chunk) -> Chain | None:
+        return None if chunk.length else self.chains.get(chunk.digest)
+
+    def in_packs(self) -> Iterator[Chunk]:
+        """Yield each use of a chunk, a base or a patch that takes room in a pack."""
+        for blob in self.blobs:
+            for chunk in blob.chunks:
+                if chunk.length:
+                    yield chunk
+                elif chain := self.chain_of(chunk):
+                    yield from (each for each in (chain.base, *chain.patches()) if each.length)
+
+    def moved(self, move: Callable[[Chunk], Chunk], packs: Iterable[Pack]) -> "Contents":
+        """Return them with all that takes room where `move` puts it, and with those of `packs` that are then in use."""
+
+        def placed(chunk: Chunk) -> Chunk:
+            return move(chunk) if chunk.length else chunk
+
+        blobs = [msgspec.structs.replace(blob, chunks=list(map(placed, blob.chunks))) for blob in self.blobs]
+        chunks = (chunk for blob in self.blobs for chunk in blob.chunks)
+        chains = {chunk.digest: chain.moved(placed) for chunk in chunks if (chain := self.chain_of(chunk))}
+        return Contents.using(packs, blobs, chains)
+
+    @classmethod
+    def using(cls, packs: Iterable[Pack], blobs: list[Record], chains: dict[bytes, Chain]) -> "Contents":
+        """List only those of `packs` that are in use."""
+        used = {chunk.pack for chunk in cls([], blobs, chains).in_packs()}
+        listed = sorted((pack for pack in packs if pack.number in used), key=lambda pack: pack.number)
+        return cls(listed, blobs, chains)
 
 
 class Base(msgspec.Struct, omit_defaults=True):
@@ -137,6 +211,8 @@ def decode(data: bytes, kind: type[T], where: str) -> T:
 def encode_manifest(head: Head, body: Body, *others: Body) -> list[bytes]:
     """Return its frames. `body` is rank 0's, and `others` are those of the further ranks."""
     version = max((_version_of(tree.structure) for tree in body.trees.values()), default=1)
+    if body.contents.chains:
+        version = 2
     head_version = max(version, head.version())  # collection reads no Body, and must not act on a newer one
     first = msgspec.msgpack.encode(body)
     frames = [encode(head, head_version), _frame(zstandard.compress(first, 1), version)]

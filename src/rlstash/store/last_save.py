@@ -4,15 +4,18 @@ import itertools
 from bisect import bisect_right
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from rlstash.store.format import Chunk, Contents, Pack, Record
+
+if TYPE_CHECKING:
+    from rlstash.store.shadow import LastPublish
 
 MIN_CHUNK = 8 << 10
 _LIVE_SHARE = 0.55  # a pack with less than this in use is abandoned, which keeps the disk within 2x
 _DEAD_PER_LIVE = 0.7  # but one with a ring's rows only once all packs together have more dead bytes than this
 _PRESUMED_STEADY = 16 << 20  # a new blob this large is more likely a buffer than weights
-_AUDIT_BYTES = 4 << 20  # of what a save reuses, it rereads this much
+AUDIT_BYTES = 4 << 20  # of what a save reuses, it rereads this much
 _AUDIT_CHUNKS = 1024
 
 ChunkPlace = tuple[str, int]  # a blob's path, and the index of one of its chunks
@@ -45,6 +48,7 @@ class LastSave:
     audit_by_path: dict[str, list[int]] = field(default_factory=dict)  # the same, as indexes within each blob
     audit_cursor: int = 0  # where the audit after that starts, among all the blobs' chunks
     unowned: list[ChunkPlace] = field(default_factory=list)  # lent by a rank that no longer has them
+    published: "LastPublish | None" = None  # if it was a publish, which leaves nothing else
 
     def is_mostly_dead(self, pack: int, dying_bytes: int = 0) -> bool:
         return self.live_bytes[pack] - dying_bytes < _LIVE_SHARE * self.packs[pack].size
@@ -147,7 +151,7 @@ class LastSave:
         short_lived = (at for at, chunk in enumerate(chunks) if chunk.pack in short_lived_packs)
         size = 0
         for at in itertools.chain(long_lived, short_lived):
-            if size >= _AUDIT_BYTES or len(self.audit) >= _AUDIT_CHUNKS:
+            if size >= AUDIT_BYTES or len(self.audit) >= _AUDIT_CHUNKS:
                 break
             blob = bisect_right(firsts, at) - 1
             index = at - firsts[blob]

@@ -13,7 +13,7 @@ from xxhash import xxh3_64_intdigest
 
 from rlstash.ranks.calls import Call
 from rlstash.store.inputs import Blob
-from rlstash.store.packing import Hashed
+from rlstash.store.outgoing import Hashed
 from rlstash.text import encodable
 from rlstash.threads import lazy
 

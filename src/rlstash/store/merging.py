@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 
 from rlstash.errors import CorruptCheckpoint
-from rlstash.store.format import Chunk, Contents, Pack, Record
+from rlstash.store.format import Chain, Chunk, Contents, Pack, Record
 from rlstash.store.reading import zeros_digest
 
-_Places = dict[bytes, tuple[Chunk, Pack]]  # by digest
+_Places = dict[bytes, tuple[Chunk, Chain | None, dict[int, Pack]]]  # by digest, with the packs of the rank that has it
 
 
 def with_lent_placed(
@@ -49,7 +50,7 @@ def _mean(means_and_counts: list[tuple[float, int]]) -> float:
 def _lent_digests(contents: Contents) -> Iterator[bytes]:
     for blob in contents.blobs:
         for index, chunk in enumerate(blob.chunks):
-            if not chunk.length and chunk.digest != zeros_digest(blob.size_of(index)):
+            if not (chunk.length or contents.chain_of(chunk)) and chunk.digest != zeros_digest(blob.size_of(index)):
                 yield chunk.digest
 
 
@@ -61,8 +62,8 @@ def _find(wanted: set[bytes], ranks: list[Contents]) -> _Places:
         packs = {pack.number: pack for pack in contents.packs}
         for blob in contents.blobs:
             for chunk in blob.chunks:
-                if chunk.length and chunk.digest in wanted:
-                    places.setdefault(chunk.digest, (chunk, packs[chunk.pack]))
+                if chunk.digest in wanted and (chunk.length or contents.chain_of(chunk)):
+                    places.setdefault(chunk.digest, (chunk, contents.chain_of(chunk), packs))
     return places
 
 
@@ -71,17 +72,27 @@ def _placed(contents: Contents, lent: set[bytes], places: _Places) -> Contents:
         return contents
     packs = {pack.name: pack for pack in contents.packs}
     numbers = {pack.number for pack in contents.packs}
-    chunks = {}
-    for digest in lent:
-        chunk, pack = places[digest]
+
+    def borrowed(lenders_packs: dict[int, Pack], chunk: Chunk) -> Chunk:
+        if not chunk.length:
+            return chunk
+        pack = lenders_packs[chunk.pack]
         if pack.name not in packs:
             number = pack.number if pack.number not in numbers else max(numbers) + 1  # after a change of ranks
             numbers.add(number)
             packs[pack.name] = Pack(pack.name, pack.size, number)
         number = packs[pack.name].number
-        chunks[digest] = chunk if number == chunk.pack else Chunk(digest, number, chunk.offset, chunk.length)
+        return chunk if number == chunk.pack else Chunk(chunk.digest, number, chunk.offset, chunk.length)
+
+    chunks = {}
+    chains = dict(contents.chains)
+    for digest in lent:
+        chunk, chain, lenders_packs = places[digest]
+        chunks[digest] = borrowed(lenders_packs, chunk)
+        if chain is not None:
+            chains[digest] = chain.moved(partial(borrowed, lenders_packs))
     blobs = []
     for blob in contents.blobs:
         placed = [chunk if chunk.length else chunks.get(chunk.digest, chunk) for chunk in blob.chunks]
         blobs.append(Record(blob.path, blob.size, blob.chunk_size, placed))
-    return Contents(sorted(packs.values(), key=lambda pack: pack.number), blobs)
+    return Contents(sorted(packs.values(), key=lambda pack: pack.number), blobs, chains)

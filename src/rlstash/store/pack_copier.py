@@ -6,12 +6,11 @@ rank that wrote it, which a job that resumes from the copy builds on.
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from operator import attrgetter
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-from msgspec.structs import replace
-
+from rlstash.containers import in_groups
 from rlstash.storage import Storage
 from rlstash.store.format import Chunk, Contents, Pack
 from rlstash.store.history import pack_name, rank_of_pack
@@ -23,7 +22,6 @@ from rlstash.threads import parallel
 
 _BYTES_AT_ONCE = 256 << 20  # all in memory
 
-T = TypeVar("T")
 _Key = tuple[int, bytes]  # the rank that wrote a chunk, and its digest
 _Load = dict[Place, Wanted]  # what one new pack takes from one of the original's
 
@@ -53,7 +51,7 @@ class PackCopier:
         done = 0
         chunks = dict(self._chunks)
         new: dict[int, Pack] = {}
-        for batch in _groups(loads, _size_of, _BYTES_AT_ONCE):
+        for batch in in_groups(loads, _size_of, _BYTES_AT_ONCE):
             report(done / total)
             new |= self._write(source, batch, where, prefix, chunks)
             done += sum(map(_size_of, batch))
@@ -66,8 +64,8 @@ class PackCopier:
         """Take the checkpoint that the next one follows, which is the only one whose packs it may use."""
         self._packs = {pack.number: pack for contents in committed for pack in contents.packs}
         writers = {number: rank_of_pack(pack.name) for number, pack in self._packs.items()}
-        chunks = (chunk for contents in committed for blob in contents.blobs for chunk in blob.chunks)
-        self._chunks = {(writers[chunk.pack], chunk.digest): chunk for chunk in chunks if chunk.length}
+        chunks = (chunk for contents in committed for chunk in contents.in_packs())
+        self._chunks = {(writers[chunk.pack], chunk.digest): chunk for chunk in chunks}
 
     def _write(
         self, source: Storage, loads: list[_Load], where: str, prefix: str, chunks: dict[_Key, Chunk]
@@ -97,7 +95,7 @@ class PackCopier:
                     by_pack[place.pack][place] = each
         loads = []
         for wanted in by_pack.values():  # a thin manifest may hold more than one pack can
-            for places in _groups(sorted(wanted), attrgetter("length"), SLAB_BYTES):
+            for places in in_groups(sorted(wanted), attrgetter("length"), SLAB_BYTES):
                 loads.append({place: wanted[place] for place in places})
         return loads
 
@@ -111,26 +109,6 @@ def _size_of(load: _Load) -> int:
     return sum(place.length for place in load)
 
 
-def _groups(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> Iterator[list[T]]:
-    """Yield the items in order, as many at a time as fit."""
-    group: list[T] = []
-    size = 0
-    for item in items:
-        if group and size + size_of(item) > limit:
-            yield group
-            group, size = [], 0
-        group.append(item)
-        size += size_of(item)
-    if group:
-        yield group
-
-
 def _pointing_at(chunks: dict[_Key, Chunk], packs: dict[int, Pack], original: Contents) -> Contents:
     writers = _writers(original)
-
-    def copy_of(chunk: Chunk) -> Chunk:
-        return chunks[writers[chunk.pack], chunk.digest] if chunk.length else chunk
-
-    blobs = [replace(blob, chunks=list(map(copy_of, blob.chunks))) for blob in original.blobs]
-    used = {chunk.pack for blob in blobs for chunk in blob.chunks if chunk.length}
-    return Contents([packs[number] for number in sorted(used)], blobs)
+    return original.moved(lambda chunk: chunks[writers[chunk.pack], chunk.digest], packs.values())

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,29 +16,11 @@ from rlstash.store.history import pack_name
 from rlstash.store.inputs import Blob, Copied, Live, copy_if_small
 from rlstash.store.last_save import MIN_CHUNK, LastSave
 from rlstash.store.new_packs import NewPacks, Stretch, cut_piece, cut_ring_piece, cut_small_blobs
+from rlstash.store.outgoing import FEW_PACKS, Hashed, Outgoing, Partners
 from rlstash.store.reading import Wanted, fetch
 from rlstash.store.staging import SLAB_BYTES, Batch, Bytes, Piece, Staging
 from rlstash.text import as_prefix, encodable
-from rlstash.threads import parallel
 
-_PACKS_CHECKED = 4  # each save checks the sizes of this many
-
-
-class Hashed(NamedTuple):
-    """Some chunks of one blob, which follow each other."""
-
-    blob: int
-    first: int
-    digests: list[bytes]
-
-
-class Partners(Protocol):
-    """The other ranks of a joint save, which may have the same chunks."""
-
-    def begin(self, blobs: Sequence[Blob]) -> None: ...
-
-    def lent(self, batch: list[Hashed], batch_count: int | None, known: Container[bytes]) -> Container[bytes]:
-        """Return the digests in a batch that another rank stores. The last batch comes with the count of all."""
 
 
 class Packer:
@@ -91,9 +73,15 @@ class Packer:
         blobs: Sequence[Blob],
         trust_hints: bool = False,
         partners: Partners | None = None,
-    ) -> "Save":
+        as_patches: bool = False,
+    ) -> Outgoing:
         """Copy what is needed of `blobs`. The caller may change them once this returns."""
-        save = Save(self, name_pack, trust_hints, partners)
+        if as_patches:
+            from rlstash.store.publishing import Publication  # here, to keep `import rlstash` quick
+
+            save: Outgoing = Publication(self, name_pack, partners)
+        else:
+            save = Save(self, name_pack, trust_hints, partners)
         try:
             save.take(blobs)
         except BaseException:
@@ -102,28 +90,22 @@ class Packer:
         return save
 
 
-class Save:
+class Save(Outgoing):
     """One save's blobs, on their way from staging to packs."""
 
     def __init__(
         self, packer: Packer, name_pack: Callable[[int], str], trust_hints: bool, partners: Partners | None
     ) -> None:
+        super().__init__(packer.storage, name_pack)
         self.changes = Changes(packer.last, packer.wrong_hints, is_joint=packer.ranks > 1)
-        self.written: dict[int, Pack] = {}
         self.short_lived: set[int] = set()  # those of `written` that the next save is not likely to use
-        self.damaged: dict[int, str] = {}  # packs of the last commit that turned out bad
         self._packer = packer
-        self._storage = packer.storage
         self._last = packer.last
-        self._name_pack = name_pack
         self._partners = partners
         self._trust_hints = trust_hints
         self._placed_small: dict[int, Chunk] = {}  # by the index of the blob
         self._placed_pieces: list[tuple[int, int, list[Chunk]]] = []  # a blob's index, a chunk's, and those from there
         self._copied: Copied | None = None
-        self._unfinished: list[tuple[str, list[Buffer]]] = []  # the packs that are left to `make_durable`
-        self._drafts = ExitStack()
-        self._staging: Staging | None = None  # it points back here, so it is let go as soon as it is done
 
     def take(self, blobs: Sequence[Blob]) -> None:
         if self._partners is not None:
@@ -133,40 +115,18 @@ class Save:
             self._stage(Live(blobs))
 
     def write(self) -> Contents:
-        """Start on the packs, and return where everything lies. Call `make_durable` before anything names them."""
         if self._copied is not None:
             self._stage(self._copied)
-        self._check_pack_sizes(_PACKS_CHECKED)
-        assert self._staging is not None
-        self._staging.write()
-        self._staging = None
-        blobs = self._records()
-        packs = self._last.packs | self.written
-        used = {chunk.pack for blob in blobs for chunk in blob.chunks if chunk.length}
-        return Contents([packs[number] for number in sorted(used)], blobs)
-
-    def new_bytes(self) -> int:
-        return sum(pack.size for pack in self.written.values())
+        self._check_pack_sizes(FEW_PACKS)
+        self.write_staged()
+        return Contents.using((self._last.packs | self.written).values(), self._records(), {})
 
     def as_last_save(self, contents: Contents) -> LastSave:
-        """Return what the next save builds on, once this one is committed."""
         return self._last.followed_by(contents, self.changes.paths, self.changes.rings, self.damaged, self.short_lived)
 
     def make_durable(self) -> None:
-        with self._drafts:
-            while self._unfinished:
-                self._storage.create(*self._unfinished.pop(0))
+        super().make_durable()
         self._copied = None
-
-    def discard(self) -> None:
-        """Free the space of a save that no manifest names."""
-        if self._staging is not None:
-            self._staging.close()
-            self._staging = None
-        self._drafts.close()
-        for pack in self.written.values():
-            with suppress(StorageError):  # collection tries again
-                self._storage.delete(pack.name)
 
     def _stage(self, blobs: Live | Copied) -> None:
         if not self._trust_hints:  # this may be the last save, so a lost pack cannot be left for the next to mend
@@ -174,24 +134,14 @@ class Save:
             self.changes.damaged.update(self.damaged)
         slabs = self._packer.spare_slabs
         is_copied = isinstance(blobs, Copied)
-        self._staging = Staging(slabs, self._write_batch, self._storage.streams, blobs.leaves(), is_copied)
-        self.changes.stage(blobs, self._staging, self._trust_hints)
+        self.staging = Staging(slabs, self._write_batch, self.storage.streams, blobs.leaves(), is_copied)
+        self.changes.stage(blobs, self.staging, self._trust_hints)
 
     def _check_pack_sizes(self, count: int) -> None:
-        """Check the next `count` packs: a lost or cut file is found long before its chunks come up for rereading."""
-
-        def is_cut(pack: Pack) -> bool:
-            try:
-                return self._storage.stat(pack.name).size < pack.size
-            except FileNotFoundError:
-                return True
-
+        """Check the next `count` packs."""
         packs = list(self._last.packs.values())
         first = self._last.number * count
-        due = [packs[(first + offset) % len(packs)] for offset in range(min(count, len(packs)))]
-        cut = parallel(is_cut, due, self._storage.streams if len(due) > _PACKS_CHECKED else 1)
-        for pack in itertools.compress(due, cut):
-            self.damaged[pack.number] = pack.name
+        self.check_sizes([packs[(first + offset) % len(packs)] for offset in range(min(count, len(packs)))])
 
     def _records(self) -> list[Record]:
         paths = self.changes.paths
@@ -226,9 +176,7 @@ class Save:
             self._placed_pieces.append((blob, first, packs.place(stretch, to_drop)))
         self.short_lived.update(packs.short_lived_numbers())
         for pack in packs.filled():
-            name = self._name_pack(pack.number)
-            self.written[pack.number] = Pack(name, pack.size, pack.number)
-            self._write_pack(name, pack.parts())
+            self.write_pack(pack, at_once=self._copied is None)
 
     def _lent(self, batch: Batch, small: list[list[Stretch]], large: list[Stretch]) -> Container[bytes]:
         if self._partners is None:
@@ -247,13 +195,6 @@ class Save:
             return itertools.repeat(False)
         return (self._packer.may_be_dropped(self.changes.paths[blob]) for blob in blobs)
 
-    def _write_pack(self, name: str, parts: list[Buffer]) -> None:
-        if self._copied is None:  # the parts lie in a slab, which is needed again
-            self._storage.create(name, parts)
-        else:
-            self._drafts.enter_context(self._storage.writing_ahead(name, parts))
-            self._unfinished.append((name, parts))
-
     def _cut(self, piece: Piece) -> Stretch:
         blob, first, data = piece
         layout = self.changes.large[blob]
@@ -271,7 +212,7 @@ class Save:
         ]
         if due:
             names = {number: pack.name for number, pack in self._last.packs.items()}
-            for damage in fetch(self._storage, names, due):
+            for damage in fetch(self.storage, names, due):
                 self.damaged[damage.wanted.chunk.pack] = damage.pack
 
 

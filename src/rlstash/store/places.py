@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from rlstash.storage import Storage
 from rlstash.store.format import Chunk, Contents
-from rlstash.store.reading import Stored, Wanted, chunks_of, damaged, fetch
+from rlstash.store.reading import Stored, Wanted, as_it_is, chunks_of, damaged, fetch
 
 
 class Place(NamedTuple):
@@ -22,12 +22,22 @@ def place_of(chunk: Chunk, pack_names: dict[int, str]) -> Place:
 
 
 def stored_chunks(contents: Contents, where: str) -> Iterator[tuple[Place, Wanted]]:
-    """Yield each use of a chunk that takes room in a pack, as one of zeros does not."""
+    """Yield each use of a chunk or a patch that takes room in a pack, as one of zeros does not."""
     names = contents.pack_names()
     for blob in contents.blobs:
-        for each in chunks_of(blob, where):
+        for each in as_stored(contents, chunks_of(blob, where)):
             if each.chunk.length:
                 yield place_of(each.chunk, names), each
+
+
+def as_stored(contents: Contents, wanted: list[Wanted]) -> Iterator[Wanted]:
+    """Yield the chunks, with a base and its patches in the place of each that has a chain."""
+    for each in wanted:
+        if chain := contents.chain_of(each.chunk):
+            yield Wanted(chain.base, each.size, each.path)
+            yield from (as_it_is(patch, each.path) for patch in chain.patches())
+        else:
+            yield each
 
 
 def read_stored(storage: Storage, wanted: dict[Place, Wanted], where: str) -> dict[Place, memoryview]:

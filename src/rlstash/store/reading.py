@@ -13,7 +13,7 @@ from xxhash import xxh3_128_digest
 
 from rlstash.errors import CorruptCheckpoint
 from rlstash.storage import Storage
-from rlstash.store.format import Chunk, Contents, Record, count_chunks
+from rlstash.store.format import MAX_CHUNK, Chunk, Record, count_chunks
 from rlstash.text import quoted
 from rlstash.threads import CORES, lazy, parallel
 
@@ -52,24 +52,8 @@ def zeros_digest(size: int) -> bytes:
     return xxh3_128_digest(bytes(size))
 
 
-def reader(storage: Storage, contents: Contents, where: str) -> Fill:
-    """Return a function that fills each (blob, offset, array) in a list, or raises `CorruptCheckpoint`."""
-    packs = contents.pack_names()
-    blobs = contents.blobs
-
-    def fill(requests: list[Request]) -> None:
-        wanted: list[Wanted] = []
-        for index, start, array in requests:
-            size = array.nbytes
-            if not 0 <= index < len(blobs) or not 0 <= start <= blobs[index].size - size:
-                raise CorruptCheckpoint(f"{where} is damaged: an array does not match the size of its stored bytes.")
-            if size:
-                wanted += chunks_of(blobs[index], where, start, raw(array).data)
-        damage = fetch(storage, packs, wanted)
-        if damage:
-            raise damaged(where, damage)
-
-    return fill
+def as_it_is(patch: Chunk, path: str) -> Wanted:
+    return Wanted(patch, min(patch.length, MAX_CHUNK), path)
 
 
 def damaged(where: str, damage: list[Damage]) -> CorruptCheckpoint:
@@ -87,8 +71,7 @@ def chunks_of(blob: Record, where: str, start: int = 0, target: memoryview | Non
     if len(blob.chunks) == 1 and 0 < blob.size <= step:  # a state may have very many of these
         return [Wanted(blob.chunks[0], blob.size, blob.path, target, start)]
     stop = blob.size if target is None else start + len(target)
-    if len(blob.chunks) != count_chunks(blob.size, step):
-        raise CorruptCheckpoint(f"{where}: the array {blob.path!r} is damaged: its chunks do not cover it.")
+    blob.check_covered(where)
     wanted = []
     for index in range(start // step, count_chunks(stop, step)):
         offset = index * step - start  # in the target; negative if the chunk starts before it

@@ -33,6 +33,8 @@ def is_safe(history: History, resumed: ControlFile, epoch: int) -> bool:
 def as_last_save(resumed: StoredCheckpoint, rank: int | None = None) -> LastSave:
     """Return what the commit of `resumed` left its own writer, or one rank of several, as far as the manifest tells."""
     contents = resumed.body.contents
+    if contents.chains:  # a save makes none, so it cannot keep these
+        return LastSave()
     blobs_before = _blobs_before(resumed.head, contents)
     if rank is not None:
         contents = _own_share(contents, rank)

@@ -8,12 +8,13 @@ from typing import NamedTuple, Protocol
 from rlstash.errors import DamageWarning, warn
 from rlstash.storage import Storage
 from rlstash.store import in_flight, reuse
-from rlstash.store.format import Body, Head, Tree
+from rlstash.store.format import PUBLISHED, Body, Head, Tree
 from rlstash.store.history import ControlFile, History
 from rlstash.store.inputs import Blob
 from rlstash.store.last_save import LastSave
 from rlstash.store.metric_history import MetricHistory
-from rlstash.store.packing import Packer, Partners, Save
+from rlstash.store.outgoing import Outgoing, Partners
+from rlstash.store.packing import Packer
 from rlstash.store.stored import StoredCheckpoint
 from rlstash.threads import at_exit, spawn
 
@@ -39,7 +40,7 @@ class Notes(NamedTuple):
 class Staged(NamedTuple):
     """A save that has been copied, on its way to the background."""
 
-    save: Save
+    save: Outgoing
     trees: dict[str, tuple[object, int]]  # each tree's structure, and the index of its first blob
     notes: Notes
 
@@ -177,13 +178,14 @@ class Saver(ABC):
             blobs += tree.blobs
         trust_hints = trust_hints and self._hints_apply
         self._hints_apply = False  # it counts as failed until its commit says otherwise
-        return Staged(self._packer.stage(name_pack, blobs, trust_hints, partners), placed, notes)
+        save = self._packer.stage(name_pack, blobs, trust_hints, partners, as_patches=PUBLISHED in notes.versions)
+        return Staged(save, placed, notes)
 
     def _in_background(self, commit: Callable[[], None]) -> None:
         self._pending = spawn(commit)
         in_flight.add(self._pending, self.storage.url)
 
-    def _build_on(self, committed: Save, last_save: LastSave) -> None:
+    def _build_on(self, committed: Outgoing, last_save: LastSave) -> None:
         self._packer.last = last_save
         self._hints_apply = True
         for name in committed.damaged.values():

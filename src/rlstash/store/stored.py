@@ -1,6 +1,7 @@
 """One checkpoint of a run, as the store has it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -8,14 +9,16 @@ from numpy.typing import NDArray
 
 from rlstash.errors import CheckpointNotFound, CorruptCheckpoint, DroppedPart, about, where_on
 from rlstash.storage import Storage
-from rlstash.store import pins
-from rlstash.store.format import Bodies, Body, Head, count_chunks, read_bodies
+from rlstash.store import damage_notes, pins
+from rlstash.store.blobs import reader
+from rlstash.store.format import PUBLISHED, Bodies, Body, Head, count_chunks, read_bodies
 from rlstash.store.history import ControlFile, History, thinner
 from rlstash.store.metric_history import MetricHistory
-from rlstash.store.reading import Fill, Request, reader
+from rlstash.store.reading import Damage, Fill, Request
 from rlstash.threads import lazy
 
 T = TypeVar("T")
+WrapReader = Callable[["StoredCheckpoint", Fill], Fill]
 
 
 class StoredCheckpoint:
@@ -41,6 +44,7 @@ class StoredCheckpoint:
         self._history = history
         self._bodies: dict[ControlFile, Bodies] = {}  # shared with those of the other ranks, if there are any
         self._has_been_thinned = False  # since it was opened, so a caller may have the whole one's structure
+        self._wrap_reader: WrapReader | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return StoredCheckpoint, (self.storage, self.manifest, None, self.rank)
@@ -57,7 +61,18 @@ class StoredCheckpoint:
         other = StoredCheckpoint(self.storage, self.manifest, self._history, rank)
         other._has_been_thinned = self._has_been_thinned
         other._bodies = self._bodies
+        other._wrap_reader = self._wrap_reader
         return other
+
+    def with_reader(self, wrap: WrapReader) -> "StoredCheckpoint":
+        """Return the same checkpoint, whose blobs are read on each rank by what `wrap` makes of the usual reader."""
+        other = StoredCheckpoint(self.storage, self.manifest, self._history, self.rank)
+        other._wrap_reader = wrap
+        return other
+
+    @property
+    def is_published(self) -> bool:
+        return PUBLISHED in self.body.versions
 
     @property
     def history(self) -> History:
@@ -157,7 +172,9 @@ class StoredCheckpoint:
 
     @lazy
     def _read_blobs(self) -> Fill:
-        return reader(self.storage, self.body.contents, self.where)
+        on_damage = partial(_tell_publisher, self.storage) if self.is_published else None
+        read = reader(self.storage, self.body.contents, self.where, on_damage)
+        return read if self._wrap_reader is None else self._wrap_reader(self, read)
 
     def _despite_thinning(self, use: Callable[[], T]) -> T:
         """A missing file is damage only while the manifest is there. Otherwise that was deleted, or replaced."""
@@ -185,3 +202,7 @@ class StoredCheckpoint:
         self._has_been_thinned = True
         for name in ("head", "body", "_read_blobs"):
             vars(self).pop(name, None)
+
+
+def _tell_publisher(storage: Storage, damage: list[Damage]) -> None:
+    damage_notes.leave(storage, [each.pack for each in damage])

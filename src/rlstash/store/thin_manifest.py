@@ -85,7 +85,7 @@ def make(history: History, manifest: ControlFile, cutter: Cutter) -> ThinManifes
 
 def _what_remains(body: Body, remains: Remains) -> Body:
     state = Tree(remains.structure, body.trees["state"].first_blob)
-    contents = Contents(body.contents.packs, _kept_blobs(body, remains.blobs))
+    contents = replace(body.contents, blobs=_kept_blobs(body, remains.blobs))
     return replace(body, trees=body.trees | {"state": state}, contents=contents)
 
 
@@ -143,6 +143,4 @@ def _with_moved(contents: Contents, offsets: dict[Place, int], own: Pack) -> Con
         offset = offsets.get(place_of(chunk, names))
         return chunk if offset is None else Chunk(chunk.digest, own.number, offset, chunk.length)
 
-    blobs = [replace(blob, chunks=list(map(placed, blob.chunks))) for blob in contents.blobs]
-    used = {chunk.pack for blob in blobs for chunk in blob.chunks if chunk.length}
-    return Contents([pack for pack in (*contents.packs, own) if pack.number in used], blobs)
+    return contents.moved(placed, (*contents.packs, own))

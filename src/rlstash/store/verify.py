@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from rlstash.errors import CorruptCheckpoint
 from rlstash.storage import Storage
-from rlstash.store import lost_manifests
-from rlstash.store.format import Contents, decode, read_bodies
+from rlstash.store import damage_notes, lost_manifests
+from rlstash.store.format import PUBLISHED, Contents, decode, read_bodies
 from rlstash.store.history import CONTROL, ControlFile, History
-from rlstash.store.places import Place, place_of
+from rlstash.store.places import Place, as_stored, place_of
 from rlstash.store.reading import Damage, chunks_of, fetch
 
 _BATCH = 256  # chunks between two reports of progress
@@ -76,6 +76,8 @@ def _check_manifest(
     for rank, body in enumerate(bodies):
         for damage in _check_chunks(storage, body.contents, manifest.name, checked, progress):
             harmed[damage.pack, damage.why].append((rank, damage.wanted.path))
+    if PUBLISHED in bodies[0].versions:
+        damage_notes.leave(storage, [pack for pack, _ in harmed])
     findings = []
     for (pack, why), users in harmed.items():
         arrays = tuple(dict.fromkeys(path for _, path in users))
@@ -90,10 +92,11 @@ def _check_chunks(
     packs = contents.pack_names()
     wanted = [each for blob in contents.blobs for each in chunks_of(blob, where)]
     for start in range(0, len(wanted), _BATCH):
-        batch = [(place_of(each.chunk, packs), each) for each in wanted[start : start + _BATCH]]
+        chunks = wanted[start : start + _BATCH]
+        batch = [(place_of(each.chunk, packs), each) for each in as_stored(contents, chunks)]
         found = fetch(storage, packs, [each for place, each in batch if place not in checked])
         checked.update({place_of(each.wanted.chunk, packs): each for each in found})
         for place, each in batch:
             if damage := checked.setdefault(place, None):
                 yield damage._replace(wanted=each)
-        progress(sum(each.size for _, each in batch))
+        progress(sum(each.size for each in chunks))

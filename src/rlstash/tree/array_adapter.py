@@ -194,7 +194,10 @@ class ArrayAdapter(Adapter):
         self._view(block)[...] = data
 
     def read_stretches(self, stretches: list[Stretch], out: np.ndarray) -> None:
-        """Copy them end to end into the flat array `out`, in as few transfers as can be. They share a device."""
+        """Copy them end to end into the flat array `out`, in as few transfers as can be. They share a device.
+
+        If `out` has another dtype, they are cast to it.
+        """
         for array, block, share in blocks_of(stretches, out):
             self.read_block(array[*block, ...], share)
 

@@ -15,8 +15,8 @@ _THREAD_BYTES = 1 << 20  # the least that is worth a thread
 
 
 def copy(target: np.ndarray, source: np.ndarray) -> None:
-    """Do `target[...] = source`, for arrays of one shape and dtype. On a transpose, NumPy alone is up to 6x slower."""
-    if target.nbytes <= _PLAIN_BYTES:
+    """Do `target[...] = source`, for arrays of one shape. On a transpose, NumPy alone is up to 6x slower."""
+    if target.nbytes <= _PLAIN_BYTES or target.dtype != source.dtype:
         target[...] = source
         return
     target, source = _with_long_items(target.squeeze(), source.squeeze())

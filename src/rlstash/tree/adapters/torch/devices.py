@@ -66,12 +66,12 @@ def scratch(size: int) -> np.ndarray:
 
 
 def download(stretches: list[Stretch], host: Any) -> None:
-    """Join the stretches on their device, and bring them into the flat tensor `host` with one copy."""
+    """Cast and join the stretches on their device, and bring them into the flat tensor `host` with one copy."""
     views = _views(stretches)
     wait_for(views[0].device)
-    if len(views) > 1:
+    if not views[0].is_cpu and (len(views) > 1 or views[0].dtype != host.dtype):
         try:
-            host.copy_(torch.cat([view.reshape(-1) for view in views]))
+            host.copy_(torch.cat([view.to(host.dtype).reshape(-1) for view in views]))
             return
         except RuntimeError:  # the device is full, or cannot join this dtype; any other fault comes again below
             pass
