@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from concurrent import futures
 from functools import partial
 from numbers import Real
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from rlstash import sources
 from rlstash.arguments import check_executor, whole_number
@@ -21,6 +21,9 @@ from rlstash.storage import locate_file, locate_for_writing
 from rlstash.store.following import Position
 from rlstash.store.format import Id
 from rlstash.store.history import CONTROL
+
+if TYPE_CHECKING:
+    from rlstash.weights.updating import Updater
 
 Score = Callable[[Checkpoint], Mapping[str, Any]]
 
@@ -41,6 +44,9 @@ class Follower:
         after = -1 if after is None else whole_number("after", after, least=-1)
         self._storage = locate_for_writing(sources.whole_run(location))  # it writes holds
         self._patience = math.inf if timeout is None else timeout
+        self._name = name
+        self._newest: Reader | None = None  # the last one that was taken
+        self._updater: Updater | None = None
         self._watch = self._storage.watch("")
         self._is_run = False  # until it is known to be one, it may be another tool's folder
         self._look_for_run()
@@ -52,8 +58,34 @@ class Follower:
         self._position.finish_with(self._position.taken)
         return self._take()
 
+    def update(self, target: Any, part: str | None = None) -> Checkpoint | None:
+        """Put the newest weights into `target`, and return their checkpoint; or None at once, if it has them already.
+
+            follower = rlstash.follow("runs/grpo-weights")
+            while True:
+                follower.update(model)
+                generate_rollouts(model)
+
+        It reads only what has changed, for which it keeps one copy of the weights in host memory.
+
+        Args:
+            target: as for `load_weights`, or a table. It is changed in place, so keep an immutable one in a dict.
+            part: where the weights lie in the checkpoint. Without it, the one part that fits the target best.
+        """
+        if self._updater is None:
+            from rlstash.weights.updating import Updater  # here, to keep `import rlstash` quick
+
+            self._updater = Updater()
+        self._position.finish_with(self._position.taken)
+        while self._take() is not None and self._name is not None:  # it passes over its backlog
+            pass
+        if self._newest is None or not self._updater.update(target, self._newest, part):
+            return None
+        return checkpoint_of(self._newest, holder=self)
+
     def close(self) -> None:
         """Let go of what is held. A named follower starts again with the checkpoint that it was last given."""
+        self._updater = None
         self._close()
 
     def __iter__(self) -> Self:
@@ -90,6 +122,7 @@ class Follower:
         reader = self._take_from_run() if self._is_run else self._take_from_folder()
         if reader is None:
             return None
+        self._newest = reader
         return checkpoint_of(reader, holder=self)
 
     def _take_from_run(self) -> Reader | None:

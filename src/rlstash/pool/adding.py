@@ -13,8 +13,8 @@ from rlstash.members.policies import write_policy
 from rlstash.members.roster import Added, Inline, Roster, to_bytes
 from rlstash.pool.core import PoolCore
 from rlstash.pool.digest import digest
-from rlstash.pool.freeze import FrozenPolicy
 from rlstash.tree.packed import inline
+from rlstash.weights.freeze import FrozenPolicy
 
 _KEY_BYTES = 12
 

@@ -11,12 +11,12 @@ from rlstash.pool import adding, arguments, sampling
 from rlstash.pool.arguments import MOST_PLAYERS, as_int
 from rlstash.pool.core import PoolCore
 from rlstash.pool.fill import Play, fill
-from rlstash.pool.freeze import freeze
 from rlstash.pool.member import Member, member_named
 from rlstash.pool.payoffs import Payoffs, played, with_non_members
 from rlstash.pool.ratings import ratings
 from rlstash.pool.slot import Slot
 from rlstash.storage import Location, locate_for_writing
+from rlstash.weights.freeze import freeze
 
 
 class Pool:

@@ -1,30 +1,18 @@
 """Swapping members into a live model."""
 
-from collections.abc import Iterator, Mapping
-from functools import partial
-from types import FunctionType, MethodType, NoneType, SimpleNamespace
+from collections.abc import Mapping
 from typing import Any
 
-from rlstash import containers, sources, tree, weights
+from rlstash import sources, tree, weights
 from rlstash.checkpoint import checkpoint_of
 from rlstash.errors import StateMismatch, about
 from rlstash.pool import arguments
 from rlstash.pool.core import PoolCore
 from rlstash.pool.member import Member, entry_of, member_named, member_reader
 from rlstash.readers import MemoryReader, Reader, TreeReader
-from rlstash.tree.array_adapter import ArrayAdapter
 from rlstash.tree.placement import Swapper
 from rlstash.tree.registry import built_in_adapter
-from rlstash.tree.targets import adapter_of, live_adapter
-
-
-def check_has_state(policy: Any) -> None:
-    stateless = (NoneType, int, float, bytes, type, FunctionType, MethodType, partial, Slot)
-    if isinstance(policy, stateless) or hasattr(policy, "__rlstash_reference__"):
-        raise TypeError(
-            f"A policy is a module, a pytree, a table or another object with state, not {policy!r:.80}. "
-            "Code is never stored: for a scripted player, add its settings, or an empty dict."
-        )
+from rlstash.weights.kinds import check_has_state, fill_table, is_table, refuse_as_policy
 
 
 class Slot:
@@ -53,7 +41,7 @@ class Slot:
         if self._adapter.is_model:
             self._load_model(member)
         elif self._is_table:
-            self._load_table(member_reader(member))
+            fill_table(self._target, member_reader(member))
         else:
             self._load_other(member_reader(member))
         self.member = member
@@ -74,13 +62,6 @@ class Slot:
             swapper = self._swapper = Swapper(self._adapter.weight_views(self._target))
         if swapper.can_swap and swapper.size <= cache.limit:
             cache.put((key, swapper.layout), swapper.copies(), swapper.size)
-
-    def _load_table(self, source: TreeReader) -> None:
-        entries = source.load()
-        if not isinstance(entries, dict):
-            raise StateMismatch(f"{source.where} holds a {type(entries).__name__}, but the slot's target is a dict.")
-        self._target.clear()
-        self._target.update(entries)
 
     def _load_other(self, source: TreeReader) -> None:
         target = self._target
@@ -112,32 +93,9 @@ def _resume(slot: Slot, name: str | None) -> None:
         slot.load(name)
 
 
+refuse_as_policy(Slot)
 tree.register(Slot, get=lambda slot: slot.member and slot.member.name, set=_resume)
 
 
 def _only_arrays(source: Reader) -> bool:
     return all(entry.blob is not None for entry in source.outline())
-
-
-def is_table(value: Any) -> bool:
-    """Say whether it is plain data whose keys come and go, as a Q-table's do, and not weights or models by name."""
-    if not isinstance(value, dict):
-        return False
-    leaves = list(_leaves(value))
-    if any(map(live_adapter, leaves)):
-        return False
-    has_names = all(isinstance(key, str) for key in value)
-    return not (has_names and any(map(_is_array_with_axes, leaves)))
-
-
-def _leaves(value: Any) -> Iterator[Any]:
-    children = containers.children(value) if isinstance(value, Mapping | list | tuple | SimpleNamespace) else None
-    if children is None:
-        yield value
-    for _, child in children or ():
-        yield from _leaves(child)
-
-
-def _is_array_with_axes(value: Any) -> bool:
-    adapter = adapter_of(value)
-    return isinstance(adapter, ArrayAdapter) and bool(adapter.shape(value))

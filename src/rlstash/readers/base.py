@@ -46,6 +46,9 @@ class Reader(ABC):
     def load(self, part: str | None = None) -> Any:
         """Return plain data, with NumPy arrays that the caller owns."""
 
+    def load_each(self, parts: list[str]) -> list[Any]:
+        return [self.load(part) for part in parts]
+
     @abstractmethod
     def restore(self, target: Any, part: str | None = None) -> Any:
         """Fill `target`, and return it or its successor."""
@@ -68,6 +71,10 @@ class TreeReader(Reader):
     def load(self, part: str | None = None) -> Any:
         with about(self.where):
             return tree.load(*self.encoded(), part)
+
+    def load_each(self, parts: list[str]) -> list[Any]:
+        with about(self.where):
+            return tree.load_each(*self.encoded(), parts)
 
     def restore(self, target: Any, part: str | None = None) -> Any:
         with about(self.where):

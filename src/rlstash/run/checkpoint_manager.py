@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 from weakref import WeakValueDictionary, proxy
 
 from rlstash import sources, tree
@@ -30,6 +30,7 @@ from rlstash.run.teams import new_writer
 from rlstash.run.warm_start import State, WarmStart, call_warm_start, check_warm_start, is_function
 from rlstash.script import frames
 from rlstash.storage import Storage
+from rlstash.store.format import PUBLISHED
 from rlstash.store.keep import Keep
 from rlstash.store.saver import Notes, Saver
 from rlstash.store.stored import StoredCheckpoint
@@ -39,6 +40,7 @@ from rlstash.tree.fresh import Watched
 from rlstash.tree.nodes import no_gc
 
 _ERRORS_SHOWN = 3
+_Kind = Literal["save", "final", "publish"]
 
 _latest_writers: WeakValueDictionary[tuple[int, int, str], Saver] = WeakValueDictionary()  # by pid, rank and location
 
@@ -101,6 +103,7 @@ class CheckpointManager:
         self._global_rng = global_rng
         self._pid = os.getpid() if writable else None
         self._closed = False
+        self._publishes = False  # the last thing that it wrote was a publish
         self._lock = threading.RLock()
         self._recorded: dict[str, tuple[float, int]] = {}  # each metric's sum and count since the last save
         self._own_counts: dict[str, int] = {}  # of how many values each of `own_metrics` is the mean
@@ -125,8 +128,26 @@ class CheckpointManager:
         step = whole_number("step", step)
         with self.ranks.preparing(f"save step {step}"), no_gc():
             given = {} if metrics is None else real_numbers(metrics)
-            self._write(step, self._capture(state), given, final)  # the capture may refuse, so it precedes any claim
+            trees = self._capture(state)  # it may refuse, so it precedes any claim
+            self._write(step, trees, given, "final" if final else "save")
         self.logs.warn_of_problems()
+
+    def publish(self, step: int, weights: Any, dtype: Any, metrics: Mapping[str, Any] | None) -> None:
+        from rlstash.run import publishing  # here, to keep `import rlstash` quick
+
+        self._check_open()
+        step = whole_number("step", step)
+        with self.ranks.preparing(f"save step {step}"), no_gc():
+            given = {} if metrics is None else real_numbers(metrics)
+            if self.script_variables is not dict and not isinstance(self.script_variables, _CallersVariables):
+                raise publishing.needs_own_run(self.url)
+            if not self._publishes:
+                with self.ranks.together("look at the run"):
+                    self.join()
+                    publishing.check_holds_no_state(self.storage, self.ranks.rank)
+            with joint.among(self.ranks.members):
+                trees = publishing.capture(weights, dtype, self._config)
+            self._write(step, trees, given, "publish")
 
     def _capture(self, state: Any) -> dict[str, tree.Snapshot]:
         self.fresh.to_drop = self._keep.drop if self._keep else ()
@@ -141,34 +162,39 @@ class CheckpointManager:
             trees["loop"] = tree.capture(self.loop_notes)
         return trees | self.logs.capture(state)
 
-    def _write(self, step: int, trees: dict[str, tree.Snapshot], metrics: dict[str, float], final: bool) -> None:
+    def _write(self, step: int, trees: dict[str, tree.Snapshot], metrics: dict[str, float], kind: _Kind) -> None:
         with self._lock_if_open():
             writer = self._become_writer()
             try:
                 writer.wait()
             except Exception as earlier_failure:  # it may end the program, so this save comes first
                 failed_step = self.own_step
-                self._stage(writer, step, trees, metrics, final)
+                self._stage(writer, step, trees, metrics, kind)
                 writer.wait()
                 self._may_retry_from = failed_step
                 earlier_failure.add_note(f"Step {step} was saved after that.")
                 if not self.signals.postpone(earlier_failure):
                     raise
             else:
-                self._stage(writer, step, trees, metrics, final)
+                self._stage(writer, step, trees, metrics, kind)
 
     def _stage(
-        self, writer: Saver, step: int, trees: dict[str, tree.Snapshot], metrics: dict[str, float], final: bool
+        self, writer: Saver, step: int, trees: dict[str, tree.Snapshot], metrics: dict[str, float], kind: _Kind
     ) -> None:
         writer.check_takeover()
-        self._check_order(step, newest=writer.newest.number if writer.newest else -1)
+        facts = versions.current() | self._apart.facts()
+        if kind == "publish":  # at any step, since a learner goes back to its own last save when it is restarted
+            facts[PUBLISHED] = "weights"
+        else:
+            self._check_order(step, newest=writer.newest.number if writer.newest else -1)
         means = {name: total / count for name, (total, count) in self._recorded.items()}
         counts = {name: count for name, (_, count) in self._recorded.items() if name not in metrics}
         if step == self.own_step and metrics == self.own_metrics:  # a loop saves the step again
             counts |= self._own_counts
-        notes = Notes(means | metrics, versions.current() | self._apart.facts(), self._parent, counts=counts)
-        trust_hints = not final and not self.signals.have_come()
+        notes = Notes(means | metrics, facts, self._parent, counts=counts)
+        trust_hints = kind != "final" and not self.signals.have_come()
         writer.save(step, trees, notes, trust_hints=trust_hints, on_copied=trees.clear)
+        self._publishes = kind == "publish"
         self.own_step = step
         self.own_metrics = notes.metrics
         self._own_counts = counts

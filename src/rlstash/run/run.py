@@ -26,7 +26,7 @@ class Run:
         for step in run.loop(range(1_000_000), every=10_000):
             obs = agent.act_and_learn(env, obs)
 
-    It becomes the run's one writer at its first `resume`, `loop`, `steps`, `save`, `rewind` or `finish`.
+    It becomes the run's one writer at its first `resume`, `loop`, `steps`, `save`, `publish`, `rewind` or `finish`.
 
     Args:
         location: a folder, or an `s3://`, `gs://` or `az://` URL. It is made if need be.
@@ -59,6 +59,21 @@ class Run:
         A failure in the background is raised by the next `flush` or `close`, or by the next `save` once that is done.
         """
         self._manager.save(step, state, metrics)
+
+    def publish(self, step: int, weights: Any, *, dtype: Any = None, metrics: Mapping[str, Any] | None = None) -> None:
+        """Like `save`, for weights that actors take with `Follower.update`. It stores what changed since the last.
+
+            out = rlstash.Run("runs/grpo-weights", keep=rlstash.Keep(last=2))
+            out.publish(step, model, dtype="bfloat16")
+
+        Give it a run of its own. It keeps one copy of the weights in host memory. A step that is not above the newest
+        replaces those from there on, as when the learner has been restarted.
+
+        Args:
+            weights: whatever `Pool.add` takes. With `ranks`, they may be sharded.
+            dtype: what floats are cast to: "bfloat16", "float16", "float32" or "float64".
+        """
+        self._manager.publish(step, weights, dtype, metrics)
 
     def flush(self) -> None:
         """Wait until every save is durable."""

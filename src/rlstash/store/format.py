@@ -26,7 +26,7 @@ _USUAL_FIRST_BODY = 64 << 10
 
 ORIGIN = "copy of"  # a key among a copy's versions
 PUBLISHED = "published"  # and among those of a checkpoint that `publish` made
-SHORT_DIGEST = 8  # bytes. They only choose a patch: its result is checked against a whole digest.
+SHORT_DIGEST = 4  # bytes. They only choose a patch: its result is checked against a whole digest.
 
 T = TypeVar("T")
 Count = Annotated[int, msgspec.Meta(ge=0)]

@@ -2,16 +2,14 @@
 
 import itertools
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from contextlib import ExitStack, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from rlstash.errors import StorageError
-from rlstash.storage import Buffer, Storage
+from rlstash.storage import Storage
 from rlstash.store.changes import Changes
-from rlstash.store.format import Chunk, Contents, Pack, Record, count_chunks
+from rlstash.store.format import Chunk, Contents, Record, count_chunks
 from rlstash.store.history import pack_name
 from rlstash.store.inputs import Blob, Copied, Live, copy_if_small
 from rlstash.store.last_save import MIN_CHUNK, LastSave
@@ -20,7 +18,6 @@ from rlstash.store.outgoing import FEW_PACKS, Hashed, Outgoing, Partners
 from rlstash.store.reading import Wanted, fetch
 from rlstash.store.staging import SLAB_BYTES, Batch, Bytes, Piece, Staging
 from rlstash.text import as_prefix, encodable
-
 
 
 class Packer:

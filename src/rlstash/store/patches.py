@@ -3,13 +3,16 @@
 Items count as unsigned integers, so a float that moves to its neighbour changes by 1, and nothing is rounded.
 """
 
+from typing import Any
+
 import numpy as np
 import zstandard
 from numpy.typing import NDArray
 
 from rlstash.storage import Buffer
+from rlstash.store.staging import Bytes
 
-Bytes = NDArray[np.uint8]
+Numbers = NDArray[Any]  # unsigned
 
 WIDTHS = 1, 2, 4, 8  # of an item, or of a gap, in bytes
 _HEADER_BYTES = 2
@@ -67,24 +70,24 @@ class Patcher:
         return np.frombuffer(self._decompressor.decompress(frame), np.uint8)
 
 
-def _zigzag(changes: NDArray[np.unsignedinteger]) -> NDArray[np.unsignedinteger]:
+def _zigzag(changes: Numbers) -> Numbers:
     """Number them 0, -1, 1, -2, ..., so that a small change has only zeros in its high bytes."""
     one, sign_bit = changes.dtype.type(1), changes.dtype.type(8 * changes.itemsize - 1)
     return (changes << one) ^ -(changes >> sign_bit)
 
 
-def _unzigzag(numbers: NDArray[np.unsignedinteger]) -> NDArray[np.unsignedinteger]:
+def _unzigzag(numbers: Numbers) -> Numbers:
     one = numbers.dtype.type(1)
     return (numbers >> one) ^ -(numbers & one)
 
 
-def _planes(numbers: NDArray[np.unsignedinteger]) -> list[Bytes]:
+def _planes(numbers: Numbers) -> list[Bytes]:
     """Return the lowest byte of each number, then the next byte of each, and so on."""
     return [np.ascontiguousarray(plane) for plane in numbers.view(np.uint8).reshape(-1, numbers.itemsize).T]
 
 
-def _joined(planes: Bytes) -> NDArray[np.unsignedinteger]:
-    numbers = planes[-1].astype(_UNSIGNED[len(planes)])
+def _joined(planes: Bytes) -> Numbers:
+    numbers: Numbers = planes[-1].astype(_UNSIGNED[len(planes)])
     for plane in planes[-2::-1]:
         numbers <<= 8
         numbers |= plane

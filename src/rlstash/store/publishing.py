@@ -5,7 +5,6 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
 from typing import NamedTuple
@@ -14,7 +13,6 @@ import numpy as np
 from xxhash import xxh3_128_digest
 
 from rlstash.containers import in_groups
-from rlstash.storage import Storage
 from rlstash.store import damage_notes
 from rlstash.store.format import MAX_CHUNK, Chain, Chunk, Contents, Record, count_chunks
 from rlstash.store.history import rank_of_pack
@@ -28,7 +26,7 @@ from rlstash.store.patches import WIDTHS
 from rlstash.store.places import stored_chunks
 from rlstash.store.reading import Stored, Wanted, as_it_is, fetch, raw, zeros_digest
 from rlstash.store.shadow import LastPublish, ShadowBlob, keys_of
-from rlstash.store.staging import SLAB_BYTES, Batch, Bytes, Staging
+from rlstash.store.staging import SLAB_BYTES, Batch, Staging
 from rlstash.text import encodable
 from rlstash.threads import parallel, spawn
 

@@ -14,7 +14,7 @@ from rlstash.tree import dropping, homes, left_out, memory, paths, placement, re
 from rlstash.tree._capture import capture
 from rlstash.tree.filling import LeftOut
 from rlstash.tree.fresh import FreshState
-from rlstash.tree.nodes import Fill, Snapshot, distrust, no_gc, show
+from rlstash.tree.nodes import Fill, MapNode, Snapshot, distrust, no_gc, show
 from rlstash.tree.ownership import Ownership
 from rlstash.tree.plan import Plan, now
 from rlstash.tree.planner import load_node
@@ -56,6 +56,15 @@ def load(
     if type(data) is SimpleNamespace and not part:
         return vars(data)  # as a dataclass root would be
     return data
+
+
+def load_each(structure: object, fill: Fill, parts: list[str]) -> list[Any]:
+    """Like `load` for each part. Those that are the paths of arrays are read together."""
+    opened = paths.open_part(structure, fill, None).structure
+    arrays = paths.array_nodes(opened)
+    with no_gc():
+        loaded = load_node(opened, MapNode.of({part: arrays[part] for part in parts if part in arrays}), False)
+    return [loaded[part] if part in loaded else load(structure, fill, part) for part in parts]
 
 
 @releases.explained()

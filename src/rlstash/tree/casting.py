@@ -54,7 +54,7 @@ class _WeightsCapture(Capture):
             _, blob, _, _, flags = node
             node[2] = encode_dtype(dtype)
             self.blobs[blob] = _cast(self.blobs[blob], adapter, array, flags.get("axes"), dtype)
-        return node  # type: ignore[no-any-return]
+        return node
 
     def sharded_array(self, array: Any, sharded: Sharded, code: DTypeCode, flags: Flags, path: str) -> list[Any]:
         pieces = sharded.filled_pieces()
@@ -81,7 +81,7 @@ class _WeightsCapture(Capture):
 
     def _first_with_its_memory(self, adapter: ArrayAdapter, array: Any) -> Any:
         """A `state_dict` gives a tied weight as two tensors."""
-        span = adapter.span(array) if adapter.has_plain_memory(array) else None
+        span = adapter.span(array) if adapter.has_plain_memory(array) and adapter.writable(array) else None
         if span is None:
             return array
         place = adapter.device(array), span.address, *span.strides

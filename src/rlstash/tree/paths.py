@@ -176,8 +176,19 @@ def outline(stored: object, fill: Fill, part: str | None = None) -> list[Entry]:
     """Return every leaf, without reading any array. Paths start at the part."""
     structure, root, _ = open_part(stored, fill, part)
     with distrust(), no_gc():
-        found = _leaves(root, lambda node: node_children(structure, node), lambda node: id(structure.read(node)))
-        return [_entry(structure, path, node) for path, node in found]
+        return [_entry(structure, path, node) for path, node in _leaf_nodes(structure, root)]
+
+
+def array_nodes(structure: Structure) -> dict[str, Encoded]:
+    """Return the arrays by their paths, but for any path that is spelt twice."""
+    with distrust(), no_gc():
+        found = list(_leaf_nodes(structure, structure.root))
+        counts = Counter(path for path, _ in found)
+        return {path: node for path, node in found if counts[path] == 1 and isinstance(structure.read(node), ArrayNode)}
+
+
+def _leaf_nodes(structure: Structure, root: Encoded) -> Iterator[tuple[str, Encoded]]:
+    return _leaves(root, lambda node: node_children(structure, node), lambda node: id(structure.read(node)))
 
 
 def _entry(structure: Structure, path: str, encoded: Encoded) -> Entry:

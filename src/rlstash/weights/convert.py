@@ -109,6 +109,8 @@ def _cast(value: np.ndarray, dtype: np.dtype[Any]) -> tuple[np.ndarray, _Cast]:
     to_complex = dtype.kind == "c"
     if not holds_numbers or (value.dtype.kind == "c" and not to_complex):
         return value, _Cast.WRONG
+    if _is_float(value.dtype) and _is_float(dtype):
+        return _cast_floats(value, dtype)
     wide = np.complex128 if to_complex else np.float64
     with np.errstate(all="ignore"):
         result = value.astype(dtype, order="C")
@@ -116,7 +118,24 @@ def _cast(value: np.ndarray, dtype: np.dtype[Any]) -> tuple[np.ndarray, _Cast]:
         after = result.astype(wide)
     if np.array_equal(before, after, equal_nan=True):
         return result, _Cast.EXACT
-    to_floats = "float" in dtype.name or to_complex  # by name, since bfloat16 is not of NumPy's kind "f"
+    to_floats = _is_float(dtype) or to_complex
     if to_floats and np.array_equal(np.isfinite(before), np.isfinite(after)):
         return result, _Cast.ROUNDED
     return result, _Cast.WRONG
+
+
+def _cast_floats(value: np.ndarray, dtype: np.dtype[Any]) -> tuple[np.ndarray, _Cast]:
+    """A short cut for whole models, which needs no copies in float64."""
+    with np.errstate(all="ignore"):
+        result = value.astype(dtype, order="C")
+        if dtype.itemsize >= max(value.itemsize, 4):  # float32 holds every smaller float
+            return result, _Cast.EXACT
+        back = result.astype(value.dtype)
+        if not np.array_equal(np.isfinite(back), np.isfinite(value)):
+            return result, _Cast.WRONG
+        is_exact = ((back == value) | (np.isnan(back) & np.isnan(value))).all()
+    return result, _Cast.EXACT if is_exact else _Cast.ROUNDED
+
+
+def _is_float(dtype: np.dtype[Any]) -> bool:
+    return "float" in dtype.name  # by name, since bfloat16 is not of NumPy's kind "f"

@@ -66,18 +66,12 @@ def load_weights(
         mismatch: where shapes differ: "error"; "keep"; "overlap", to copy the leading corner; "zero", to zero the
             rest as well; or `f(name, stored, current)`, which takes NumPy arrays and returns the one to load.
     """
-    options = _Options(rename, [skip] if isinstance(skip, str) else list(skip), missing, unexpected, mismatch)
-    own = leaves(target)
-    stored = _find_part(source, part, own, rename)
-    of_adapter = adapter_names(target, own)
-    pairing = pair(own, stored, rename, options.skip, of_adapter)
-    if make_late_parts(target, list(pairing.unexpected)):
-        own = leaves(target)
-        pairing = pair(own, stored, rename, options.skip, of_adapter)
-    _check_fit(pairing, own, stored, options)
-    if of_adapter:
-        pretrained.warn_of_another_scale(target, stored.reader)
-    values = _new_values(pairing, own, stored, mismatch)
+    options = Options(rename, [skip] if isinstance(skip, str) else list(skip), missing, unexpected, mismatch)
+    reader = MemoryReader(source, "the given mapping") if isinstance(source, Mapping) else sources.reader(source)
+    own, stored, pairing = match(target, reader, part, options)
+    values, rounded = new_values(pairing, own, stored, mismatch)
+    if rounded:
+        warn(f"Weights of {stored.where} are rounded to the target's dtype: {listed(rounded, _ROUNDED_LISTED)}.")
     if pairing.unused_globs:
         warn(f"skip: {quoted(pairing.unused_globs)} matches none of these names: {quoted(own)}.")
     loaded = {*pairing.found, *pairing.tied}.difference(pairing.mismatched)
@@ -105,12 +99,12 @@ def read(reader: Reader, part: str | None = None, rename: Rename = None) -> dict
 
 
 @dataclass(frozen=True)
-class _Options:
-    rename: Rename
-    skip: list[str]
-    missing: str
-    unexpected: str
-    mismatch: Mismatch
+class Options:
+    rename: Rename = None
+    skip: list[str] = field(default_factory=list)
+    missing: str = "error"
+    unexpected: str = "error"
+    mismatch: Mismatch = "error"
 
     def __post_init__(self) -> None:
         _check_choice("missing", self.missing, ["error", "keep"])
@@ -127,10 +121,24 @@ def _check_choice(name: str, value: object, choices: list[str], or_else: str = "
         raise ValueError(f"{name} is one of {quoted(choices)}{or_else}, not {value!r}.")
 
 
-def _find_part(
-    source: Source | Mapping[str, Any], part: str | None, own: dict[str, Leaf], rename: Rename
-) -> StoredWeights:
-    reader = MemoryReader(source, "the given mapping") if isinstance(source, Mapping) else sources.reader(source)
+def match(
+    target: Any, reader: Reader, part: str | None, options: Options
+) -> tuple[dict[str, Leaf], StoredWeights, Pairing]:
+    """Return the target's weights, the stored ones, and how they pair up; or raise. It reads no array."""
+    own = leaves(target)
+    stored = _find_part(reader, part, own, options.rename)
+    of_adapter = adapter_names(target, own)
+    pairing = pair(own, stored, options.rename, options.skip, of_adapter)
+    if make_late_parts(target, list(pairing.unexpected)):
+        own = leaves(target)
+        pairing = pair(own, stored, options.rename, options.skip, of_adapter)
+    _check_fit(pairing, own, stored, options)
+    if of_adapter:
+        pretrained.warn_of_another_scale(target, reader)
+    return own, stored, pairing
+
+
+def _find_part(reader: Reader, part: str | None, own: dict[str, Leaf], rename: Rename) -> StoredWeights:
     if part is not None:
         return StoredWeights.at(reader, part)
     arrays = {name: leaf for name, leaf in own.items() if leaf.adapter}
@@ -148,7 +156,7 @@ class _Problems:
     shapes: list[str]
 
 
-def _check_fit(pairing: Pairing, own: dict[str, Leaf], stored: StoredWeights, options: _Options) -> None:
+def _check_fit(pairing: Pairing, own: dict[str, Leaf], stored: StoredWeights, options: Options) -> None:
     """Raise one error for all the differences that the options do not allow. Loading nothing is never allowed."""
     nothing_fits = bool(pairing.missing) and not pairing.found
     missing = pairing.missing if options.missing == "error" or nothing_fits else {}
@@ -208,8 +216,10 @@ def _option_advice(problems: _Problems) -> list[str]:
     return advice
 
 
-def _new_values(pairing: Pairing, own: dict[str, Leaf], stored: StoredWeights, mismatch: Mismatch) -> dict[str, Any]:
-    """Read the values, and return them in the target's shapes and dtypes."""
+def new_values(
+    pairing: Pairing, own: dict[str, Leaf], stored: StoredWeights, mismatch: Mismatch
+) -> tuple[dict[str, Any], list[str]]:
+    """Read the values, and return them in the target's shapes and dtypes, with a line for each that was rounded."""
     mismatched = set(pairing.mismatched)
     kept = mismatched if mismatch == "keep" else set()
     to_load = {name: old for name, old in pairing.found.items() if name not in kept}
@@ -228,10 +238,7 @@ def _new_values(pairing: Pairing, own: dict[str, Leaf], stored: StoredWeights, m
             converter.add(name, own[name], np.asarray(values[old]), reshape=name in mismatched)
     if converter.problems:
         raise _does_not_fit(stored, converter.problems)
-    if converter.rounded:
-        rounded = listed(converter.rounded, _ROUNDED_LISTED)
-        warn(f"Weights of {stored.where} are rounded to the target's dtype: {rounded}.")
-    return converter.values | extra_states
+    return converter.values | extra_states, converter.rounded
 
 
 def _does_not_fit(stored: StoredWeights, lines: list[str]) -> StateMismatch:

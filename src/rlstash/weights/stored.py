@@ -66,7 +66,7 @@ class StoredWeights(NamedTuple):
         return self.entries[name].shape or ()
 
     def read(self, names: Collection[str]) -> dict[str, Any]:
-        """Read some of the entries: at one go if they are most of the part, else one by one."""
+        """Read some of the entries. If they are most of the part, that is read whole."""
         if self._elements(names) >= _MOST * self._elements(self.entries):
             try:
                 return self._read_at_one_go(names)
@@ -74,7 +74,7 @@ class StoredWeights(NamedTuple):
                 pass  # some of its names lie beside it, as "a/y" does beside "a"
             except DroppedPart:
                 pass  # the weights themselves are all there
-        return {name: self.reader.load(self.entries[name].path) for name in names}
+        return dict(zip(names, self.reader.load_each([self.entries[name].path for name in names]), strict=True))
 
     def read_pieces(self, layouts: list[tuple[str, Sharded]]) -> list[Sharded]:
         """Read only these pieces of each entry. Another tool's arrays are read whole, one at a time."""

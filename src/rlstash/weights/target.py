@@ -2,7 +2,7 @@
 
 import copy
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -122,6 +122,15 @@ def assign(target: Any, old: dict[str, Leaf], new: dict[str, Any]) -> Any:
         raise
 
 
+def overwrite(target: Any, names: Container[str], value_of: Callable[[str], Any]) -> Any:
+    """Like `assign`, with no way back. It holds one new value at a time, and copies into a model where it can."""
+
+    def write(name: str, leaf: Leaf) -> Any:
+        return leaf.write(value_of(name)) if name in names else leaf.value
+
+    return _Walk(write, copies_into_models=True).visit(target)
+
+
 class _Walk:
     """Replaces each leaf with what `replace` returns. What holds only unchanged leaves is left alone.
 
@@ -129,8 +138,9 @@ class _Walk:
     `numbers` says whether plain numbers count as weights.
     """
 
-    def __init__(self, replace: Callable[[str, Leaf], Any]) -> None:
+    def __init__(self, replace: Callable[[str, Leaf], Any], copies_into_models: bool = False) -> None:
         self._replace = replace
+        self._copies_into_models = copies_into_models
         self._above: set[int] = set()
 
     def visit(self, value: Any, path: str = "", lent: bool = False, numbers: bool = True) -> Any:
@@ -176,6 +186,9 @@ class _Walk:
         if not adapter.holds_weights:
             return obj
         old = adapter.get_weights(obj)
+        if self._copies_into_models and adapter.is_model and adapter.weight_views(obj).by_name:
+            self._container(old, path, lent=False, numbers=False)
+            return obj
         new, changed = self._state(old, adapter, path, lent, numbers)
         if not changed:
             return obj

@@ -1,10 +1,11 @@
-"""What a member stores of a live policy or of a source."""
+"""What a pool's member or a publish stores of a live policy or of a source."""
 
 from typing import Any, NamedTuple
 
-from rlstash import sources, weights
-from rlstash.pool.slot import check_has_state, is_table
+from rlstash import sources
 from rlstash.readers import MemberReader, MemoryReader, Reader
+from rlstash.weights.kinds import check_has_state, is_table
+from rlstash.weights.load import read
 
 
 class FrozenPolicy(NamedTuple):
@@ -33,7 +34,7 @@ def _is_from_sb3_callback(source: Reader) -> bool:
 def _live_state(policy: Any, part: str | None, rename: Any) -> Any:
     check_has_state(policy)
     if rename is not None:
-        return weights.read(MemoryReader(policy, "the policy"), part, rename)
+        return read(MemoryReader(policy, "the policy"), part, rename)
     if part is not None:
         return MemoryReader(policy, "the policy").load(part)
     return policy
@@ -44,7 +45,7 @@ def _stored_state(source: Reader, part: str | None, rename: Any) -> Any:
         return source.load(part)
     if rename is None and source.format() == "rlstash":
         return _state_in_a_run(source, part)
-    return weights.read(source, part, rename)
+    return read(source, part, rename)
 
 
 def _state_in_a_run(source: Reader, part: str | None) -> Any:
@@ -56,4 +57,4 @@ def _state_in_a_run(source: Reader, part: str | None) -> Any:
         state = source.load(part)
         if not all(is_array) or is_table(state):
             return state
-    return weights.read(source, part, None)
+    return read(source, part, None)
