@@ -90,7 +90,7 @@ def test_every_checkpoint_equals_the_state_that_was_saved(tmp_path, monkeypatch,
     monkeypatch.setattr(staging, "SLAB_BYTES", 2 << 20)  # so that saves overflow
     monkeypatch.setattr(staging, "MAX_SLABS", 2)
     monkeypatch.setattr(changes, "_RECHECK_BYTES", 1)  # so that the rotating checks hide nothing
-    monkeypatch.setattr(last_save, "_AUDIT_BYTES", 1)
+    monkeypatch.setattr(last_save, "AUDIT_BYTES", 1)
     rng, saved = random.Random(seed), {}
     state = {name: content(rng, rng.choice(SIZES)) for name in NAMES} | {"d": {}, "rings": [Ring(rng), Ring(rng)]}
     with rlstash.Run(tmp_path, keep=rlstash.Keep(last=2), global_rng=False) as run:

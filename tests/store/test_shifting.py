@@ -99,7 +99,7 @@ def test_items_are_moved_away_from_weights_once_and_the_disk_stays_bounded(tmp_p
 
 
 def test_rereading_goes_round_items_whose_paths_shift(tmp_path, monkeypatch):
-    monkeypatch.setattr(last_save, "_AUDIT_BYTES", 200_000)
+    monkeypatch.setattr(last_save, "AUDIT_BYTES", 200_000)
     queue = Queue(tmp_path, capacity=50)
     queue.save(queue.sizes(50))
     contents = queue.stored().body.contents

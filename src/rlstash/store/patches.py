@@ -73,12 +73,12 @@ class Patcher:
 def _zigzag(changes: Numbers) -> Numbers:
     """Number them 0, -1, 1, -2, ..., so that a small change has only zeros in its high bytes."""
     one, sign_bit = changes.dtype.type(1), changes.dtype.type(8 * changes.itemsize - 1)
-    return (changes << one) ^ -(changes >> sign_bit)
+    return np.asarray((changes << one) ^ -(changes >> sign_bit))
 
 
 def _unzigzag(numbers: Numbers) -> Numbers:
     one = numbers.dtype.type(1)
-    return (numbers >> one) ^ -(numbers & one)
+    return np.asarray((numbers >> one) ^ -(numbers & one))
 
 
 def _planes(numbers: Numbers) -> list[Bytes]:

@@ -108,6 +108,8 @@ class Capture:
     nothing are for `CheckedCapture`.
     """
 
+    inlined: Any = np.ndarray  # the class of the arrays that `add_children` handles itself
+
     def __init__(self, playing: bool) -> None:
         self.playing = playing
         self.blobs: list[Blob] = []
@@ -197,7 +199,7 @@ class Capture:
         self.depth += 1
         met = self.met
         blobs = self.blobs
-        ndarray = np.ndarray
+        ndarray = self.inlined
         new_tuple = tuple.__new__
         prefix = f"{path}/" if path else ""
         for label, value in zip(labels, values, strict=False):

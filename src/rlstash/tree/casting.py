@@ -34,6 +34,8 @@ def capture_weights(weights: object, dtype: DType | None) -> Snapshot:
 
 
 class _WeightsCapture(Capture):
+    inlined = None
+
     def __init__(self, dtype: DType | None) -> None:
         super().__init__(playing=True)
         self._dtype = dtype
