@@ -37,7 +37,7 @@ class World:
         self.actors = [self.new_actor() for _ in range(2)]
         self.step = 0
         self.serial = 0
-        self.published = {}  # by step
+        self.published = {}  # by serial
         self.publish()
 
     def new_run(self):
@@ -51,9 +51,9 @@ class World:
         names = self.random.sample(list(weights), self.random.randint(1, len(weights)))
         self.learner.step(self.random.choice([0, 2e-5, 2e-5, 2e-5, 3e-4, 2e-3]), names)
         self.step += self.random.choice([1, 1, 1, 0, 5])
-        self.run.publish(self.step, weights, dtype="bfloat16")
         self.serial += 1
-        self.published[self.step] = self.learner.cast()
+        self.run.publish(self.step, weights, dtype="bfloat16", metrics={"serial": self.serial})
+        self.published[self.serial] = self.learner.cast()
 
     def upset_weights(self):
         weights = self.learner.weights
@@ -97,7 +97,7 @@ class World:
             assert checkpoint.step == self.step
             actor.serial, actor.is_edited = self.serial, False
         if not actor.is_edited:
-            expected = self.published[self.step]
+            expected = self.published[self.serial]
             assert_same_bits(actor.target, {name: value.astype(actor.dtype) for name, value in expected.items()})
 
 
@@ -118,5 +118,5 @@ def test_the_actor_ends_with_the_learners_bits(tmp_path, seed, monkeypatch):
         act()
     world.run.close()
     for checkpoint in rlstash.checkpoints(tmp_path):
-        assert_same_bits(checkpoint.load(), world.published[checkpoint.step])
+        assert_same_bits(checkpoint.load(), world.published[checkpoint.metrics["serial"]])
     assert verify(History(Folder(str(tmp_path)))) == []

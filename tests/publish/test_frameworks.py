@@ -2,11 +2,14 @@
 
 import copy
 
+import equinox as eqx
+import flax
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from flax import nnx
 from torch import nn
 
 import rlstash
@@ -120,21 +123,24 @@ def test_a_dict_of_jax_arrays_gets_new_ones_and_the_old_stay_as_they_were(tmp_pa
 
 
 def test_an_immutable_model_is_updated_inside_a_dict(tmp_path):
-    eqx = pytest.importorskip("equinox")
-    learner, actor = (eqx.nn.MLP(3, 2, 8, 1, key=jax.random.key(seed)) for seed in range(2))
     with rlstash.Run(tmp_path) as run:
-        run.publish(0, learner)
-    follower = rlstash.follow(tmp_path)
+        run.publish(0, params_at(1))
+    follower, actor = rlstash.follow(tmp_path), flax.core.freeze(params_at(0))
     with pytest.raises(TypeError, match="Keep it in a dict"):
         follower.update(actor)
     follower.update(holder := {"policy": actor})
-    np.testing.assert_array_equal(holder["policy"](jnp.ones(3)), learner(jnp.ones(3)))
+    assert isinstance(holder["policy"], flax.core.FrozenDict)
+    assert holder["policy"]["params"]["dense"]["bias"][0] == 1
 
 
-def test_an_nnx_module_is_filled_in_place(tmp_path):
-    nnx = pytest.importorskip("flax.nnx")
-    learner, actor = (nnx.Linear(3, 2, rngs=nnx.Rngs(seed)) for seed in range(2))
+@pytest.mark.parametrize(
+    "build",
+    [lambda seed: nnx.Linear(3, 2, rngs=nnx.Rngs(seed)), lambda seed: eqx.nn.MLP(3, 2, 8, 1, key=jax.random.key(seed))],
+    ids=["nnx", "equinox"],
+)
+def test_a_jax_module(tmp_path, build):
+    learner, actor = build(0), {"policy": build(1)}
     with rlstash.Run(tmp_path) as run:
         run.publish(0, learner)
     rlstash.follow(tmp_path).update(actor)
-    np.testing.assert_array_equal(actor(jnp.ones(3)), learner(jnp.ones(3)))
+    np.testing.assert_array_equal(actor["policy"](jnp.ones(3)), learner(jnp.ones(3)))

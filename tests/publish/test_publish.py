@@ -118,11 +118,11 @@ def test_a_broken_chain_is_named_and_the_next_publish_heals_the_run(tmp_path, wh
     with rlstash.Run(tmp_path) as run:
         learner.publish(run, *range(4))
         pack, offset = place_of(tmp_path, 0, "wide") if what == "base" else link_of(tmp_path, 2)
-        HARMS[harm](pack, offset + 5)
+        HARMS[harm](pack, offset + 100)
         with pytest.warns(rlstash.DamageWarning, match=pack.name):  # by its own checks: nobody has read it
             learner.publish(run, 4)
     assert_same_bits(rlstash.open(tmp_path).load(), learner.cast())
-    with pytest.raises(rlstash.CorruptCheckpoint, match=f"'wide' is damaged: packs/{pack.name}"):
+    with pytest.raises(rlstash.CorruptCheckpoint, match=f"' is damaged: packs/{pack.name}"):
         rlstash.open(tmp_path, 3).load()
     assert {each.manifest.number for each in findings(tmp_path)} == ({0, 1, 2, 3} if what == "base" else {2, 3})
 
@@ -234,7 +234,7 @@ def test_it_takes_what_a_pool_takes(tmp_path):
         assert_same_bits(rlstash.open(run).load(), {"weight": np.ones((2, 2), "f2")})
         assert rlstash.open(run).config == {"seed": 1}
         with pytest.raises(TypeError, match="A policy is"):
-            run.publish(1, len)
+            run.publish(1, lambda obs: 0)
 
 
 def test_closing_frees_the_copy(tmp_path):

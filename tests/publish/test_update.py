@@ -26,7 +26,7 @@ def test_an_actor_reads_only_the_links_also_past_merges_and_fresh_bases(tmp_path
         first_base, _ = place_of(tmp_path, 0, "wide")
         follower.update(target)
         for step in range(every, 70, every):
-            learner.publish(run, *range(step - every + 1, step + 1), rate=2e-4)
+            learner.publish(run, *range(step - every + 1, step + 1), rate=3e-4)
             with pack_reads() as sizes:
                 assert follower.update(target).step == step
             assert 0 < sum(sizes) < every * learner.nbytes / 25

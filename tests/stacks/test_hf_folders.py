@@ -198,6 +198,15 @@ def test_a_model_inside_wrappers_or_another_module():
         assert_alike(loaded(exported(*words.split())), model)
 
 
+def test_a_member_keeps_the_config_of_the_checkpoint_that_it_came_from():
+    model = language_model()
+    wrapped = torch.nn.DataParallel(model)
+    save("run", model=wrapped, optim=torch.optim.AdamW(model.parameters()))
+    with rlstash.Pool("pool") as pool:
+        for source, part in ("run", None), ("run", "model"), ("run", "model/module"), ({"actor": wrapped}, "actor"):
+            assert_alike(loaded(exported(f"pool@{pool.add(source, part=part).name}")), model)
+
+
 def test_a_config_that_is_no_json_fails_only_the_export(capsys):
     model = language_model()
     model.config.scale = torch.ones(1)

@@ -20,7 +20,7 @@ _SMALLEST_PATCHED = 2048  # bytes; for less, the links would take more of the ma
 
 # As shares of the chunk's size:
 _LARGEST_PATCH = 1 / 4
-_LARGEST_MERGED = 1 / 10
+_LARGEST_MERGED = 1 / 16
 _LONGEST_CHAIN = 1 / 2  # all the patches since the base
 
 

@@ -6,6 +6,7 @@ from rlstash import sources
 from rlstash.readers import MemberReader, MemoryReader, Reader
 from rlstash.weights.kinds import check_has_state, is_table
 from rlstash.weights.load import read
+from rlstash.weights.pretrained import config_for_copy
 
 
 class FrozenPolicy(NamedTuple):
@@ -20,8 +21,10 @@ def freeze(policy: Any, part: str | None, rename: Any) -> FrozenPolicy:
             for_load_policy = {name: source.load(name) for name in ("recipe", "normalizer")}
             config = source.config() | {"rlstash.sb3": for_load_policy}
             return FrozenPolicy(_stored_state(source, "policy", rename), config)
-        return FrozenPolicy(_stored_state(source, part, rename), source.config())
-    return FrozenPolicy(_live_state(policy, part, rename), {})
+        return FrozenPolicy(_stored_state(source, part, rename), config_for_copy(source, part))
+    state = _live_state(policy, part, rename)
+    config = {} if part is None else config_for_copy(MemoryReader(policy, "the policy"), part)
+    return FrozenPolicy(state, config)
 
 
 def _is_from_sb3_callback(source: Reader) -> bool:
