@@ -63,7 +63,7 @@ _ON_FIRST_USE = {"Pool": "pool", "check_resume": "run.check", "load_policy": "we
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("sb3", "gym", "ray", "compat"):  # they import frameworks
+    if name in ("sb3", "hf", "gym", "ray", "compat"):  # they import frameworks
         return importlib.import_module(f"rlstash.{name}")
     if name in _ON_FIRST_USE:
         return getattr(importlib.import_module(f"rlstash.{_ON_FIRST_USE[name]}"), name)

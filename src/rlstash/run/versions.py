@@ -13,6 +13,7 @@ _LIBRARIES = (
     *("numpy", "torch", "jax", "jaxlib", "flax", "optax", "equinox", "stable_baselines3"),
     *("gymnasium", "ale_py", "mujoco", "Box2D", "pettingzoo", "minigrid", "envpool", "pyspiel"),
     *("sb3_contrib", "sbx", "torchrl", "tensordict", "tianshou", "skrl"),
+    *("transformers", "trl", "peft", "accelerate", "datasets", "torchdata"),
 )
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
