@@ -6,6 +6,7 @@ entries are parts of their own, with names such as `trainer.data_collator.genera
 """
 
 import functools
+import os
 import sys
 from collections import Counter
 from collections.abc import Iterable
@@ -16,11 +17,12 @@ import transformers
 from torch.utils.data import DataLoader
 
 from rlstash.errors import is_users_file
-from rlstash.script import bytecode, kinds
+from rlstash.script import bytecode
 from rlstash.script.variables import Attribute, Cell, Global, Variable, values_of
 from rlstash.tree import adapters, digests
 from rlstash.tree.adapter import attributes, set_attributes
 from rlstash.tree.nodes import SCALARS
+from rlstash.tree.registry import is_service
 from rlstash.tree.targets import adapter_outside
 
 _MACHINERY_PACKAGES = frozenset({"accelerate", "datasets", "pyarrow", "tokenizers", "vllm"})
@@ -30,7 +32,10 @@ _MACHINERY_CLASSES = (
 )
 _REPORTING_CALLBACKS = "ProgressCallback", "NotebookProgressCallback", "RichProgressCallback"
 # The step whose weights vLLM has. A new engine has none of them.
-_OF_THIS_PROCESS = frozenset({"trainer._last_loaded_step", "trainer.vllm_generation"})
+_OF_VLLM = "_last_loaded_step", "vllm_generation"
+_SET_BEFORE_EACH_USE = ("gather_function",)
+_MADE_BY_TRAINING = "machinery that training made"  # no resume finds anything by this name
+_PROCESS_ID = "the id of the process"
 _SAME_AS = "the same as"
 _MOST_ITEMS = 1000  # a longer container is data
 
@@ -55,11 +60,11 @@ class Attributes:
 
     def __init__(self, trainer: Any, stored: dict[str, Any], hooked: Iterable[str]) -> None:
         self.parts = Parts()
-        self._elsewhere = _OF_THIS_PROCESS.union(f"trainer.{name}" for name in hooked)
+        self._skipped = {f"trainer.{name}" for name in (*hooked, *_OF_VLLM, *_SET_BEFORE_EACH_USE)}
         self._opened: dict[str, Any] = {}
         self._variables: dict[str, Variable] = {}
-        self._by_name: dict[str, Any] = {}  # what is opened, and machinery: a part that is one of those has its name
-        self._names: dict[int, str] = {}
+        self._by_name: dict[str, Any] = {_PROCESS_ID: os.getpid()}  # a part that is one of these is stored as its name
+        self._names: dict[int, str] = {}  # by id: of what is opened, of machinery and of functions
         self._classes: set[type] = set()
         self._given: dict[str, Any] = {}
 
@@ -77,18 +82,25 @@ class Attributes:
         values = values_of(self._variables)
         for prefix, holder in self._opened.items():
             values |= {f"{prefix}.{key}": value for key, value in _entries(holder).items()}
-        self._given = {}
-        for name, value in values.items():
-            if name in self._elsewhere:
-                continue
-            if id(value) in self._names:
-                self._given[name] = _SAME_AS, self._names[id(value)]
-            elif not _is_machinery(value):
-                self._given[name] = value
+        self._given = {name: self._part(name, value) for name, value in values.items() if name not in self._skipped}
         self.parts.__dict__ = dict(self._given)
 
+    def _part(self, name: str, value: object) -> object:
+        if id(value) in self._names:
+            return _SAME_AS, self._names[id(value)]
+        if type(value) is int and value == os.getpid() and name.endswith("pid"):  # it is there to notice a fork
+            return _SAME_AS, _PROCESS_ID
+        is_a_container = type(value) in (list, tuple, dict)
+        if _is_machinery(value) or (is_a_container and any(map(_is_machinery, _entries(value).values()))):
+            return _SAME_AS, _MADE_BY_TRAINING
+        return value
+
+    def beyond_reach(self) -> list[str]:
+        """Return the names of the parts that no resume can make, as they were last gathered."""
+        return [name for name, part in self._given.items() if _name_in(part) == _MADE_BY_TRAINING]
+
     def put_back(self) -> list[str]:
-        """Hand out what a resume has put into `parts`. Return the names of those that have no place any more."""
+        """Hand out what a resume has put into `parts`. Return the names of those that cannot go back."""
         restored = dict(vars(self.parts))
         changed = {name: part for name, part in restored.items() if self._given.get(name, self) is not part}
         lost = [name for name, part in changed.items() if not self._set(name, part)]
@@ -104,10 +116,10 @@ class Attributes:
         return digests.digest(parts, stops_at=_is_model).value
 
     def _set(self, name: str, part: Any) -> bool:
-        if type(part) is tuple and len(part) == 2 and type(part[0]) is str and part[0] == _SAME_AS:
-            if part[1] not in self._by_name:
+        if (other := _name_in(part)) is not None:
+            if other not in self._by_name:
                 return False
-            part = self._by_name[part[1]]
+            part = self._by_name[other]
         if name in self._variables:
             self._variables[name].set(part)
             return True
@@ -124,7 +136,7 @@ class Attributes:
         self._opened[name] = holder
         self._visit_class(type(holder))
         for key, value in _entries(holder).items():
-            if f"{name}.{key}" not in self._elsewhere:
+            if f"{name}.{key}" not in self._skipped:
                 self._visit(f"{name}.{key}", value)
 
     def _visit(self, name: str, value: Any) -> None:
@@ -200,6 +212,12 @@ class Attributes:
             self._visit(name, value)
 
 
+def _name_in(part: Any) -> str | None:
+    """Return the name that stands for a value, if the part is one."""
+    is_a_pair = type(part) is tuple and len(part) == 2 and type(part[0]) is str
+    return part[1] if is_a_pair and part[0] == _SAME_AS else None
+
+
 def _callbacks_of(trainer: Any) -> dict[str, Any]:
     """Those that only report go on as the script has made them, with their bars and connections."""
     named = {}
@@ -214,7 +232,8 @@ def _callbacks_of(trainer: Any) -> dict[str, Any]:
 
 
 def _is_machinery(value: object) -> bool:
-    return type(value) not in SCALARS and (_is_machinery_class(type(value)) or kinds.is_tool(value))  # type: ignore[arg-type]
+    cls: type = type(value)
+    return cls not in SCALARS and _is_machinery_class(cls)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -244,6 +263,8 @@ def _is_model(value: object) -> bool:
 def _entries(holder: Any) -> dict[str, Any]:
     if isinstance(holder, FunctionType):
         return dict(vars(holder))
+    if is_service(type(holder)):
+        return {}
     if type(holder) in (list, tuple, dict):
         if len(holder) > _MOST_ITEMS:
             return {}

@@ -6,7 +6,7 @@ batches that were trained on. The global generators are set as they were whereve
 
 import copy
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
@@ -49,17 +49,20 @@ class Feed:
         """Call it before the iterator is made. The first epoch's mark stays, since it seeds persistent workers."""
         position = self.position
         position.marks = position.marks[:1] if position.epoch else []
-        self._mark()
+        self._mark(_GLOBAL.get(None))
 
-    def before_fetch(self) -> None:
-        if self.position.batches:
-            self._mark()
-
-    def after_fetch(self, batches: list[Any]) -> None:
-        if batches:
-            self.position.batches += len(batches)
-            self.position.updates += 1
-            self.position.last_batch = digests.digest(batches[-1]).value  # now, since training may change it
+    def fetch(self, get_batch_samples: Callable[..., Any], iterator: Iterator[Any], *args: Any) -> Any:
+        """Call the trainer's method, which gives one step's batches, and how many items they have."""
+        position = self.position
+        generators = _GLOBAL.get(None)
+        fetched = get_batch_samples(iterator if self.resumed_iterator is None else self.resumed_iterator, *args)
+        if batches := fetched[0]:
+            if position.batches:
+                self._mark(generators)
+            position.batches += len(batches)
+            position.updates += 1
+            position.last_batch = digests.digest(batches[-1]).value  # now, since training may change it
+        return fetched
 
     def end_epoch(self) -> None:
         position = self.position
@@ -73,11 +76,11 @@ class Feed:
             return self.position.batches > 0 and bool(self._loader.end_of_dataloader)
         return not _is_stream(self._loader) and self.position.batches >= len(self._loader)
 
-    def _mark(self) -> None:
+    def _mark(self, generators: Generators) -> None:
         position = self.position
         starts = [mark for mark in position.marks if mark[1] == 0]
         fetches = [mark for mark in position.marks if mark[1] > 0]
-        fetches.append((position.epoch, position.batches, _GLOBAL.get(None)))
+        fetches.append((position.epoch, position.batches, generators))
         position.marks = starts + fetches[-_MARKED_FETCHES:]
 
     # Resuming
@@ -125,8 +128,8 @@ class Feed:
         """As the trainer does, which also reaches the batch sampler that accelerate has wrapped."""
         wrapper = getattr(self._loader, "batch_sampler", None)
         for each in self._loader, getattr(wrapper, "batch_sampler", None):
-            if hasattr(each, "set_epoch"):
-                each.set_epoch(epoch)
+            if set_epoch := getattr(each, "set_epoch", None):
+                set_epoch(epoch)
 
 
 def empty_loader() -> Any:

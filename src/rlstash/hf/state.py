@@ -47,11 +47,19 @@ class TrainingState:
         self._attributes = Attributes(trainer, self._main_parts(), hooked)
         self.callbacks_as_built = self._attributes.digest("callbacks.")
         self._data_as_built = self._attributes.digest(*_DATA)
+        self._named: set[str] = set()  # in a warning
         self._logs_seen = 0
         self._lost_best: str | None = None
 
     def build(self, progress: Progress | None) -> dict[str, Any]:
         self._attributes.gather()
+        if new := [name for name in self._attributes.beyond_reach() if name not in self._named]:
+            self._named.update(new)
+            warn(
+                f"Training has put a data set, a loader or the like into {quoted(new)}, which a resume cannot make. "
+                "The trainer does so for its evaluations if dataloader_persistent_workers=True.",
+                InexactWarning,
+            )
         plain_progress = msgspec.to_builtins(progress, builtin_types=[bytes])
         return self._main_parts() | {"trainer": self._attributes.parts, _PROGRESS: plain_progress}
 
@@ -73,7 +81,11 @@ class TrainingState:
         state.log_history[:] = restored["log_history"]
         self._logs_seen = len(state.log_history)
         if lost := self._attributes.put_back():
-            warn(f"The trainer has no place for {quoted(lost)} of {where}, so that is not restored.", InexactWarning)
+            warn(
+                f"The resume from {where} does not bring back {quoted(lost)}. Either the script no longer has that, or "
+                "training put a data set, a loader or the like there, which a resume cannot make.",
+                InexactWarning,
+            )
         if state.best_model_checkpoint is not None and not os.path.isdir(state.best_model_checkpoint):
             self._lost_best = state.best_model_checkpoint
             state.best_model_checkpoint = None

@@ -6,7 +6,7 @@ the epochs and batches that are done. A save comes between two steps, after the 
 
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -185,14 +185,10 @@ class _Call:
         else:
             self._save_if_due()
 
-    def _around_fetch(self, get_batch_samples: Callable[..., Any], iterator: Iterator[Any], *args: Any) -> Any:
-        feed = self._feed
-        if not feed.is_exhausted():  # otherwise the epoch's logs and evaluation come first
+    def _around_fetch(self, get_batch_samples: Callable[..., Any], *args: Any) -> Any:
+        if not self._feed.is_exhausted():  # otherwise the epoch's logs and evaluation come first
             self._save_if_due()
-        feed.before_fetch()
-        fetched = get_batch_samples(feed.resumed_iterator or iterator, *args)
-        feed.after_fetch(fetched[0])
-        return fetched
+        return self._feed.fetch(get_batch_samples, *args)
 
     def _around_step_begin(self, on_step_begin: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not (self._has_begun and self._has_had_an_epoch):

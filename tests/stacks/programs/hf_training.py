@@ -158,7 +158,7 @@ def stopping_early():
 
 CASES = {
     "epochs": lambda: of_transformers(
-        max_steps=-1, num_train_epochs=3, eval_strategy="epoch", eval_on_start=True, gradient_checkpointing=True
+        max_steps=-1, num_train_epochs=3, eval_strategy="epoch", eval_on_start=True, activation_checkpointing=True
     ),
     "bf16": lambda: of_transformers(bf16=True, neftune_noise_alpha=1.0, train_sampling_strategy="group_by_length"),
     "workers": lambda: of_transformers(dataloader_num_workers=1, dataloader_persistent_workers=True),

@@ -1,0 +1,167 @@
+"""`rlstash.hf.train` within one process: what it refuses, what it names, and what a script may change."""
+
+import os
+import threading
+
+import pytest
+import torch
+
+import rlstash
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+transformers = pytest.importorskip("transformers")
+
+
+class Net(torch.nn.Sequential):
+    def __init__(self):
+        super().__init__(torch.nn.Linear(2, 4), torch.nn.Dropout(), torch.nn.Linear(4, 1))
+
+    def forward(self, x):
+        return {"loss": super().forward(x).square().mean()}
+
+
+class StopAt(transformers.TrainerCallback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_end(self, args, state, control, **_):
+        control.should_training_stop |= state.global_step == self.step
+
+
+class Interrupt(StopAt):
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step == self.step:
+            raise KeyboardInterrupt
+
+
+@pytest.fixture
+def make(tmp_path):
+    def make(*callbacks, cls=transformers.Trainer, shift=0.0, **own):
+        torch.manual_seed(0)
+        usual = {"max_steps": 6, "lr_scheduler_type": "constant", "per_device_train_batch_size": 2}
+        quiet = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True, "use_cpu": True}
+        args = transformers.TrainingArguments(tmp_path / "output", **usual | quiet | own)
+        data = [{"x": torch.rand(2) + shift} for _ in range(8)]
+        return cls(Net(), args, train_dataset=data, callbacks=list(callbacks))
+
+    return make
+
+
+def weights_of(model):
+    return [each.tolist() for each in model.parameters()]
+
+
+def trained(trainer, run=None):
+    output = trainer.train() if run is None else rlstash.hf.train(trainer, run, every=1)
+    return weights_of(trainer.model), output.global_step, output.training_loss
+
+
+def test_the_model_is_a_part_and_no_hook_stays(make, tmp_path):
+    trainer = make()
+    names = set(vars(trainer.callback_handler))
+    weights, *_ = trained(trainer, tmp_path / "run")
+    assert set(vars(trainer.callback_handler)) == names
+    assert not any(callable(getattr(type(trainer), name, None)) for name in vars(trainer))
+
+    assert list(rlstash.open(tmp_path / "run").load("model")) == list(trainer.model.state_dict())
+    rlstash.load_weights(other := Net(), tmp_path / "run")
+    assert weights_of(other) == weights
+
+
+def test_more_steps_reopen_a_finished_run(make, tmp_path):
+    for max_steps in 3, 4:  # within an epoch, and at its end
+        trained(make(max_steps=max_steps), tmp_path / "run")
+    assert trained(make(), tmp_path / "run") == trained(make())
+
+
+def test_a_callbacks_stop_holds_until_the_callbacks_change(make, tmp_path):
+    stopped = trained(make(StopAt(3)), tmp_path / "run")
+    assert trained(make(StopAt(3)), tmp_path / "run") == stopped
+    assert trained(make(StopAt(5)), tmp_path / "run") == trained(make(StopAt(5)))
+    assert trained(make(), tmp_path / "run") == trained(make())
+
+
+def test_the_same_trainer_goes_on_after_an_exception(make, tmp_path):
+    trainer = make(interrupt := Interrupt(3))
+    with rlstash.Run(tmp_path / "run") as run:
+        with pytest.raises(KeyboardInterrupt):
+            trained(trainer, run)
+        interrupt.step = None
+        assert trained(trainer, run) == trained(make())
+
+
+def test_a_subclass_gets_back_its_own_attributes(make, tmp_path):
+    class Scaling(transformers.Trainer):
+        calls = 0
+
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.rules = [torch.sin, lambda loss: loss * len(seen), lambda loss: loss * Scaling.calls]
+            self.rule = self.rules[1]
+            self.lock = threading.Lock()
+
+        def compute_loss(self, model, inputs, **kwargs):
+            loss = super().compute_loss(model, inputs, **kwargs)
+            self.mean = 0.5 * getattr(self, "mean", 0) + loss.detach()
+            Scaling.calls += 1
+            seen.append(inputs["x"])
+            if self.state.global_step == 1:
+                self.rule = self.rules[2]
+            return self.rule(loss) * self.mean * len(seen)
+
+    results = []
+    for run, steps in (None, 6), (tmp_path / "run", 3), (tmp_path / "run", 6):
+        seen, Scaling.calls = [], 0
+        results.append(trained(make(cls=Scaling, max_steps=steps), run))
+    assert results[2] == results[0]
+
+
+class Counting(transformers.TrainerCallback):
+    def __init__(self):
+        self.numbers = (number for number in range(100))
+
+    def on_step_end(self, *_, **__):
+        next(self.numbers)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [
+        (lambda make: make(max_steps=3), lambda make: make(shift=1.0), "training data differs"),
+        (lambda make: make(max_steps=3), lambda make: make(per_device_train_batch_size=1), "training data differs"),
+        (lambda make: make(max_steps=4), lambda make: make(shift=1.0), "training data differs"),
+        (lambda make: make(max_steps=3), lambda make: make(learning_rate=1.0), "learning_rate"),
+        (lambda make: make(Counting(), max_steps=3), lambda make: make(Counting()), "callbacks.Counting.numbers"),
+    ],
+)
+def test_what_does_not_come_back_is_named(make, tmp_path, first, second, message):
+    trained(first(make), tmp_path / "run")
+    with pytest.warns(rlstash.StashWarning, match=message):
+        trained(second(make), tmp_path / "run")
+
+
+def test_bad_calls_are_refused(make, tmp_path, monkeypatch):
+    class OwnLoop(transformers.Trainer):
+        def train(self):
+            pass
+
+    run = tmp_path / "run"
+    with pytest.raises(TypeError, match="takes a transformers Trainer first"):
+        rlstash.hf.train(Net(), run)
+    with pytest.raises(TypeError, match="takes a Run or a location"):
+        rlstash.hf.train(make(), None)
+    with pytest.raises(ValueError, match="every must be at least 1"):
+        rlstash.hf.train(make(), run, every=0)
+    with pytest.raises(ValueError, match="ignore_data_skip=True"):
+        rlstash.hf.train(make(ignore_data_skip=True), run)
+    with pytest.raises(TypeError, match="OwnLoop trains without Trainer's own loop"):
+        rlstash.hf.train(make(cls=OwnLoop), run)
+
+    with rlstash.Run(run) as other:
+        other.save(0, {"model": Net()})
+    with pytest.raises(rlstash.StateMismatch, match=r"was not saved by rlstash\.hf\.train"):
+        rlstash.hf.train(make(), run)
+
+    monkeypatch.delattr(transformers.Trainer, "_run_epoch")
+    with pytest.raises(rlstash.UnsupportedState, match=r"transformers .* lacks .*Trainer\._run_epoch"):
+        rlstash.hf.train(make(), run)
