@@ -1,5 +1,6 @@
 """`rlstash.hf.train`, for transformers' Trainer and TRL's. Each is compared with a plain `trainer.train()`."""
 
+import itertools
 import os
 import signal
 
@@ -15,6 +16,7 @@ IMPORTS = [
     *("rlstash.hf", "peft", "torch.utils.tensorboard", "transformers.models.llama.modeling_llama"),
     *(f"trl.trainer.{name}_trainer" for name in ("grpo", "rloo", "sft", "dpo")),
 ]
+PYTHONPATH = os.pathsep.join([str(PROGRAMS.parents[1]), os.environ.get("PYTHONPATH", "")])
 os.environ["HF_HUB_OFFLINE"] = "1"
 
 
@@ -37,7 +39,7 @@ def assert_exact(launcher, folder, *args, saved_steps):
     first = launcher.run(PROGRAM, folder / "run", *args, kill_at=saved_steps[0] + 1)
     assert first.code == -signal.SIGKILL, first.stderr
     assert "begins anew" in first.stderr
-    for saved, next_saved in zip(saved_steps, saved_steps[1:], strict=False):
+    for saved, next_saved in itertools.pairwise(saved_steps):
         outcome = launcher.run(PROGRAM, folder / "run", *args, kill_at=next_saved + 1)
         assert_goes_on(outcome, plain, saved, -signal.SIGKILL)
     outcome = launcher.run(PROGRAM, folder / "run", *args)
@@ -133,13 +135,11 @@ def test_two_ranks_stop_together_on_a_signal_to_one_and_go_on(tmp_path):
 
     first, stderr = lines_of("plain grpo plain=True", "run grpo every=100 signal_at=3")
     plain, stopped = first[:9], first[9:]
-    assert plain[-1].startswith("end: "), stderr
+    assert [line[:4] for line in plain] == 8 * ["step"] + ["end:"], stderr
+    assert rlstash.checkpoints(tmp_path / "run"), stderr
     (checkpoint,) = rlstash.checkpoints(tmp_path / "run")
-    assert 3 <= checkpoint.step == len(stopped) < 8, stderr
+    assert 3 <= checkpoint.step == len(stopped) <= 4, stderr
 
     resumed, stderr = lines_of("run grpo", "other grpo keep={'last':1}")
     assert stopped + resumed == plain, stderr
     assert "ValueError: The trainer runs on 2 ranks" in stderr
-
-
-PYTHONPATH = os.pathsep.join([*os.environ.get("PYTHONPATH", "").split(os.pathsep), str(PROGRAMS.parents[1])])

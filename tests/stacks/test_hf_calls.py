@@ -127,9 +127,9 @@ class Counting(transformers.TrainerCallback):
 @pytest.mark.parametrize(
     ("first", "second", "message"),
     [
-        (lambda make: make(max_steps=3), lambda make: make(shift=1.0), "training data differs"),
+        (lambda make: make(max_steps=3), lambda make: make(shift=1.0), "(data|dataset') differs"),
         (lambda make: make(max_steps=3), lambda make: make(per_device_train_batch_size=1), "training data differs"),
-        (lambda make: make(max_steps=4), lambda make: make(shift=1.0), "training data differs"),
+        (lambda make: make(max_steps=4), lambda make: make(data_seed=1), "training data differs"),
         (lambda make: make(max_steps=3), lambda make: make(learning_rate=1.0), "learning_rate"),
         (lambda make: make(Counting(), max_steps=3), lambda make: make(Counting()), "callbacks.Counting.numbers"),
     ],

@@ -40,8 +40,8 @@ _SAME_AS = "the same as"
 _MOST_ITEMS = 1000  # a longer container is data
 
 
-class Parts:
-    """Its methods leave everything out."""
+class Trainer:
+    """It stands for the trainer in the state, and in messages. Its methods leave everything out."""
 
     def state_dict(self) -> dict[str, Any]:
         return {}
@@ -59,7 +59,7 @@ class Attributes:
     """
 
     def __init__(self, trainer: Any, stored: dict[str, Any], hooked: Iterable[str]) -> None:
-        self.parts = Parts()
+        self.parts = Trainer()
         self._skipped = {f"trainer.{name}" for name in (*hooked, *_OF_VLLM, *_SET_BEFORE_EACH_USE)}
         self._opened: dict[str, Any] = {}
         self._variables: dict[str, Variable] = {}

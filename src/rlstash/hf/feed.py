@@ -92,15 +92,15 @@ class Feed:
         generators = _GLOBAL.get(None)
         last_batch = None
         for epoch, batches in enumerate(position.earlier_epochs):
-            if position.has_memory:
+            has_the_last_batch = epoch == position.epoch - 1 and not position.batches
+            if position.has_memory or has_the_last_batch:
                 _, last_batch = self._read(epoch, batches)
             else:
                 self._draw_order(epoch)
         if position.batches:
             self.resumed_iterator, last_batch = self._read(position.epoch, position.batches)
         _GLOBAL.set(None, generators)
-        has_read = position.batches or (position.has_memory and position.epoch)
-        return not has_read or last_batch == position.last_batch
+        return last_batch == position.last_batch
 
     def _read(self, epoch: int, batches: int) -> tuple[Iterator[Any], bytes | None]:
         """Return the iterator, and the digest of the last batch that it gave."""

@@ -18,12 +18,14 @@ from rlstash.tree import distrust
 
 _PROGRESS = "progress"
 _DATA = "trainer.data_collator", "trainer.train_dataset"
+_OF_THE_OPTIMIZER = "learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"
 
 
 class Progress(msgspec.Struct):
     """How far a trainer has come, beside its step."""
 
     data: Position
+    arguments: dict[str, Any]  # the numbers among the training arguments, as the script gave them
     stopped_by: bytes | None = None  # if a callback has ended the training: a digest of how the script built them
 
 
@@ -46,6 +48,7 @@ class TrainingState:
         self._trainer = trainer
         self._attributes = Attributes(trainer, self._main_parts(), hooked)
         self.callbacks_as_built = self._attributes.digest("callbacks.")
+        self.arguments = {name: value for name, value in vars(trainer.args).items() if type(value) in (int, float)}
         self._data_as_built = self._attributes.digest(*_DATA)
         self._named: set[str] = set()  # in a warning
         self._logs_seen = 0
@@ -61,7 +64,7 @@ class TrainingState:
                 InexactWarning,
             )
         plain_progress = msgspec.to_builtins(progress, builtin_types=[bytes])
-        return self._main_parts() | {"trainer": self._attributes.parts, _PROGRESS: plain_progress}
+        return self._main_parts() | {"attributes": self._attributes.parts, _PROGRESS: plain_progress}
 
     def _main_parts(self) -> dict[str, Any]:
         trainer = self._trainer
@@ -89,6 +92,14 @@ class TrainingState:
         if state.best_model_checkpoint is not None and not os.path.isdir(state.best_model_checkpoint):
             self._lost_best = state.best_model_checkpoint
             state.best_model_checkpoint = None
+
+    def compare_arguments(self, stored: Progress, where: str) -> list[str]:
+        """Warn of the script's edits that the resume has undone. Return a remark on the others."""
+        edited = [name for name, value in self.arguments.items() if stored.arguments.get(name, value) != value]
+        if undone := [name for name in edited if name in _OF_THE_OPTIMIZER]:
+            warn(f"The optimizer keeps its values of {where}, and not the script's new ones for {quoted(undone)}.")
+        others = [name for name in edited if name not in undone]
+        return [f"The script gives other values than before to {quoted(others)}."] if others else []
 
     def has_data_changed(self) -> bool:
         """Say whether reading has changed the data set or the collator, as it does if one has a generator."""

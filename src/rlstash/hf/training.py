@@ -64,6 +64,7 @@ class _Call:
         self._evaluates_on_start = trainer.args.eval_on_start
         self._state: TrainingState  # both are made once training has begun
         self._feed: Feed
+        self._stored: Progress  # of the checkpoint that it has resumed
 
     def train(self) -> Any:
         trainer = self._trainer
@@ -119,7 +120,9 @@ class _Call:
 
     def _go_to_data_of(self, target: dict[str, Any], checkpoint: Reader) -> dict[str, Any]:
         """This precedes the restore, which undoes whatever else the reading changes."""
-        self._data_differs = not self._feed.go_to(progress_of(checkpoint).data)
+        self._stored = progress_of(checkpoint)
+        if checkpoint.step is None or checkpoint.step < self._trainer.state.max_steps:
+            self._data_differs = not self._feed.go_to(self._stored.data)
         return target
 
     def _go_on_from(self, restored: dict[str, Any]) -> list[str]:
@@ -129,7 +132,7 @@ class _Call:
         self._state.put_back(restored, where)
         self._manager.note_rings(restored)
         trainer.args.eval_on_start = False  # until the first epoch begins
-        stopped_by = restored["progress"]["stopped_by"]
+        stopped_by = self._stored.stopped_by
         is_at_end = trainer.state.global_step >= trainer.state.max_steps
         # Each rank has callbacks of its own, and all must come to one answer.
         is_stopped = all(self._manager.ranks.gather("compare callbacks", stopped_by == self._state.callbacks_as_built))
@@ -145,7 +148,10 @@ class _Call:
                 "read, give it a seeded generator of its own.",
                 InexactWarning,
             )
-        return [] if stopped_by is None else ["A callback had ended the training there, but the callbacks differ now."]
+        remarks = self._state.compare_arguments(self._stored, where)
+        if stopped_by is not None:
+            remarks.append("A callback had ended the training there, but the callbacks differ now.")
+        return remarks
 
     def _around_epoch_begin(self, on_epoch_begin: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._trainer.args.eval_on_start = self._evaluates_on_start
@@ -208,5 +214,6 @@ class _Call:
             if not self._manager.has_recorded(name):
                 self._run.record({name: value})
         is_cut_short = final and state.global_step < state.max_steps
-        progress = Progress(self._feed.position, self._state.callbacks_as_built if is_cut_short else None)
+        stopped_by = self._state.callbacks_as_built if is_cut_short else None
+        progress = Progress(self._feed.position, self._state.arguments, stopped_by)
         self._autosave.save(state.global_step, self._state.build(progress), final=final)

@@ -13,6 +13,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 
 import datasets
 import peft
+import safetensors.torch
 import tokenizers
 import torch
 import transformers
@@ -27,6 +28,7 @@ is_plain = edits.pop("plain", False)
 every = edits.pop("every", 1)
 keep = edits.pop("keep", None)
 SIGNAL_AT = edits.pop("signal_at", None)  # the last rank gets it
+SIGNAL = signal.Signals[edits.pop("signal", "SIGTERM")]
 WIDTH = edits.pop("width", 16)
 TIMINGS = "runtime", "second", "step_time"
 WORDS = ["<pad>", "</s>", "<mask>", *"abcdefghijklm"]
@@ -87,7 +89,7 @@ class Report(transformers.TrainerCallback):
 
     def on_step_end(self, args, state, control, **_):
         if state.global_step == SIGNAL_AT and args.process_index == args.world_size - 1:
-            os.kill(os.getpid(), signal.SIGTERM)
+            os.kill(os.getpid(), SIGNAL)
         self.show(f"step {state.global_step}", state.epoch)
 
     def show(self, label, *more):
@@ -134,7 +136,9 @@ def of_transformers(data=None, collator=None, callbacks=(), **own):
 
 
 def of_trl(name, columns, lora=False, options=None, **own):
-    model.save_pretrained(folder := f"{location}-model-{os.environ.get('RANK', 0)}")  # for its reference model
+    folder = f"{location}-model-{os.environ.get('RANK', 0)}"  # TRL loads its reference model from there
+    model.config.save_pretrained(folder)
+    safetensors.torch.save_model(model, f"{folder}/model.safetensors")
     return getattr(trl, f"{name}Trainer")(
         model=folder,
         args=arguments(getattr(trl, f"{name}Config"), **own),
