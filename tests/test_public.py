@@ -13,7 +13,7 @@ import typer
 import rlstash
 from rlstash.cli.app import app
 
-MODULES = ["rlstash", *(f"rlstash.{name}" for name in ("sb3", "gym", "ray", "compat.dopamine", "compat.trax"))]
+MODULES = ["rlstash", *(f"rlstash.{name}" for name in ("sb3", "hf", "gym", "ray", "compat.dopamine", "compat.trax"))]
 
 
 def signature(function):

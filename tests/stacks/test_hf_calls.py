@@ -2,6 +2,7 @@
 
 import os
 import threading
+import types
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ import rlstash
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 transformers = pytest.importorskip("transformers")
+rewards = types.ModuleType("rewards")
+rewards.__file__ = __file__
 
 
 class Net(torch.nn.Sequential):
@@ -114,6 +117,17 @@ def test_a_subclass_gets_back_its_own_attributes(make, tmp_path):
         seen, Scaling.calls = [], 0
         results.append(trained(make(cls=Scaling, max_steps=steps), run))
     assert results[2] == results[0]
+
+
+def test_a_variable_of_the_users_module_comes_back(make, tmp_path):
+    class Adding(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            rewards.total += state.global_step
+
+    for steps in 3, 6:
+        rewards.total = 0
+        trained(make(Adding(), max_steps=steps), tmp_path / "run")
+    assert rewards.total == sum(range(7))
 
 
 class Counting(transformers.TrainerCallback):

@@ -10,10 +10,9 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Iterable
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
-import transformers
 from torch.utils.data import DataLoader
 
 from rlstash.errors import is_users_file
@@ -190,12 +189,22 @@ class Attributes:
             code = function.__code__
             self._open(name, function)
             self._visit_held(f"{name}.defaults", function.__defaults__)
-            for key in sorted(bytecode.mentions(code).globals):
-                self._add(f"{function.__module__}.{key}", Global(function.__globals__, key))
+            mentions = bytecode.mentions(code)
+            self._add_globals(function.__globals__, mentions.globals, mentions.names)
             for key, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
                 self._add(f"{name}.{key}", Cell(cell, key, name))
         else:
             self._visit(f"{name}.wrapped", getattr(function, "__wrapped__", None))
+
+    def _add_globals(self, namespace: dict[str, Any], keys: Iterable[str], mentioned: Iterable[str]) -> None:
+        """For one of the user's modules among them, also those of its own that the function may name."""
+        for key in sorted(keys):
+            self._add(f"{namespace.get('__name__')}.{key}", Global(namespace, key))
+            module = namespace.get(key)
+            file = vars(module).get("__file__") if type(module) is ModuleType else None
+            if file and is_users_file(file):
+                remaining = set(mentioned) - {key}
+                self._add_globals(vars(module), remaining.intersection(vars(module)), remaining)
 
     def _visit_held(self, name: str, value: object) -> None:
         """For what a function holds, and no name leads to. It can be filled, but not replaced."""
@@ -240,7 +249,7 @@ def _is_machinery(value: object) -> bool:
 def _is_machinery_class(cls: type) -> bool:
     if not _MACHINERY_PACKAGES.isdisjoint(adapters.packages(cls)) or hasattr(cls, "__rlstash_reference__"):
         return True
-    if issubclass(cls, transformers.TrainerCallback) and cls.__module__.startswith("transformers.integrations"):
+    if adapters.is_a(cls, "transformers", "TrainerCallback") and cls.__module__.startswith("transformers.integrations"):
         return True
     return cls is DataLoader or adapters.is_a(cls, "transformers", *_MACHINERY_CLASSES)
 

@@ -7,7 +7,6 @@ from numbers import Real
 from typing import Any
 
 import msgspec
-from accelerate.optimizer import AcceleratedOptimizer
 
 from rlstash.errors import InexactWarning, StateMismatch, about, warn
 from rlstash.hf.attributes import Attributes
@@ -15,6 +14,7 @@ from rlstash.hf.feed import Position
 from rlstash.readers import Reader
 from rlstash.text import quoted
 from rlstash.tree import distrust
+from rlstash.tree.adapters import is_a
 
 _PROGRESS = "progress"
 _DATA = "trainer.data_collator", "trainer.train_dataset"
@@ -69,7 +69,7 @@ class TrainingState:
     def _main_parts(self) -> dict[str, Any]:
         trainer = self._trainer
         optimizer = trainer.optimizer
-        while isinstance(optimizer, AcceleratedOptimizer):
+        while is_a(type(optimizer), "accelerate", "AcceleratedOptimizer"):
             optimizer = optimizer.optimizer
         return {
             "model": trainer.model,

@@ -3,11 +3,10 @@
 import inspect
 from typing import Any
 
-from transformers import Trainer
-
 from rlstash.errors import InexactWarning, UnsupportedState, warn
 from rlstash.run.checkpoint_manager import CheckpointManager
 from rlstash.tree import releases
+from rlstash.tree.adapters import is_a
 
 HOOKED = "_run_epoch", "_load_rng_state", "get_batch_samples"  # the trainer's methods
 _EPOCH_ARGUMENTS = (
@@ -23,7 +22,7 @@ _REFUSED_BACKENDS = {"is_deepspeed_enabled": "DeepSpeed", "is_fsdp_xla_enabled":
 
 
 def check_trainer(trainer: Any) -> None:
-    if not isinstance(trainer, Trainer):
+    if not is_a(type(trainer), "transformers", "Trainer"):
         raise TypeError(f"train takes a transformers Trainer first, as in train(trainer, run), not {trainer!r}.")
     _check_release()
     for name, why in _REFUSED_ARGUMENTS.items():
@@ -41,6 +40,8 @@ def check_trainer(trainer: Any) -> None:
 
 
 def _check_release() -> None:
+    from transformers import Trainer  # here, so that `rlstash.hf` can be imported without it
+
     for name in HOOKED:
         if not hasattr(Trainer, name):
             raise _lacking(f"Trainer.{name}")

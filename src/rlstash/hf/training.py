@@ -8,6 +8,7 @@ import functools
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 from rlstash.errors import InexactWarning, warn
@@ -47,6 +48,16 @@ def train(trainer: Any, run: Run | Location, *, every: int | None = None, every_
         return _Call(trainer, own_run, schedule).train()
 
 
+def _stand_in(output_dir: str, logs_folder: Path) -> str:
+    """Return an empty `output_dir` for all ranks, with the folders that the trainer may have made already."""
+    scratch = logs_folder.parent / "trainer"
+    scratch.mkdir(parents=True, exist_ok=True)
+    for path in Path(output_dir).glob("*"):
+        if path.is_dir() and not path.name.startswith("checkpoint-"):
+            (scratch / path.name).mkdir(exist_ok=True)
+    return str(scratch)
+
+
 class _Call:
     def __init__(self, trainer: Any, run: Run, schedule: Schedule) -> None:
         self._trainer = trainer
@@ -80,7 +91,7 @@ class _Call:
             self._replace(trainer.args, "eval_on_start", self._evaluates_on_start)
             self._replace(manager, "script_variables", lambda: {"callbacks": handler.callbacks})
             if manager.logs_folder is not None:  # under `rlstash check`, the trainer's real checkpoints stay as is
-                self._replace(trainer.args, "output_dir", str(manager.logs_folder.parent / "trainer"))
+                self._replace(trainer.args, "output_dir", _stand_in(trainer.args.output_dir, manager.logs_folder))
             output = trainer.train()
             if not self._has_had_an_epoch:
                 raise support.has_own_loop(trainer)

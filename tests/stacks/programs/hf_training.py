@@ -53,6 +53,7 @@ config = transformers.LlamaConfig(
     pad_token_id=0,
     eos_token_id=1,
     bos_token_id=None,
+    architectures=["LlamaForCausalLM"],
 )
 model = transformers.LlamaForCausalLM(config)
 noise = random.Random(1)
