@@ -82,7 +82,7 @@ $(STACKS)/oldest/installed: pyproject.toml $(PINS)/oldest.txt
 	touch $@
 
 .venv/installed-bench: .venv/installed
-	$(BIN)/python $(PIP_INSTALL) orbax-checkpoint
+	$(BIN)/python $(PIP_INSTALL) orbax-checkpoint transformers
 	touch $@
 
 .venv/installed-soak: .venv/installed

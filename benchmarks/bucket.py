@@ -34,6 +34,11 @@ def fetch(url):
         return reply.read().decode()
 
 
+def find_minio():
+    tools = Path(__file__).parents[1] / ".tools" / "minio" / "bin"
+    return shutil.which("minio", path=f"{tools}{os.pathsep}{os.environ['PATH']}")
+
+
 @contextmanager
 def minio(program):
     """Run MinIO with one bucket, and point the AWS variables at it alone."""
@@ -147,8 +152,7 @@ def main():
     parser.add_argument("--scale", type=float, default=1.0, help="the size of the states; 1 is about 100 MB each")
     parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args()
-    tools = Path(__file__).parents[1] / ".tools" / "minio" / "bin"
-    if not (program := shutil.which("minio", path=f"{tools}{os.pathsep}{os.environ['PATH']}")):
+    if not (program := find_minio()):
         print("MinIO is not installed: micromamba create -y -p .tools/minio -c conda-forge minio-server")
         return
     torch.manual_seed(0)

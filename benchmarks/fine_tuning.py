@@ -1,6 +1,8 @@
 """RL fine-tuning of a real language model, at the rate at which few of its bfloat16 weights change in a step."""
 
 import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.utils.logging import disable_progress_bar
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RATE = 3e-6
@@ -12,8 +14,7 @@ ASKS = "Tell me about", "Write a line on", "What is odd about", "Explain", "Ask 
 
 
 def load(dtype):
-    from transformers import AutoModelForCausalLM
-
+    disable_progress_bar()
     return AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)
 
 
@@ -43,8 +44,6 @@ class FineTuning:
 
 def _sample(model, groups):
     """All from the starting model, and at once, which is many times quicker on a CPU."""
-    from transformers import AutoTokenizer
-
     tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
     prompts = [f"{ASKS[number % len(ASKS)]} {TOPICS[number % len(TOPICS)]}." for number in range(groups)]
     inputs = tokenizer(prompts, padding=True, return_tensors="pt")

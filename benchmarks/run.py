@@ -29,6 +29,7 @@ BENCHMARKS = {
     "kept": "kept",
     "drop": "milestones",
     **dict.fromkeys(["fsdp", "ddp", "agreeing"], "ranks"),
+    "publishing": "publishing",
     **dict.fromkeys(["atari", "sac"], "training"),
     **dict.fromkeys(["gpu_weights", "gpu_replay"], "gpu"),
 }
