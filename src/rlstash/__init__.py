@@ -1,6 +1,6 @@
 """Checkpoints for reinforcement learning: exact resume, incremental saves, followers and opponent pools.
 
-These names, and those of `rlstash.sb3`, `rlstash.gym`, `rlstash.ray` and `rlstash.compat`, are the public interface.
+These names, and those of `rlstash.sb3`, `.hf`, `.gym`, `.ray` and `.compat`, are the public interface.
 """
 
 import importlib

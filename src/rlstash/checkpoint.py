@@ -26,14 +26,15 @@ class Config(dict[str, Any]):
 class Checkpoint:
     """One saved state: a run's, a pool member's, or what another tool wrote.
 
-        checkpoint = rlstash.open("runs/ppo@best")
-        checkpoint.restore(agent, "agent")
-        bias = checkpoint.load("agent/actor/bias")
-
     A `part` is a path of keys joined by "/". It reaches into flat names too, such as a torch module's "actor.bias".
 
     Attributes:
         step: its step, or None for a file that does not say.
+
+    Example:
+        checkpoint = rlstash.open("runs/ppo@best")
+        checkpoint.restore(agent, "agent")
+        bias = checkpoint.load("agent/actor/bias")
     """
 
     step: int | None
@@ -59,24 +60,45 @@ class Checkpoint:
         return self._reader.format()
 
     def load(self, part: str | None = None) -> Any:
-        """Return the state, or a part of it, as plain data with NumPy arrays that the caller owns."""
+        """Return the state, or a part of it, as plain data with NumPy arrays that the caller owns.
+
+        Example:
+            rewards = checkpoint.load("replay/rewards")
+        """
         return self._reader.load(part)
 
     def arrays(self, part: str | None = None) -> dict[str, NDArray[Any]]:
-        """Return the arrays of `load(part)` by their paths within it."""
+        """Return the arrays of `load(part)` by their paths within it.
+
+        Example:
+            for name, array in checkpoint.arrays("model").items():
+                print(name, array.shape)
+        """
         return tree.arrays(self.load(part))
 
     def restore(self, target: Any, part: str | None = None) -> Any:
-        """Fill `target` in place, and return it, rebuilt where it is immutable. A mismatch leaves it untouched."""
+        """Fill `target` in place, and return it, rebuilt where it is immutable. A mismatch leaves it untouched.
+
+        Example:
+            agent = checkpoint.restore(agent, "agent")
+        """
         return self._reader.restore(target, part)
 
     def record(self, metrics: Mapping[str, Any]) -> None:
-        """Add a late score. It overrides earlier values, and counts for `Keep(best=...)`."""
+        """Add a late score. It overrides earlier values, and counts for `Keep(best=...)`.
+
+        Example:
+            checkpoint.record({"eval_return": 487.5})
+        """
         self._in_its_run("scored").add_score(real_numbers(metrics))
         vars(self).pop("metrics", None)
 
     def tag(self, name: str) -> None:
-        """Name this checkpoint, so that `"run@name"` opens it and it is never deleted. Giving a name again moves it."""
+        """Name this checkpoint, so that `"run@name"` opens it and it is never deleted. Giving a name again moves it.
+
+        Example:
+            rlstash.open("runs/ppo@best").tag("paper")
+        """
         stored = self._in_its_run("tagged")
         if not isinstance(name, str):
             raise TypeError(f"A tag is a str, not {name!r}.")

@@ -144,5 +144,5 @@ def import_extra(module: str, extra: str) -> Any:
     except ImportError as error:
         raise ImportError(
             f"This needs {module.partition('.')[0]}, which comes with rlstash's {extra!r} extra. "
-            f'Install it with: pip install "rlstash[{extra}]" (in a clone: pip install ".[{extra}]")'
+            f'Install it with: pip install "rlstash[{extra}]"'
         ) from error

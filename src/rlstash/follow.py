@@ -54,23 +54,29 @@ class Follower:
         self._close = weakref.finalize(self, self._position.close)
 
     def poll(self) -> Checkpoint | None:
-        """Return the next checkpoint, or None if there is none yet. It does not wait."""
+        """Return the next checkpoint, or None if there is none yet. It does not wait.
+
+        Example:
+            if checkpoint := follower.poll():
+                checkpoint.restore(policy, "policy")
+        """
         self._position.finish_with(self._position.taken)
         return self._take()
 
     def update(self, target: Any, part: str | None = None) -> Checkpoint | None:
         """Put the newest weights into `target`, and return their checkpoint; or None at once, if it has them already.
 
-            follower = rlstash.follow("runs/grpo-weights")
-            while True:
-                follower.update(model)
-                generate_rollouts(model)
-
         It reads only what has changed, for which it keeps one copy of the weights in host memory.
 
         Args:
             target: as for `load_weights`, or a table. It is changed in place, so keep an immutable one in a dict.
             part: where the weights lie in the checkpoint. Without it, the one part that fits the target best.
+
+        Example:
+            follower = rlstash.follow("runs/grpo-weights")
+            while True:
+                follower.update(model)
+                generate_rollouts(model)
         """
         if self._updater is None:
             from rlstash.weights.updating import Updater  # here, to keep `import rlstash` quick
@@ -148,9 +154,6 @@ def follow(
 ) -> Follower:
     """Iterate over a run's checkpoints as they commit, until it is finished. `.poll()` gives one or None at once.
 
-        for checkpoint in rlstash.follow("runs/ppo"):
-            checkpoint.restore(policy, "policy")
-
     Args:
         location: a run, or a Dopamine or Trax folder. It need not exist yet.
         name: without one, each checkpoint is the newest, and is held until the next is asked for. With one, every
@@ -158,6 +161,10 @@ def follow(
             the follower lives, and for an hour after.
         after: give only later steps than this.
         timeout: also stop when nothing has come for this many seconds.
+
+    Example:
+        for checkpoint in rlstash.follow("runs/ppo"):
+            checkpoint.restore(policy, "policy")
     """
     return Follower(location, name, after, timeout)
 
@@ -172,10 +179,11 @@ def evaluate(
 ) -> None:
     """Record `score(checkpoint)`, a dict of numbers, on every checkpoint of a run, as the named follower `name`.
 
-        rlstash.evaluate("runs/ppo", lambda checkpoint: {"return": play(checkpoint.restore(policy, "policy"))})
-
     It returns when the run is finished and scored, or nothing has come for `timeout` seconds. With an `executor`,
     checkpoints are scored in parallel. An error in `score` is raised, and the next start retries that checkpoint.
+
+    Example:
+        rlstash.evaluate("runs/ppo", lambda checkpoint: {"return": play(checkpoint.restore(policy, "policy"))})
     """
     if not callable(score) or name is None:
         raise TypeError("evaluate needs a function from a Checkpoint to a dict of numbers, and a name.")

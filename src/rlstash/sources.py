@@ -33,15 +33,16 @@ class _Address(NamedTuple):
 def open(source: Source, at: int | str | None = None, *, retries: int = 0, rank: int | None = None) -> Checkpoint:
     """Return a checkpoint of a run, a pool's member, or a file or folder that another tool wrote.
 
-        rlstash.open("runs/ppo")         # the newest; also "runs/ppo@best", "runs/ppo@1200" and "runs/ppo@a-tag"
-        rlstash.open("league@main-12")   # a pool's member
-        rlstash.open("old/model.pt")
-
     Args:
         source: a path, a URL, a `Run`, a member or a `Checkpoint`.
         at: what would follow the `@`.
         retries: how many more times to try, a second apart, for another tool's file that is still being written.
         rank: whose state to read, if several ranks saved it together. By default rank 0's. Sharded arrays come whole.
+
+    Example:
+        rlstash.open("runs/ppo")         # the newest; also "runs/ppo@best", "runs/ppo@1200" and "runs/ppo@a-tag"
+        rlstash.open("league@main-12")   # a pool's member
+        rlstash.open("old/model.pt")
     """
     retries = whole_number("retries", retries)
     rank = None if rank is None else whole_number("rank", rank)
@@ -57,7 +58,12 @@ def open(source: Source, at: int | str | None = None, *, retries: int = 0, rank:
 
 
 def checkpoints(location: Source) -> list[Checkpoint]:
-    """Return the checkpoints of a run, or of a Dopamine or Trax folder, oldest first. [] if there are none yet."""
+    """Return the checkpoints of a run, or of a Dopamine or Trax folder, oldest first. [] if there are none yet.
+
+    Example:
+        for checkpoint in rlstash.checkpoints("runs/ppo"):
+            print(checkpoint.step, checkpoint.metrics)
+    """
     named = _unwrap(location)
     if isinstance(named, Checkpoint):
         return [named]

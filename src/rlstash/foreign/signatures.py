@@ -69,7 +69,7 @@ def why_unreadable(file: InputFile, kind: str | None) -> Exception:
         return UnsupportedFormat(f"{where} is compressed with LZ4. Unpack it first, with `lz4 -d`.")
     what = "JSON, but no strategy spec or index of shards" if kind == "json" else "of an unknown format"
     return UnsupportedFormat(
-        f"{where} is {what}: it starts with {head[:16]!r}. See docs/foreign.md for the formats that rlstash reads."
+        f"{where} is {what}: it starts with {head[:16]!r}. rlstash's manual lists the formats that it reads."
     )
 
 

@@ -29,6 +29,9 @@ class Resumable(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):  # ty
       `truncated=True`, so the loop starts a new episode. For robots, networked games and BipedalWalker.
 
     It takes a whole envpool too, and returns that very object. There a replay plays all the steps of the run again.
+
+    Example:
+        env = rlstash.gym.Resumable(gym.make("LunarLander-v3"))
     """
 
     def __new__(cls, env: Any = None, *, method: str = "auto") -> Any:

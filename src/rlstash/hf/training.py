@@ -25,8 +25,6 @@ from rlstash.storage import Location
 def train(trainer: Any, run: Run | Location, *, every: int | None = None, every_seconds: float | None = None) -> Any:
     """Stand in for `trainer.train()`, and go on bit for bit from the run's newest checkpoint. Return what that returns.
 
-        rlstash.hf.train(trainer, "runs/grpo", every=50)
-
     The step is `global_step`. A save follows each multiple of `every`, `every_seconds`, the last step, and SIGTERM,
     SIGUSR1 or a first Ctrl-C. The signal is then delivered, which normally ends the process. What the trainer logs
     becomes the checkpoints' metrics.
@@ -37,6 +35,9 @@ def train(trainer: Any, run: Run | Location, *, every: int | None = None, every_
             ranks, a `Run` must have `ranks=True`.
         every: optimizer steps between saves.
         every_seconds: seconds between saves.
+
+    Example:
+        rlstash.hf.train(trainer, "runs/grpo", every=50)
     """
     if not isinstance(run, Run | str | os.PathLike):
         raise TypeError(f'train takes a Run or a location, as in train(trainer, "runs/grpo"), not {run!r}.')

@@ -30,7 +30,11 @@ class Slot:
         self._swapper: Swapper | None = None  # for a model, once it has had a member
 
     def load(self, member: Member | str) -> Any:
-        """Put a member into the target, and return the target; or its successor, where it is immutable, as in JAX."""
+        """Put a member into the target, and return the target; or its successor, where it is immutable, as in JAX.
+
+        Example:
+            opponent = slot.load("gen-3")
+        """
         if not isinstance(member, Member):
             member = member_named(self._core, arguments.name(member))
         if self._swapper is not None and not self._swapper.is_current():

@@ -25,8 +25,6 @@ _WHOLE_JOB = "put `rlstash check --` before the command that starts the job"
 def check_resume(train: Callable[[Run], Any], *, ignore: Iterable[str] = ()) -> None:
     """Raise `StateMismatch` unless `train(run)` goes on from a checkpoint exactly as if it had never stopped.
 
-        rlstash.check_resume(lambda run: train(run, total_steps=500), ignore=["log/seconds"])
-
     `train` runs unbroken twice, and then from up to four of its checkpoints, in temporary folders. It must build and
     seed everything itself, as a new process would, and save at least twice. Give it a small budget. In a job of several
     ranks, each checks its own state.
@@ -34,6 +32,9 @@ def check_resume(train: Callable[[Run], Any], *, ignore: Iterable[str] = ()) -> 
     Args:
         train: a function that uses `run.loop`, `run.steps`, `run.resume` with `run.save`, or `sb3.Resume(run)`.
         ignore: globs of paths in the state that may differ, such as durations.
+
+    Example:
+        rlstash.check_resume(lambda run: train(run, total_steps=500), ignore=["log/seconds"])
     """
     if not callable(train):
         raise TypeError(f"check_resume takes a function train(run), not {train!r}.")

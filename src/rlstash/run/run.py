@@ -22,10 +22,6 @@ from rlstash.threads import at_exit
 class Run:
     """The checkpoints of one training run.
 
-        run = rlstash.Run("runs/dqn", keep=rlstash.Keep(last=3))
-        for step in run.loop(range(1_000_000), every=10_000):
-            obs = agent.act_and_learn(env, obs)
-
     It becomes the run's one writer at its first `resume`, `loop`, `steps`, `save`, `publish`, `rewind` or `finish`.
 
     Args:
@@ -36,6 +32,11 @@ class Run:
         ranks: True if all processes of a torch.distributed or jax.distributed job write this run together, or a torch
             `ProcessGroup` for some of them. Each must then make the same calls, with the same steps. False if this
             process has a run of its own. None is like False, but warns inside a job.
+
+    Example:
+        run = rlstash.Run("runs/dqn", keep=rlstash.Keep(last=3))
+        for step in run.loop(range(1_000_000), every=10_000):
+            obs = agent.act_and_learn(env, obs)
     """
 
     def __init__(
@@ -54,17 +55,15 @@ class Run:
     def save(self, step: int, state: Any, *, metrics: Mapping[str, Any] | None = None) -> None:
         """Copy `state`, and commit it in the background.
 
-            run.save(step, {"model": model, "optim": optim}, metrics={"return": 21.0})
-
         A failure in the background is raised by the next `flush` or `close`, or by the next `save` once that is done.
+
+        Example:
+            run.save(step, {"model": model, "optim": optim}, metrics={"return": 21.0})
         """
         self._manager.save(step, state, metrics)
 
     def publish(self, step: int, weights: Any, *, dtype: Any = None, metrics: Mapping[str, Any] | None = None) -> None:
         """Like `save`, for weights that actors take with `Follower.update`. It stores what changed since the last.
-
-            out = rlstash.Run("runs/grpo-weights", keep=rlstash.Keep(last=2))
-            out.publish(step, model, dtype="bfloat16")
 
         Give it a run of its own. It keeps one copy of the weights in host memory. A step that is not above the newest
         replaces those from there on, as when the learner has been restarted.
@@ -72,6 +71,10 @@ class Run:
         Args:
             weights: whatever `Pool.add` takes. With `ranks`, they may be sharded.
             dtype: what floats are cast to: "bfloat16", "float16", "float32" or "float64".
+
+        Example:
+            out = rlstash.Run("runs/grpo-weights", keep=rlstash.Keep(last=2))
+            out.publish(step, model, dtype="bfloat16")
         """
         self._manager.publish(step, weights, dtype, metrics)
 
@@ -92,12 +95,13 @@ class Run:
     def resume(self, state: State, *, warm_start: WarmStart = None) -> tuple[State, int]:
         """Restore the newest undamaged checkpoint into `state`. Return the state, and the step to go on from.
 
-            state, start = run.resume({"model": model, "episodes": 0})
-
         Args:
             state: the tree to fill. Use the one returned: immutable parts are rebuilt.
             warm_start: counts only while the run has no checkpoint. A source is restored whole, and its numbering
                 goes on. A function takes the state and returns the one to start from, at step 0.
+
+        Example:
+            state, start = run.resume({"model": model, "episodes": 0})
         """
         state, start = self._manager.resume(state, warm_start)
         self._manager.note_rings(state)
@@ -114,16 +118,17 @@ class Run:
     ) -> Iterator[int]:
         """Resume `state` in place, then yield the steps that remain below `stop`, saving as they go.
 
-            state = SimpleNamespace(agent=agent, env=env, obs=obs)
-            for step in run.steps(state, 100_000, every_seconds=600):
-                state.obs = agent.act_and_learn(env, state.obs)
-
         Only `state` is saved: a loop must write `state.obs = ...`, not `obs = ...`.
 
         A save follows a step's body when `step % every == 0`, when `every_seconds` have passed, after the last step,
         and after SIGTERM, SIGUSR1 or a first Ctrl-C. The signal is then delivered, which normally ends the process.
         An exception or a `break` saves nothing. At the end the run is durable and marked as finished; a larger `stop`
         reopens it.
+
+        Example:
+            state = SimpleNamespace(agent=agent, env=env, obs=obs)
+            for step in run.steps(state, 100_000, every_seconds=600):
+                state.obs = agent.act_and_learn(env, state.obs)
         """
         stop = whole_number("stop", stop)
         autosave = autosave_for(self, Schedule(every, every_seconds))
@@ -145,9 +150,6 @@ class Run:
     ) -> Iterable[Any]:
         """Like `steps`, but it finds the state itself: the variables that the `for` loop around it carries.
 
-            for step in run.loop(range(100_000), every_seconds=600):
-                obs = agent.act_and_learn(env, obs)
-
         A resume rebinds them, and goes on with the items that remain. Each is a part of the checkpoint, by its name.
 
         Args:
@@ -156,6 +158,10 @@ class Run:
                 position.
             skip: the names of variables to leave out.
             warm_start: as for `resume`. A function gets the variables as a dict.
+
+        Example:
+            for step in run.loop(range(100_000), every_seconds=600):
+                obs = agent.act_and_learn(env, obs)
         """
         from rlstash.run.loop import Loop  # here, to keep `import rlstash` quick
 
@@ -168,11 +174,12 @@ class Run:
     def stop_requested(self) -> bool:
         """Whether SIGTERM, SIGUSR1 or Ctrl-C has come.
 
-            while not run.stop_requested:
-                train(state)
-
         From the first read on, these signals are held back until `close`, of this and of every other such `Run`.
         With `ranks`, all must read it equally often. It turns True at the same read on each, whichever got the signal.
+
+        Example:
+            while not run.stop_requested:
+                train(state)
         """
         manager = self._manager
         if not manager.holds_signals_until_close and manager.is_open():
@@ -188,24 +195,33 @@ class Run:
         return manager.signals.have_come()
 
     def record(self, metrics: Mapping[str, Any]) -> None:
-        """Note real numbers for the next checkpoint, as in `run.record({"return": 21.0})`. It stores their means.
+        """Note real numbers for the next checkpoint. It stores their means.
 
         With `ranks`, a mean is over the values of all ranks, and each may record as often as it likes.
+
+        Example:
+            run.record({"return": episode_return})
         """
         self._manager.record(metrics)
 
     def rewind(self, step: int) -> None:
         """Make `step` the newest checkpoint, for the next `resume`.
 
+        Later checkpoints are set aside, not deleted.
+
+        Example:
             run.rewind(40_000)
             state, start = run.resume(state)  # start is 40_001
-
-        Later checkpoints are set aside, not deleted.
         """
         self._manager.rewind(whole_number("step", step))
 
     def finish(self) -> None:
-        """Flush, and tell followers that nothing more comes. A later save or resume reopens the run."""
+        """Flush, and tell followers that nothing more comes. A later save or resume reopens the run.
+
+        Example:
+            run.save(last_step, state)
+            run.finish()
+        """
         self._manager.finish()
 
     def __enter__(self) -> Self:

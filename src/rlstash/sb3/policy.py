@@ -53,9 +53,6 @@ def load_policy(
 ) -> Policy:
     """Return something to `.predict` with. It needs no env, and runs no code that the source names.
 
-        policy = rlstash.sb3.load_policy("runs/ppo@best")
-        action, _ = policy.predict(observation, deterministic=True)
-
     Args:
         source: a checkpoint that `Resume` saved, or a model's own zip; also after `rlstash cp` or `pool.add`.
         normalizer: a saved `VecNormalize`, or False for none. By default it is the checkpoint's own, or the one that
@@ -63,6 +60,10 @@ def load_policy(
         device: where the policy runs.
         policy_class: the class, if it is not registered, and not one of SB3, sb3-contrib or SBX.
         policy_kwargs: take the place of stored ones, as in `features_extractor_class=MyNet`.
+
+    Example:
+        policy = rlstash.sb3.load_policy("runs/ppo@best")
+        action, _ = policy.predict(observation, deterministic=True)
     """
     reader = sources.reader(source)
     how_to_build, weights = _recipe_and_weights(reader)

@@ -22,8 +22,6 @@ __all__ = ["Callbacks", "Resume"]  # stored states name `Callbacks` as a class o
 class Resume(BaseCallback):  # type: ignore[misc]
     """Makes `learn` go on bit for bit from the run's newest checkpoint.
 
-        model.learn(1_000_000, callback=rlstash.sb3.Resume(rlstash.Run("runs/ppo"), every=50_000))
-
     The step is `num_timesteps`. A save comes between two rollouts: the first such place after each multiple of
     `every`, after `every_seconds`, at the end, and after SIGTERM, SIGUSR1 or a first Ctrl-C. The signal is then
     delivered, which normally ends the process. Each save records SB3's `rollout/ep_rew_mean` as the metric `return`.
@@ -34,6 +32,9 @@ class Resume(BaseCallback):  # type: ignore[misc]
         every_seconds: seconds between saves.
         warm_start: counts only while the run has no checkpoint. Either a checkpoint that `Resume` saved, to fork from,
             or a function that changes the state in place: a dict with `policy`, `env` and `replay_buffer`.
+
+    Example:
+        model.learn(1_000_000, callback=rlstash.sb3.Resume(rlstash.Run("runs/ppo"), every=50_000))
     """
 
     def __init__(

@@ -19,6 +19,10 @@ class Keep:
         unscored: the newest this many that still lack `by`, for an evaluator that has not started.
         drop: parts, such as ["replay"], that a checkpoint loses once it is not among the `last`. Training cannot go on
             from it then. Tagged and held ones stay whole.
+
+    Example:
+        rlstash.Keep(last=2, best=1, by="return")
+        rlstash.Keep(last=2, every=100_000, drop=["replay"])
     """
 
     last: int = 1

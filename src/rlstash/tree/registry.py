@@ -104,6 +104,7 @@ def register(
     of `obj`. Without them the usual rules apply, less the attributes named in `skip`. A rebuilt instance comes from
     `__new__`: its `__init__` does not run. Returns `cls`.
 
+    Example:
         rlstash.register(Actor, skip=["lock"])
         rlstash.register(Clock, get=lambda clock: clock.now, set=Clock.__init__)
     """

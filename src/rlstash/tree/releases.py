@@ -53,7 +53,7 @@ def lacks(package: str, what: str) -> str:
     text = f"{package} {_version(package)} lacks something that rlstash relies on ({what})."
     if is_older(package):
         return f"{text} Upgrade it to {OLDEST[package]} or later."
-    return f"{text} Upgrade rlstash, or use a release that rlstash's docs/stacks.md lists."
+    return f"{text} Upgrade rlstash, or go back to an earlier release of {package}."
 
 
 def is_older(package: str) -> bool:

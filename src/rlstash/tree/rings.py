@@ -86,6 +86,7 @@ def ring(obj: T, *names: str, added: str | Callable[..., int], axis: int = 0) ->
     counts the rows ever written: an attribute's name, or a function that takes `obj` or nothing. Write number n must go
     to row `n % array.shape[axis]`, and rows must not change afterwards: do not list priorities.
 
+    Example:
         replay = rlstash.ring(Buffer(100_000), "obs", "actions", added="count")
         rollouts = rlstash.ring(Rollouts(envs=4096), "obs", "rewards", added="steps", axis=1)
     """

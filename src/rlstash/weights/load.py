@@ -52,9 +52,6 @@ def load_weights(
 ) -> Report:
     """Load weights by name. On any error the target is untouched.
 
-        rlstash.load_weights(model, "runs/ppo@best")
-        rlstash.load_weights(encoder, "old.pt", part="model/encoder", skip=["head.*"])
-
     Args:
         target: a torch module, a pytree, a flax nnx module, or anything with `get_weights` and `set_weights`.
         source: whatever `rlstash.open` takes, or a mapping of arrays.
@@ -65,6 +62,10 @@ def load_weights(
         unexpected: "error", or "ignore" stored weights that the target lacks.
         mismatch: where shapes differ: "error"; "keep"; "overlap", to copy the leading corner; "zero", to zero the
             rest as well; or `f(name, stored, current)`, which takes NumPy arrays and returns the one to load.
+
+    Example:
+        rlstash.load_weights(model, "runs/ppo@best")
+        rlstash.load_weights(encoder, "old.pt", part="model/encoder", skip=["head.*"])
     """
     options = Options(rename, [skip] if isinstance(skip, str) else list(skip), missing, unexpected, mismatch)
     reader = MemoryReader(source, "the given mapping") if isinstance(source, Mapping) else sources.reader(source)

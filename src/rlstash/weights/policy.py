@@ -38,6 +38,9 @@ def load_policy(
         device: where the policy goes. Without it, a stored device that this machine lacks gives way to the CPU.
         overrides: arguments for `build`, which beat all others.
         options: for `load_weights`.
+
+    Example:
+        policy = rlstash.load_policy("runs/ppo@best", Agent, env=env)
     """
     _check_call(build, source, options)
     checkpoint = sources.open(source)
