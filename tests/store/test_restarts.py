@@ -3,6 +3,7 @@
 import signal
 import warnings
 from collections import deque
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -466,3 +467,17 @@ def test_a_count_that_is_set_only_after_the_resume_is_not_trusted(tmp_path):
         count += 80_000
         run.save(1, {"replay": replay, "count": count})
     assert np.array_equal(rlstash.open(tmp_path).load("replay/obs"), replay["obs"])
+
+
+def test_looking_for_the_rings_of_a_resumed_state_warns_of_nothing(tmp_path):
+    @dataclass
+    class Episode:
+        reward: float
+
+    for stop in 1, 2:
+        state = rlstash.ring({"obs": np.zeros((4, 2)), "added": 0, "episodes": []}, "obs", added="added")
+        with warnings.catch_warnings(record=True, action="always") as told:  # as an error, it would be swallowed
+            for _ in rlstash.Run(tmp_path).steps(state, stop, every=1):
+                state["episodes"].append(Episode(1.0))
+        assert told == []
+    assert len(state["episodes"]) == 2

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any, NamedTuple
 
-from rlstash.tree._capture import capture
+from rlstash.tree._capture import Capture
 from rlstash.tree.fresh import FreshState
 from rlstash.tree.memory import Window
 from rlstash.tree.nodes import Blob, no_gc
@@ -34,7 +34,7 @@ def resumed_rings(state: object, fresh: FreshState) -> list[ResumedRing]:
         return []
     try:
         with no_gc():
-            blobs = capture(state).blobs
+            blobs = _Look(playing=False).snapshot(state).blobs
     except Exception:  # a count may need a variable that the script has yet to set; the save tells of any real fault
         return []
     uses = Counter(blob.path for blob in blobs)  # keys with slashes can spell one path twice
@@ -46,6 +46,13 @@ def resumed_rings(state: object, fresh: FreshState) -> list[ResumedRing]:
             if added % rows == next_row:
                 found.append(ResumedRing(blob, memory is not None and memory == _memory_of(blob.data)))
     return found
+
+
+class _Look(Capture):
+    """Nothing is saved, so there is nothing to warn of."""
+
+    def note_records(self, item: object, tag: str, path: str) -> None:
+        pass
 
 
 def _memory_of(data: Any) -> object:
