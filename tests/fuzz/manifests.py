@@ -1,9 +1,9 @@
 """Fuzz what rlstash reads of its own files: python tests/fuzz/manifests.py SECONDS [libFuzzer's options]
 
-An input's first byte chooses a frame of a small run, a run of three ranks or a pool, and the rest is its new payload.
-The checksum is repaired, so that the payload reaches the parsers and the tree decoder. Reading must then give data or
-an rlstash error, within the caps on time and memory, and import nothing. It needs atheris; tests/proof/test_fuzz.py
-runs it blind, without.
+An input's first byte chooses a frame of a small run, a run of three ranks, a pool or a publish, or else a patch. The
+rest is its new payload. The checksum is repaired, so that the payload reaches the parsers and the tree decoder. Reading
+must then give data or an rlstash error, within the caps on time and memory, and import nothing. It needs atheris;
+tests/proof/test_fuzz.py runs it blind, without.
 """
 
 import contextlib
@@ -22,12 +22,14 @@ import warnings
 import zoneinfo
 from collections import Counter, defaultdict, deque, namedtuple
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import msgspec
 import numpy as np
 import zstandard
+from xxhash import xxh3_128_digest
 
 with contextlib.ExitStack() as _stack:
     if __name__ == "__main__":
@@ -37,6 +39,7 @@ with contextlib.ExitStack() as _stack:
         _stack.enter_context(atheris.instrument_imports(include=["rlstash"], enable_loader_override=False))
     import rlstash
     from joint_runs import rows_of, write_jointly
+    from proof import published
     from rlstash.commands import copying, diff, listing, report
     from rlstash.pool import upkeep
     from rlstash.storage import Folder
@@ -45,10 +48,12 @@ with contextlib.ExitStack() as _stack:
     from rlstash.store.history import History
     from rlstash.store.verify import verify
     from rlstash.tree import dropping
+    from rlstash.weights.updating import Updater
 
 MEMORY_MB, INPUT_SECONDS = 1024, 20
 MAY_IMPORT = ("rlstash", "numpy", "ml_dtypes", "encodings", "tzdata")  # which rlstash names, and no file does
 HEAD, FIRST_BODY, SIZES = range(3)  # a manifest's frames; the bodies of further ranks follow
+PATCH, UNPACKED_PATCH = -1, -2  # in place of a frame: a patch that the manifest names, with or without its zstd
 NUMBERS = [-(2**63), -1, 0, 1, 2, 255, 2**20 + 1, 2**31, 2**40, 2**63 - 1, 2**64 - 1, float("nan"), float("inf")]
 OTHERS = [None, True, "", "\0", "../x", "this:s", "|O", "<U999999999", b"", b"\xff", [], {}, ["shared", 0]]
 
@@ -88,10 +93,11 @@ def joint_state(step, rank, ranks):
 
 
 class Target:
-    """Two runs and a pool in `folder`, and the payloads of their files."""
+    """Three runs and a pool in `folder`, and the payloads of their files."""
 
     def __init__(self, folder):
         self.run, self.joint, self.pool = Path(folder, "run"), Path(folder, "joint"), Path(folder, "pool")
+        self.weights = Path(folder, "weights")
         keep = rlstash.Keep(best=1, by="return", every=2, unscored=1)
         # The real entry lists whichever libraries are imported by now, and the same seed would then give other edits.
         versions = mock.patch("rlstash.run.versions.current", return_value={"python": "3"})
@@ -100,6 +106,7 @@ class Target:
             run.save(1, state(), metrics={"loss": 1.0})
         with versions:
             write_jointly(self.joint, [1], state=joint_state, keep=rlstash.Keep(drop=["replay"]), global_rng=False)
+            self._publish()
         rlstash.open(self.run).record({"return": 1.0})
         rlstash.open(self.run).tag("tag")
         with rlstash.Pool(self.pool) as pool:
@@ -114,19 +121,32 @@ class Target:
             self.places += [(file, 0) for file in self.pool.glob(pattern)]
         [manifest] = self.joint.glob("control/*.manifest")
         self.places += [(manifest, frame) for frame in (HEAD, SIZES, *[FIRST_BODY, SIZES + 1, SIZES + 2] * 2)]
-        self.seeds = [bytes([index]) + _payloads(file)[frame] for index, (file, frame) in enumerate(self.places)]
+        [manifest] = self.weights.glob("control/*.manifest")
+        self.places += [(manifest, frame) for frame in (HEAD, *[FIRST_BODY] * 4, PATCH, UNPACKED_PATCH)]
+        self.seeds = [bytes([index]) + _payload(file, frame) for index, (file, frame) in enumerate(self.places)]
         self.target = state()
         with contextlib.suppress(KeyError):
             zoneinfo.ZoneInfo("nowhere")  # its first search imports parts of the standard library
         for seed in self.seeds:
             assert self.read(seed) == 0, "A sound file must raise nothing."
 
+    def _publish(self):
+        """The last has a merged patch and a fresh base. `self.behind` is the copy of an actor from before those."""
+        keep = rlstash.Keep(last=1, drop=["frozen"])
+        with published.merging_often(), rlstash.Run(self.weights, keep=keep) as run:
+            for serial in range(1, 6):
+                run.publish(serial, published.weights(serial))
+                if serial == 2:
+                    (updater := Updater()).update(published.weights(0), rlstash.open(run)._reader, None)
+        self.behind = updater._shadows
+
     def read(self, data):
         """Read with one payload replaced, and return how many calls raised an rlstash error."""
         file, frame = self.places[data[0] % len(self.places)]
         original = file.read_bytes()
-        file.write_bytes(_with_payload(file, frame, data[1:]))
+        file.write_bytes((_with_patch if frame in (PATCH, UNPACKED_PATCH) else _with_payload)(file, frame, data[1:]))
         calls = {self.run: self._run_calls, self.joint: self._joint_calls, self.pool: self._pool_calls}
+        calls[self.weights] = partial(self._weights_calls, is_manifest_sound=frame in (PATCH, UNPACKED_PATCH))
         errors, modules = 0, set(sys.modules)
         try:
             for call in next(calls[folder] for folder in file.parents if folder in calls)():
@@ -165,6 +185,31 @@ class Target:
         yield lambda: copying.copy(source, copy)
         yield lambda: thin_manifest.make(history := History(storage), history.current[0], dropping.cut)
 
+    def _weights_calls(self, is_manifest_sound):
+        """Only an edit of the manifest can make other weights of them."""
+        storage, source = Folder(str(self.weights)), str(self.weights)
+        duplicate = self.weights.with_name("copy")
+        for folder in duplicate, self.weights / "rlstash-damaged":
+            shutil.rmtree(folder, ignore_errors=True)
+
+        def check(weights):
+            assert not is_manifest_sound or published.serial_in(weights) == 5
+
+        def update(is_behind):
+            updater, target = Updater(), published.weights(0)
+            if is_behind:
+                updater._shadows = copy.deepcopy(self.behind)
+            updater.update(target, rlstash.open(source)._reader, None)
+            check(target)
+
+        yield lambda: check(rlstash.open(source).load())
+        yield lambda: update(is_behind=False)
+        yield lambda: update(is_behind=True)
+        yield lambda: (verify(History(storage)), gc(storage, dry_run=True))
+        yield lambda: (listing.describe(source), report.newest_details(source), diff.diff(source, source))
+        yield lambda: (copying.copy(source, duplicate), check(rlstash.open(duplicate).load()))
+        yield lambda: thin_manifest.make(history := History(storage), history.current[0], dropping.cut)
+
     def _pool_calls(self):
         pool = rlstash.Pool(self.pool)
         yield lambda: upkeep.verify(pool)
@@ -185,6 +230,33 @@ def _payloads(file):
     return payloads
 
 
+def _last_patch(body):
+    """Return the newest patch of the chain that has been merged, as the list that the decoded body has for it."""
+    links = next(links for _, merged, links, _ in body["contents"]["chains"].values() if merged)
+    return links[-1][1]
+
+
+def _payload(file, frame):
+    if frame not in (PATCH, UNPACKED_PATCH):
+        return _payloads(file)[frame]
+    body = msgspec.msgpack.decode(_payloads(file)[FIRST_BODY])
+    _, number, offset, length = _last_patch(body)
+    name = next(name for name, _, each in body["contents"]["packs"] if each == number)
+    patch = (file.parents[1] / name).read_bytes()[offset : offset + length]
+    return patch if frame == PATCH else patch[:2] + zstandard.decompress(patch[2:])
+
+
+def _with_patch(file, frame, payload):
+    """Write the patch as a pack of its own, and return the bytes of a manifest that names it."""
+    patch = payload if frame == PATCH else payload[:2] + zstandard.compress(payload[2:])
+    name, number = "packs/000001-00000005-99.pack", 99
+    (file.parents[1] / name).write_bytes(patch)
+    body = msgspec.msgpack.decode(_payloads(file)[FIRST_BODY])
+    body["contents"]["packs"].append([name, len(patch), number])
+    _last_patch(body)[:] = xxh3_128_digest(patch), number, 0, len(patch)
+    return _with_payload(file, FIRST_BODY, msgspec.msgpack.encode(body))
+
+
 def _with_payload(file, frame, payload):
     """Return the file's bytes with that frame's payload replaced, and all else made to fit."""
     payloads = _payloads(file)
@@ -199,8 +271,13 @@ def _with_payload(file, frame, payload):
 
 
 def edit(data, rng):
-    """Change one value of the payload, which stays valid MessagePack."""
-    places = [([msgspec.msgpack.decode(data[1:])], 0)]
+    """Change one value of the payload, which stays valid MessagePack. In a patch, replace a few bytes."""
+    try:
+        places = [([msgspec.msgpack.decode(data[1:])], 0)]
+    except msgspec.DecodeError:
+        at = rng.randint(1, len(data))
+        new = bytes(rng.choice([0, 1, 2, 4, 8, 255, rng.randrange(256)]) for _ in range(rng.choice([0, 1, 1, 1, 3])))
+        return data[:at] + new + data[at + rng.choice([len(new), len(new), 1, len(data)]) :]
     for holder, key in places:
         if isinstance(value := holder[key], dict | list):
             places += [(value, inner) for inner in (value if isinstance(value, dict) else range(len(value)))]

@@ -5,10 +5,12 @@ from random import Random
 
 import msgspec
 import pytest
+import zstandard
 
-from fuzz.manifests import FIRST_BODY, HEAD, SIZES, Target, edit
+from fuzz.manifests import FIRST_BODY, HEAD, PATCH, SIZES, UNPACKED_PATCH, Target, edit
 from rlstash.storage import Folder
 from rlstash.store.format import MAX_RANKS
+from rlstash.store.patches import Patcher
 
 
 @pytest.fixture(scope="module")
@@ -18,7 +20,7 @@ def target(tmp_path_factory):
 
 def test_any_edit_behind_a_valid_checksum_gives_data_or_an_rlstash_error(target):
     random = Random(0)
-    errors = [target.read(edit(random.choice(target.seeds), random)) for _ in range(400)]
+    errors = [target.read(edit(random.choice(target.seeds), random)) for _ in range(500)]
     assert 0 < errors.count(0) < len(errors)
 
 
@@ -77,9 +79,13 @@ def test_a_finding_is_an_rlstash_error(target, finding):
     assert target.read(seed[:1] + msgspec.msgpack.encode(payload)) > 0
 
 
-def edited(target, frame, change):
-    """Return the input that changes one frame of the run of three ranks."""
-    place = next(at for at, (file, each) in enumerate(target.places) if target.joint in file.parents and each == frame)
+def place_in(target, run, frame):
+    return next(at for at, (file, each) in enumerate(target.places) if run in file.parents and each == frame)
+
+
+def edited(target, frame, change, run=None):
+    """Return the input that changes one frame of a run, by default that of three ranks."""
+    place = place_in(target, run or target.joint, frame)
     change(payload := msgspec.msgpack.decode(target.seeds[place][1:]))
     return bytes([place]) + msgspec.msgpack.encode(payload)
 
@@ -122,3 +128,61 @@ JOINT_FINDINGS = {
 @pytest.mark.parametrize("finding", JOINT_FINDINGS)
 def test_a_finding_among_ranks_is_an_rlstash_error(target, finding):
     assert target.read(edited(target, *JOINT_FINDINGS[finding])) > 0
+
+
+def chains(change):
+    """`change` gets each chain's digest, and its list of the base, the merged patch, the links and `first`."""
+    return lambda body: [change(*each) for each in body["contents"]["chains"].items()]
+
+
+def with_links(make):
+    def change(digest, chain):
+        chain[2:] = make(*chain[2][-1]), 0
+
+    return chains(change)
+
+
+def on_itself(digest, chain):
+    chain[0] = [digest, 0, 0, 0]
+
+
+def huge_patches(before, patch):
+    return [[before, [patch[0], patch[1], number << 20, 1 << 20]] for number in range(30)]
+
+
+CHAIN_FINDINGS = {
+    "no chains": lambda body: body["contents"].pop("chains"),
+    "a chain that is its own base": chains(on_itself),
+    "no links": with_links(lambda before, patch: []),
+    "an empty patch": with_links(lambda before, patch: [[before, [*patch[:3], 0]]]),
+    "endless links": with_links(lambda before, patch: [[before, patch]] * 1000),
+    "huge patches": with_links(huge_patches),
+}
+PATCH_FINDINGS = {
+    "no header": (PATCH, b"\2"),
+    "items of three bytes": (UNPACKED_PATCH, bytes([3, 1, 0, 1, 0, 0])),
+    "gaps of no bytes": (UNPACKED_PATCH, bytes([2, 0, 1, 0])),
+    "a position past the end": (UNPACKED_PATCH, bytes([2, 2, 255, 255, 1, 0])),
+    "a position before the start": (UNPACKED_PATCH, bytes([2, 8, *[255] * 8, 1, 0])),
+    "half a change": (UNPACKED_PATCH, bytes([2, 1, 0, 1])),
+    "another change": (UNPACKED_PATCH, bytes([2, 1, 0, 1, 0])),
+    "a huge frame": (PATCH, bytes([2, 1]) + zstandard.compress(bytes(9 << 20))),
+}
+
+
+@pytest.mark.parametrize("finding", [*CHAIN_FINDINGS, *PATCH_FINDINGS])
+def test_a_made_up_chain_or_patch_is_an_rlstash_error_and_costs_little(target, finding, monkeypatch):
+    if finding in CHAIN_FINDINGS:
+        data = edited(target, FIRST_BODY, CHAIN_FINDINGS[finding], target.weights)
+    else:
+        frame, patch = PATCH_FINDINGS[finding]
+        data = bytes([place_in(target, target.weights, frame)]) + patch
+    applied, apply = [], Patcher.apply
+    monkeypatch.setattr(Patcher, "apply", lambda *args: applied.append(None) or apply(*args))
+    tracemalloc.start()
+    try:
+        assert target.read(data) >= 3  # the load, and both updates
+        assert tracemalloc.get_traced_memory()[1] < 8 << 20
+    finally:
+        tracemalloc.stop()
+    assert len(applied) < 100

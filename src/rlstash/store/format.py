@@ -27,6 +27,7 @@ _USUAL_FIRST_BODY = 64 << 10
 ORIGIN = "copy of"  # a key among a copy's versions
 PUBLISHED = "published"  # and among those of a checkpoint that `publish` made
 SHORT_DIGEST = 4  # bytes. They only choose a patch: its result is checked against a whole digest.
+_MAX_LINKS = 64  # in a chain; each costs a reader a pass over the chunk
 
 T = TypeVar("T")
 Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -52,7 +53,7 @@ class Chain(msgspec.Struct, array_like=True, frozen=True, gc=False):
 
     base: Chunk
     merged: Chunk | None = None  # one patch for all that changed between the base and `links[first]`
-    links: tuple[Link, ...] = ()  # oldest first
+    links: Annotated[tuple[Link, ...], msgspec.Meta(max_length=_MAX_LINKS)] = ()  # oldest first
     first: Count = 0  # the links before this one serve only readers that have an earlier chunk
 
     def patches(self) -> list[Chunk]:

@@ -14,6 +14,7 @@ from rlstash.store.staging import Bytes
 from rlstash.threads import parallel
 
 _SHARE_BYTES = 8 << 20  # of chunks, for one thread at a time
+_MOST_PATCH_BYTES = 8  # for each byte of a chunk. They are all in memory at once, and a publish stays below 4.
 
 
 class Patching(NamedTuple):
@@ -24,6 +25,8 @@ class Patching(NamedTuple):
 
 def apply_patches(storage: Storage, packs: dict[int, str], jobs: list[Patching]) -> list[Damage]:
     """If there is any damage, what the jobs' data hold is unknown."""
+    if too_large := [job for job in jobs if _patch_bytes(job) > _MOST_PATCH_BYTES * job.wanted.size]:
+        return [Damage(job.wanted, "its manifest", "names patches that are too large for it") for job in too_large]
     stored: Stored = {}
     patches = [as_it_is(patch, job.wanted.path) for job in jobs for patch in job.patches]
     if damage := fetch(storage, packs, patches, stored):
@@ -39,6 +42,10 @@ def apply_patches(storage: Storage, packs: dict[int, str], jobs: list[Patching])
             pack = packs.get(patches_of_chunk[-1].pack) if patches_of_chunk else None
             damage.append(Damage(wanted, pack or "its pack", "has a patch that does not lead to the stored checksum"))
     return damage
+
+
+def _patch_bytes(job: Patching) -> int:
+    return sum(patch.length for patch in job.patches)
 
 
 def _comes_out_right(job: Patching, stored: Stored, patcher: Patcher) -> bool:
