@@ -1,6 +1,7 @@
 """Release 0.1 and today's code on one run. Today's goes on from 0.1's packs, and 0.1 refuses what it could harm."""
 
 import os
+import shutil
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import pytest
 import rlstash
 from joint_runs import write_jointly
 from old_release import process_of
+from publishing import Learner, contents_of
 from rlstash.storage import Folder
 from rlstash.store.collection import gc
 from rlstash.store.history import History
@@ -96,7 +98,16 @@ def has_several_ranks(path):
     write_jointly(path, [3], state=lambda step, rank, ranks: state_at(step + rank))
 
 
+def has_patches(path):
+    """Its first publish needs nothing new."""
+    shutil.rmtree(path)
+    with rlstash.Run(path, keep=rlstash.Keep(last=2)) as run:
+        Learner({"weights": (100, 100)}).publish(run, 1, 2)
+    assert contents_of(path).chains
+
+
 FORMAT_2 = [
+    has_patches,
     has_several_ranks,
     reuses_packs,
     has_only_resumed,

@@ -11,7 +11,7 @@ from unittest import mock
 
 from rlstash.pool import outbox
 from rlstash.storage import Folder, atomic, folder
-from rlstash.store import in_flight, pins, saver
+from rlstash.store import in_flight, pins, publishing, saver
 
 SOAK = bool(os.environ.get("RLSTASH_SOAK"))
 WRITES = {"mkdir", "create", "write", "fsync", "link", "rename", "unlink"}
@@ -126,6 +126,7 @@ def mounted(disk):
             (pins, "os", disk),
             (pins, "time", _Clock()),
             (saver, "spawn", _inline),
+            (publishing, "spawn", _inline),
             (in_flight, "_unreported", set()),
             (in_flight, "_last_saves", {}),
             (outbox.Outbox, "schedule", lambda self: None),

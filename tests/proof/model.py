@@ -2,12 +2,14 @@
 
 import os
 import shutil
+import warnings
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
 import rlstash
+from proof import published
 from rlstash.checkpoint import checkpoint_of
 from rlstash.commands.copying import copy
 from rlstash.pool import upkeep
@@ -121,6 +123,32 @@ def check_run(path, facts):
         assert _leftovers(storage) == []
 
 
+def check_published(path, facts):
+    """Every publish is whole, an actor gets the newest, and the next publisher carries on and tidies up."""
+    storage = Folder(str(path))
+    history = History(storage)
+    assert verify(history) == []
+    readers = [RunReader(StoredCheckpoint(storage, manifest, history)) for manifest in history.current]
+    newest = [None, *(published.serial_in(checkpoint_of(each).load()) for each in readers)][-1]
+    _honours({"newest": newest}, facts)
+    target = published.weights(0)
+    grow_old(path)  # and so the holds of actors that are gone
+    with rlstash.follow(path) as follower, open_run(path) as run:
+        follower.update(target)
+        assert published.serial_in(target) == (newest or 0)
+        for serial in 20, 21:
+            run.publish(serial, published.weights(serial))
+            run.flush()
+            follower.update(target)
+            assert published.serial_in(target) == serial
+    grow_old(path)
+    assert gc(storage).failures == []
+    assert _leftovers(storage) == []
+    (last,) = rlstash.checkpoints(path)
+    assert {f"packs/{name}" for name in storage.list("packs")} == set(last._reader.stored.head.packs)
+    return newest
+
+
 def _leftovers(storage):
     return [name for name in storage.list() + storage.list("control") if name.endswith((".tmp", ".doom"))]
 
@@ -158,7 +186,8 @@ class User:
 
     def __init__(self, path, source=None):
         self.path, self.source, self.owed = path, source, Owed()
-        self.run = self.pool = None
+        self.run = self.pool = self.follower = None
+        self.actor, self.chains = published.weights(0), set()
         self.members, self.games = (), 0
 
     def start(self):
@@ -175,6 +204,26 @@ class User:
         with self.owed.changing(newest=serial or step, finished=False):
             self.run.save(step, state(serial or step))
             self.run.flush()
+
+    def open_run(self):
+        self.run = open_run(self.path)
+
+    def publish(self, step, serial=None):
+        with self.owed.changing(newest=serial or step), published.merging_often():
+            self.run.publish(step, published.weights(serial or step))
+            self.run.flush()
+        self.chains |= published.kinds_of_chain(self.path)
+
+    def update(self):
+        """After an error, too, the actor has all the weights of one publish."""
+        self.follower = self.follower or rlstash.follow(self.path)
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "This follower cannot protect what it reads")
+                self.follower.update(self.actor)
+        finally:
+            serial = published.serial_in(self.actor)
+        _honours({"newest": serial}, self.owed.facts)
 
     def rewind(self, step):
         with self.owed.changing(newest=step, finished=False):

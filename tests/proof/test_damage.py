@@ -1,5 +1,6 @@
 """Flip or cut any byte of any file: each read gives the right data or an rlstash error, and `verify` says where."""
 
+import copy
 import shutil
 import warnings
 from functools import partial
@@ -11,6 +12,7 @@ import pytest
 
 import rlstash
 from joint_runs import rows_of, write_jointly
+from proof import published
 from proof.disk import SOAK, Disk, mounted
 from rlstash.members import roster
 from rlstash.pool import upkeep
@@ -18,6 +20,7 @@ from rlstash.storage import Folder
 from rlstash.store.format import encode, read_head
 from rlstash.store.history import History
 from rlstash.store.verify import verify
+from rlstash.weights.updating import Updater
 
 STRIDE = 1 if SOAK else 17
 
@@ -32,11 +35,11 @@ def plain(data):
     return {name: np.asarray(value).tolist() for name, value in data.items()}
 
 
-def damage(root):
+def damage(root, stride):
     """Yield with each damaged file in turn. What the caller writes meanwhile is taken back."""
     files, random = {path: path.read_bytes() for path in sorted(root.rglob("*")) if path.is_file()}, Random(0)
     for path, data in files.items():
-        for at in range(random.randrange(STRIDE), len(data), STRIDE):
+        for at in range(random.randrange(stride) % (len(data) or 1), len(data), stride):
             for damaged in (data[:at], data[:at] + bytes([data[at] ^ 1 << random.randrange(8)]) + data[at + 1 :]):
                 path.write_bytes(damaged)
                 yield path
@@ -62,11 +65,11 @@ def all_but_chunks(path):
     return len(data), data[:start] + data[start + head.inside :]
 
 
-def check_all(root, reads, findings, count):
+def check_all(root, reads, findings, count, stride=STRIDE):
     expected = {name: read() for name, read in reads.items()}
     sound = {path: all_but_chunks(path) for path in root.rglob("*") if path.is_file()}
     assert findings() == []
-    for path in damage(root):
+    for path in damage(root, stride):
         refused = False
         for name, read in reads.items():
             try:
@@ -130,6 +133,42 @@ def test_a_run_of_three_ranks(tmp_path, count):
     with mounted(Disk()):
         damaged = set(check_all(tmp_path, reads, lambda: verify(History(Folder(str(tmp_path)))), count))
     assert damaged >= set(tmp_path.glob("control/*.manifest"))
+
+
+@pytest.mark.filterwarnings("ignore:The record of restart")
+def test_published_weights(tmp_path, count):
+    """One actor starts late. The other has the weights from before a merge and a fresh base, and needs the links."""
+
+    def update(updater, step):
+        target = published.weights(0)
+        try:
+            updater.update(target, rlstash.open(tmp_path, step)._reader, None)
+        finally:
+            serial = published.serial_in(target)
+        return serial
+
+    def catch_up():
+        updater = Updater()
+        updater._shadows = copy.deepcopy(shadows)
+        return update(updater, None)
+
+    with mounted(Disk()), published.merging_often():
+        with rlstash.Run(tmp_path, keep=rlstash.Keep(last=1, best=1, by="return")) as run:
+            for serial in range(1, 6):  # the first is kept, so that every stored byte is in use
+                run.publish(serial, published.weights(serial), metrics={"return": -serial})
+                if serial == 2:
+                    update(early := Updater(), serial)
+        shadows = early._shadows
+        assert published.kinds_of_chain(tmp_path) == {"patched", "merged", "fresh base"}
+        reads = {
+            "load": lambda: published.serial_in(rlstash.open(tmp_path).load()),
+            "late": lambda: update(Updater(), None),
+            "early": catch_up,
+        }
+        assert [read() for read in reads.values()] == [5, 5, 5]
+        stride = 1 if SOAK else 89  # most of its bytes are those of plain chunks
+        damaged = set(check_all(tmp_path, reads, lambda: verify(History(Folder(str(tmp_path)))), count, stride))
+    assert damaged >= set(tmp_path.glob("packs/*"))
 
 
 @pytest.mark.filterwarnings("ignore:.*It is only a copy")

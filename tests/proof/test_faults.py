@@ -8,7 +8,7 @@ import pytest
 
 import rlstash
 from proof.disk import SOAK, WRITES, Disk, directly, mounted
-from proof.model import User, check_pool, check_run, check_stored, emptied, reuses, state, write_source
+from proof.model import User, check_pool, check_published, check_run, check_stored, emptied, reuses, state, write_source
 
 STRIDE = 1 if SOAK else 11  # a prime, so that the sample does not fall in step with the five calls that make a file
 
@@ -19,7 +19,10 @@ SCENARIOS = {
     "takeover": ("start, save 1, save 2", "start, save 3"),
     "rewind": ("start, save 1, tag 1, save 2", "rewind 1, resume, save 2 3, gc"),
     "pool": ("", "open_pool, add 1, play 1, add 2, play 2, close_pool, clear_pool"),
+    "publish": ("open_run, publish 1, update", "publish 2, update, publish 3, publish 4, update, publish 5, update"),
+    "publish again": ("open_run, publish 1, publish 2, update", "open_run, publish 2 3, update, publish 3 4, update"),
 }
+CHECKS = {"pool": check_pool, "publish": check_published, "publish again": check_published}
 if SOAK:
     SCENARIOS["restarts"] = ("start, save 1, save 2", "start, start, gc, save 3, start, save 4")
 # Which calls can fail so, with what, and whether they take effect all the same.
@@ -90,7 +93,9 @@ def play(scenario, path):
                 old.save(9, state(9)) or old.flush()
         if scenario in ("takeover", "restarts") and fault.first is None:
             assert reuses(rlstash.open(path)._reader.stored.head)
-        (check_pool if scenario == "pool" else check_run)(path, user.owed.facts)
+        if scenario == "publish" and fault.first is None:
+            assert user.chains == {"patched", "merged", "fresh base"}
+        CHECKS.get(scenario, check_run)(path, user.owed.facts)
 
     return case
 
@@ -156,7 +161,7 @@ def test_a_user_who_keeps_trying_gets_through_a_flaky_disk(scenario, tmp_path, c
             for call in calls(during):
                 assert any(succeeds(user, call) for _ in range(200)), f"{call} never works with seed {seed}"
             disk.hook = directly
-            (check_pool if scenario == "pool" else check_run)(user.path, user.owed.facts)
+            CHECKS.get(scenario, check_run)(user.path, user.owed.facts)
         count("faults injected at random", flaky.count)
 
 

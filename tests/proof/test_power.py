@@ -9,7 +9,7 @@ import pytest
 import rlstash
 from proof import power
 from proof.disk import SOAK, Disk, dead, directly, kind, mounted
-from proof.model import User, check_pool, check_run, emptied, reuses, write_source
+from proof.model import User, check_pool, check_published, check_run, emptied, reuses, write_source
 
 
 class Unlucky(User):
@@ -62,6 +62,7 @@ class Explained(Disk):
 RUN = """start, die_saving 1, start, tag 1, save 2, check_reuse, score 2, finish, resume, tag 2, save 3,
     die_saving 4, gc, start, save 5, rewind 2, resume, save 3 6, follow"""
 RESTARTS = "start, save 1, start, save 2, check_reuse, start, start, gc, die_saving 3, start, save 4, check_reuse"
+PUBLISH = "open_run, publish 1, publish 2, update, publish 3, publish 4, open_run, publish 3 5"
 POOL = "open_pool, add 1, play 1, fail_playing 2, play 2, add 2, close_pool"
 # One line syncs the folder of every new file. For these few, the very next write syncs that folder anyway.
 SYNCED_AGAIN = {"run": ["rlstash-run"], "pool": ["rlstash-pool", "pack", "players"]}
@@ -107,13 +108,14 @@ def _frozen(facts):
 @pytest.fixture(scope="module")
 def recordings(tmp_path_factory):
     scripts = {"run": (RUN, check_run), "pool": (POOL, check_pool), "cp": ("copy", check_run)}
+    scripts["publish"] = PUBLISH, check_published
     if SOAK:
         scripts["restarts"] = RESTARTS, check_run
     source = write_source(tmp_path_factory.mktemp("source")).path
     return {name: Recording(tmp_path_factory.mktemp(name), source, *each) for name, each in scripts.items()}
 
 
-@pytest.mark.parametrize("script", ["run", "pool", "cp", *["restarts"] * SOAK])
+@pytest.mark.parametrize("script", ["run", "pool", "cp", "publish", *["restarts"] * SOAK])
 def test_every_power_cut_leaves_what_was_acknowledged(script, recordings, tmp_path, count):
     recording = recordings[script]
     cuts = recording.cuts() + recording.cuts(draws=2)[:: 1 if SOAK else 40]
