@@ -21,16 +21,21 @@ _PATCHED = (
 
 
 class StandInGpu(TorchFunctionMode):
-    """`downloads` and `uploads` have each copy's size, and `allocations` each new storage's device and size."""
+    """`downloads` and `uploads` have each copy's size, and `allocations` each new storage's device and size.
+
+    `most_added` is the most bytes of those storages that were alive at once.
+    """
 
     def __init__(self):
         super().__init__()
         self.downloads = []
         self.uploads = []
         self.allocations = []
+        self.most_added = 0
         self.side_stream = []  # functions that run only once the device is waited for
         self.is_full = False
         self._homes = {}  # by storage
+        self._added = {}  # the sizes of those in `allocations`, by storage
         self._has_started = False
         self._seed = 0
         self._states = {}
@@ -47,6 +52,7 @@ class StandInGpu(TorchFunctionMode):
 
     def forget_counts(self):
         del self.downloads[:], self.uploads[:], self.allocations[:]
+        self._added, self.most_added = {}, 0
 
     # What stands in for torch.cuda's functions.
 
@@ -157,6 +163,9 @@ class StandInGpu(TorchFunctionMode):
             self.init()
             self._homes[StorageWeakRef(_storage(tensor))] = device
             self.allocations.append((str(device), _storage(tensor).nbytes()))
+            self._added = {storage: size for storage, size in self._added.items() if not storage.expired()}
+            self._added[StorageWeakRef(_storage(tensor))] = _storage(tensor).nbytes()
+            self.most_added = max(self.most_added, sum(self._added.values()))
         return tensor
 
 

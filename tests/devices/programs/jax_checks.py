@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import rlstash
+from publishing import Learner, assert_same_bits, contents_of
 from rlstash import tree
 from rlstash.tree import memory
 from rlstash.tree.adapters.jax import devices
@@ -139,6 +140,29 @@ def donated_training_resumes_exactly(folder):
     assert np.array_equal(train("broken", 4), train("unbroken", 4))
 
 
+def published_weights_reach_any_sharding(folder):
+    learner = Learner({"rows": (600, 1000), "columns": (300, 400), "everywhere": (300, 400), "small": (4, 6)})
+    layouts = [("x",), (None, "x"), (), ("x",)]
+
+    def spread(weights, layouts):
+        return {name: put(each.copy(), *axes) for (name, each), axes in zip(weights.items(), layouts, strict=True)}
+
+    actor, follower = spread(learner.blank(), layouts[::-1]), rlstash.follow(folder)
+    shardings = [each.sharding for each in actor.values()]
+    with rlstash.Run(folder) as run:
+        for step in range(3):
+            weights = spread(learner.step(), layouts)
+            compiles.clear()
+            with jax.transfer_guard("disallow"):
+                run.publish(step, weights, dtype="bfloat16")
+            run.flush()
+            assert follower.update(actor).step == step
+            assert step == 0 or compiles == []
+            assert_same_bits(actor, learner.cast())
+            assert [each.sharding for each in actor.values()] == shardings
+    assert contents_of(folder).chains
+
+
 for check in (
     any_range_of_any_sharding_is_read_right,
     what_pmap_returns_is_read_right,
@@ -147,5 +171,6 @@ for check in (
     only_the_new_rows_of_a_ring_along_axis_1_cross,
     the_old_array_is_freed_only_if_the_device_is_full,
     donated_training_resumes_exactly,
+    published_weights_reach_any_sharding,
 ):
     check(Path(sys.argv[1], check.__name__))
