@@ -9,10 +9,17 @@ PIP_INSTALL_PINS = -m pip install --quiet --disable-pip-version-check --no-compi
 PYTEST = -m pytest -n 2
 SLOW_TO_START = tests/examples tests/ranks tests/test_ray.py
 
-.PHONY: demo test test-stacks test-examples test-libraries test-releases test-azure bench soak minio azurite
+.PHONY: demo docs lint-workflow test test-stacks test-examples test-libraries test-releases test-azure bench soak minio azurite
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py
+
+docs: .venv-docs/installed
+	NO_MKDOCS_2_WARNING=1 .venv-docs/bin/mkdocs build
+	@echo "The manual is at build/site/index.html"
+
+lint-workflow: .tools/actionlint/bin/actionlint
+	$< .github/workflows/*.yml
 
 test: .venv/installed minio
 	$(BIN)/ruff check .
@@ -53,6 +60,9 @@ minio:
 	elif command -v micromamba >/dev/null; then micromamba create --quiet -y -p "$(CURDIR)/.tools/minio" -c conda-forge minio-server; \
 	else echo "Neither minio nor micromamba is installed, so the bucket tests will be skipped."; fi
 
+.tools/actionlint/bin/actionlint:
+	micromamba create --quiet -y -p "$(CURDIR)/.tools/actionlint" -c conda-forge actionlint=1.7.12
+
 # The az:// tests start this emulator on loopback.
 azurite: .tools/azurite/node_modules/.bin/azurite-blob
 
@@ -74,6 +84,11 @@ $(STACKS)/oldest/installed: pyproject.toml $(PINS)/oldest.txt
 .venv-demo/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-demo
 	.venv-demo/bin/python $(PIP_INSTALL) -e . torch gymnasium
+	touch $@
+
+.venv-docs/installed: constraints.txt
+	$(PYTHON) -m venv .venv-docs
+	.venv-docs/bin/python $(PIP_INSTALL) mkdocs mkdocs-material mkdocstrings-python ruff
 	touch $@
 
 .venv/installed: pyproject.toml constraints.txt requirements-test.txt

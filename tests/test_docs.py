@@ -1,5 +1,10 @@
-"""Every `python` block of a page runs, in order, in an empty folder. Fragments are fenced as `py`."""
+"""Every `python` block of a page runs, in order, in an empty folder. Fragments are fenced as `py`.
 
+`make docs` checks the anchors, and examples/test_tour.py follows the tour.
+"""
+
+import inspect
+import pkgutil
 import re
 import sys
 import textwrap
@@ -7,6 +12,8 @@ import types
 from pathlib import Path
 
 import pytest
+
+import rlstash
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -50,3 +57,20 @@ def test_each_row_of_the_stacks_names_tests_that_exist():
         assert tests, row
         for file, name in tests:
             assert (f"def {name}(" if name else "def test_") in (ROOT / file).read_text(), (file, name)
+
+
+def test_the_reference_has_every_public_call_with_an_example():
+    names = re.findall(r"^::: (\S+)\.(\w+)$", (ROOT / "docs" / "api.md").read_text(), re.MULTILINE)
+    listed = [pkgutil.resolve_name(f"{module}:{name}") for module, name in names]
+    public = [getattr(rlstash, name) for name in rlstash.__all__]
+    errors = [each for each in public if inspect.isclass(each) and issubclass(each, Exception)]
+    assert [each for each in public if each not in listed + errors] == []
+    assert [each for each in errors if each.__name__ not in (ROOT / "docs" / "errors.md").read_text()] == []
+
+    methods = [method for each in listed for name, method in vars(each).items() if not name.startswith("_")]
+    needs_none = {"Report", "Follower", "Slot", "flush", "close", "submit", "shutdown"}
+    for call in listed + list(filter(inspect.isfunction, methods)):
+        if call.__name__ not in needs_none:
+            example = inspect.getdoc(call).partition("\n\nExample:\n")[2]
+            assert example, call
+            compile(textwrap.dedent(example), call.__qualname__, "exec")
