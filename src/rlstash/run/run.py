@@ -156,6 +156,8 @@ class Run:
             items: a range, a sequence, an `itertools.count` or a TorchRL collector, bare or in tqdm; or a function that
                 says whether to go on. A checkpoint's step is the item of a rising range or count, and otherwise its
                 position.
+            every: save after each step that is a multiple of this.
+            every_seconds: save when this long has passed since the last save.
             skip: the names of variables to leave out.
             warm_start: as for `resume`. A function gets the variables as a dict.
 
