@@ -37,7 +37,7 @@ plugins:
           paths: [src]
           options:
             allow_inspection: false  # the source is only read, so no framework need be installed
-            extensions: [docs/site/examples.py]
+            extensions: [docs/site/docstrings.py]
             docstring_section_style: list
             filters: ["!^_"]
             group_by_category: false

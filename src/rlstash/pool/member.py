@@ -14,6 +14,11 @@ from rlstash.threads import lazy
 class Member:
     """A frozen policy in a pool. It is a source, and pickles as a small handle.
 
+    Attributes:
+        name: its name in the pool.
+        player: the seat whose population it is in.
+        parent: the name of the member that it descends from, or None.
+
     Example:
         member = pool.add(policy, name="gen-3", parent="gen-2")
         rlstash.load_weights(opponent, member)

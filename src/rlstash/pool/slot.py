@@ -16,7 +16,11 @@ from rlstash.weights.kinds import check_has_state, fill_table, is_table, refuse_
 
 
 class Slot:
-    """A model that only plays, and the member that is in it."""
+    """A model that only plays, and the member that is in it.
+
+    Attributes:
+        member: the one that was loaded last, or None.
+    """
 
     def __init__(self, core: PoolCore, target: Any) -> None:
         if sources.is_source(target):

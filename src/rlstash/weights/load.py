@@ -29,13 +29,21 @@ _ROUNDED_LISTED = 4
 
 @dataclass(frozen=True)
 class Report:
-    """What `load_weights` did. No name is in two of the lists, and skipped ones are in none."""
+    """What `load_weights` did. No name is in two of the lists, and skipped ones are in none.
 
-    target: Any = field(repr=False)  # the one to use from now on, where it is immutable
+    Attributes:
+        target: the one to use from now on, where it is immutable.
+        loaded: the names that fitted.
+        missing: the target's, which the source lacks.
+        unexpected: the source's, after `rename`, which the target lacks.
+        mismatched: those that `mismatch` dealt with.
+    """
+
+    target: Any = field(repr=False)
     loaded: list[str]
-    missing: list[str]  # the target's, which the source lacks
-    unexpected: list[str]  # the source's, after `rename`, which the target lacks
-    mismatched: list[str]  # those that `mismatch` dealt with
+    missing: list[str]
+    unexpected: list[str]
+    mismatched: list[str]
 
 
 @releases.explained()
