@@ -1,11 +1,13 @@
 """Getting each new checkpoint of a run in another process, and sending scores back."""
 
 import math
+import threading
 import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent import futures
+from contextlib import suppress
 from functools import partial
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Self
@@ -30,6 +32,7 @@ Score = Callable[[Checkpoint], Mapping[str, Any]]
 _FOREIGN_POLL_SECONDS = 0.2  # other tools write in place, which changes nothing in the folder
 _SCORING_POLL_SECONDS = 0.2
 _MAX_SCORING = 256
+_UPDATE_RETRIES = 3
 
 
 class Follower:
@@ -44,8 +47,9 @@ class Follower:
         after = -1 if after is None else whole_number("after", after, least=-1)
         self._storage = locate_for_writing(sources.whole_run(location))  # it writes holds
         self._patience = math.inf if timeout is None else timeout
-        self._name = name
-        self._newest: Reader | None = None  # the last one that was taken
+        self._after = after
+        self._lock = threading.RLock()  # for actors in threads
+        self._newest: Reader | None = None  # as of the last update
         self._updater: Updater | None = None
         self._watch = self._storage.watch("")
         self._is_run = False  # until it is known to be one, it may be another tool's folder
@@ -60,8 +64,9 @@ class Follower:
             if checkpoint := follower.poll():
                 checkpoint.restore(policy, "policy")
         """
-        self._position.finish_with(self._position.taken)
-        return self._take()
+        with self._lock:
+            self._position.finish_with(self._position.taken)
+            return self._take()
 
     def update(self, target: Any, part: str | None = None) -> Checkpoint | None:
         """Put the newest weights into `target`, and return their checkpoint; or None at once, if it has them already.
@@ -78,21 +83,21 @@ class Follower:
                 follower.update(model)
                 generate_rollouts(model)
         """
-        if self._updater is None:
-            from rlstash.weights.updating import Updater  # here, to keep `import rlstash` quick
-
-            self._updater = Updater()
-        self._position.finish_with(self._position.taken)
-        while self._take() is not None and self._name is not None:  # it passes over its backlog
-            pass
-        if self._newest is None or not self._updater.update(target, self._newest, part):
-            return None
-        return checkpoint_of(self._newest, holder=self)
+        with self._lock:
+            self._look_for_newest()
+            for _ in range(_UPDATE_RETRIES):
+                try:
+                    return self._put_newest(target, part)
+                except CheckpointNotFound:  # a follower that may not write cannot hold what it reads
+                    if not self._look_for_newest():
+                        raise
+            return self._put_newest(target, part)
 
     def close(self) -> None:
         """Let go of what is held. A named follower starts again with the checkpoint that it was last given."""
-        self._updater = None
-        self._close()
+        with self._lock:
+            self._updater = None
+            self._close()
 
     def __iter__(self) -> Self:
         return self
@@ -121,14 +126,16 @@ class Follower:
             self._is_run = True
             self._watch = self._storage.watch(CONTROL)
 
-    def _take(self) -> Checkpoint | None:
+    def _check_open(self) -> None:
         if not self._close.alive:
             raise ValueError("This follower is closed.")
+
+    def _take(self) -> Checkpoint | None:
+        self._check_open()
         self._look_for_run()
         reader = self._take_from_run() if self._is_run else self._take_from_folder()
         if reader is None:
             return None
-        self._newest = reader
         return checkpoint_of(reader, holder=self)
 
     def _take_from_run(self) -> Reader | None:
@@ -136,17 +143,45 @@ class Follower:
         return None if stored is None else RunReader(stored)
 
     def _take_from_folder(self) -> Reader | None:
-        storage, name = locate_file(self._storage.url)
-        steps = self._position.steps_to_try(foreign_steps(storage, name) or [])
+        steps = self._position.steps_to_try(self._foreign_steps())
+        reader = self._first_readable(steps)
+        if reader is not None and reader.step is not None:
+            self._position.take_step(reader.step, skipped=reader.step != steps[0])
+        return reader
+
+    def _foreign_steps(self) -> list[int]:
+        return foreign_steps(*locate_file(self._storage.url)) or []
+
+    def _first_readable(self, steps: list[int]) -> Reader | None:
         for step in steps:
-            reader = ForeignReader(storage, name, step)
-            try:
+            reader = ForeignReader(*locate_file(self._storage.url), step)
+            with suppress(*UNREADABLE):  # it is still being written, or never will be
                 reader.outline()
-            except UNREADABLE:
-                continue  # it is still being written, or never will be
-            self._position.take_step(step, skipped=step != steps[0])
-            return reader
+                return reader
         return None
+
+    def _look_for_newest(self) -> bool:
+        """Say whether there is another than at the last look."""
+        self._check_open()
+        self._look_for_run()
+        found: Reader | None
+        if self._is_run:
+            stored = self._position.take_newest()
+            found = None if stored is None else RunReader(stored)
+        else:
+            had = self._after if self._newest is None else self._newest.step or 0
+            found = self._first_readable([step for step in reversed(self._foreign_steps()) if step > had])
+        self._newest = found or self._newest
+        return found is not None
+
+    def _put_newest(self, target: Any, part: str | None) -> Checkpoint | None:
+        if self._updater is None:
+            from rlstash.weights.updating import Updater  # here, to keep `import rlstash` quick
+
+            self._updater = Updater()
+        if self._newest is None or not self._updater.update(target, self._newest, part):
+            return None
+        return checkpoint_of(self._newest, holder=self)
 
 
 def follow(

@@ -20,9 +20,10 @@ SHAPES = {"wide": (100, 90), "narrow": (50, 40), "twin": (50, 40), "bias": (40,)
 
 
 class Actor:
-    def __init__(self, location, learner, dtype):
+    def __init__(self, location, learner, dtype, name):
         self.dtype = dtype
-        self.follower = rlstash.follow(location)
+        self.name = name
+        self.follower = rlstash.follow(location, name=name)
         self.target = learner.blank(dtype)
         self.serial = None  # of the publish that it has
         self.is_edited = False
@@ -34,7 +35,7 @@ class World:
         self.random = Random(seed)
         self.learner = Learner(SHAPES, seed)
         self.run = self.new_run()
-        self.actors = [self.new_actor() for _ in range(2)]
+        self.actors = [self.new_actor(name) for name in (None, "named")]
         self.step = 0
         self.serial = 0
         self.published = {}  # by serial
@@ -43,8 +44,9 @@ class World:
     def new_run(self):
         return rlstash.Run(self.location, keep=self.random.choice(KEEPS))
 
-    def new_actor(self):
-        return Actor(self.location, self.learner, self.random.choice([BFLOAT16, BFLOAT16, np.float32, np.float16]))
+    def new_actor(self, name):
+        dtype = self.random.choice([BFLOAT16, BFLOAT16, np.float32, np.float16])
+        return Actor(self.location, self.learner, dtype, name)
 
     def publish(self):
         weights = self.learner.weights
@@ -75,8 +77,9 @@ class World:
         self.publish()
 
     def restart_actor(self):
-        self.actors.pop(0).follower.close()
-        self.actors.append(self.new_actor())
+        old = self.actors.pop(0)
+        old.follower.close()
+        self.actors.append(self.new_actor(old.name))
 
     def edit_target(self):
         actor = self.random.choice(self.actors)
@@ -91,14 +94,13 @@ class World:
         self.run.flush()
         actor = self.random.choice(self.actors)
         checkpoint = actor.follower.update(actor.target)
-        if actor.serial == self.serial:
-            assert checkpoint is None
-        else:
+        if actor.serial != self.serial:
             assert checkpoint.step == self.step
-            actor.serial, actor.is_edited = self.serial, False
-        if not actor.is_edited:
-            expected = self.published[self.serial]
-            assert_same_bits(actor.target, {name: value.astype(actor.dtype) for name, value in expected.items()})
+        elif not actor.is_edited:
+            assert checkpoint is None
+        actor.serial, actor.is_edited = self.serial, False
+        expected = self.published[self.serial]
+        assert_same_bits(actor.target, {name: value.astype(actor.dtype) for name, value in expected.items()})
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))

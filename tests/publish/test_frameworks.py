@@ -89,6 +89,25 @@ def test_an_actor_with_hooks_or_lazy_layers_or_made_for_inference(tmp_path):
     assert loads == [1]
 
 
+@pytest.mark.parametrize("width", [4, 2000], ids=["hashed", "counted"])
+def test_an_edit_is_undone_even_with_nothing_new(tmp_path, width):
+    learner, actor = nn.Linear(1000, width), nn.Linear(1000, width)
+    with rlstash.Run(tmp_path) as run:
+        run.publish(0, learner, dtype="bfloat16")
+    follower = rlstash.follow(tmp_path)
+    edits = [
+        lambda: actor.load_state_dict(nn.Linear(1000, width).state_dict()),
+        lambda: setattr(actor, "bias", nn.Parameter(torch.zeros(width))),
+        lambda: (actor.weight.data if width == 4 else actor.weight.detach()).add_(1),
+    ]
+    for edit in edits:
+        edit()
+        assert follower.update(actor).step == 0
+        assert_has_weights_of(actor, learner)
+        actor(torch.ones(1000)).sum().backward()
+        assert follower.update(actor) is None
+
+
 def test_weights_that_only_the_actor_ties_are_refused(tmp_path):
     learner = Language()
     learner.head.weight = nn.Parameter(torch.zeros(300, 32))

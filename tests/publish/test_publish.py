@@ -160,6 +160,24 @@ def test_a_restarted_learner_may_go_back(tmp_path):
     assert_same_bits(rlstash.open(tmp_path).load(), learner.cast())
 
 
+@pytest.mark.parametrize("keep", [None, rlstash.Keep(last=1, every=2), rlstash.Keep(last=2)])
+def test_going_back_loses_no_milestone_and_leaves_nothing_else_behind(tmp_path, keep):
+    learner = Learner()
+    with rlstash.Run(tmp_path, keep=keep) as run:
+        learner.publish(run, 0, 1, 2)
+        milestone = learner.cast()
+        learner.publish(run, 3)
+    with rlstash.Run(tmp_path, keep=keep) as run:
+        learner.publish(run, 0, 4)
+    assert steps_of(tmp_path) == [0, 4]
+    assert findings(tmp_path) == []
+    if keep == rlstash.Keep(last=2):
+        assert disk(tmp_path) < 1.1 * learner.nbytes
+    else:
+        with pytest.warns(rlstash.StashWarning, match="before the run went back"):
+            assert_same_bits(rlstash.open(tmp_path, 2).load(), milestone)
+
+
 def test_it_never_pushes_out_the_state_of_training(tmp_path):
     weights = {"w": np.ones(3)}
     with rlstash.Run(tmp_path / "saved") as run:

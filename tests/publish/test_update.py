@@ -1,5 +1,8 @@
 """What an actor reads to keep up, and what ends up in its target."""
 
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,7 +12,7 @@ import rlstash
 from publishing import BFLOAT16, Learner, assert_same_bits, link_of, pack_reads
 from rlstash.store.linking import MERGE_EVERY
 from rlstash.weights import updating
-from runs import flip, place_of
+from runs import flip, manifest_of, place_of
 
 
 @pytest.fixture(autouse=True)
@@ -193,3 +196,108 @@ def test_through_a_bucket(s3):
             assert_same_bits(target, learner.cast())
     assert rlstash.open(s3).load("wide").dtype == BFLOAT16
     assert_same_bits(rlstash.open(s3).load(), learner.cast())
+
+
+def test_a_restarted_named_actor_gets_the_weights_that_it_had(tmp_path):
+    learner = Learner()
+    learner.publish(rlstash.Run(tmp_path), 0, 1)
+    for _ in range(2):
+        with rlstash.follow(tmp_path, name="actor") as follower:
+            target = learner.blank()
+            assert follower.update(target).step == 1
+            assert follower.update(target) is None
+            assert follower.poll() is None
+        assert_same_bits(target, learner.cast())
+
+
+@pytest.mark.parametrize("steps_anew", [1, 3], ids=["fewer", "as many"])
+def test_it_follows_a_rewind_and_a_run_that_is_made_anew(tmp_path, steps_anew):
+    location, learner = tmp_path / "run", Learner()
+    follower, target = rlstash.follow(location), learner.blank()
+    with rlstash.Run(location) as run:
+        learner.publish(run, 0, 1, 2)
+        assert follower.update(target).step == 2
+    os.utime(manifest_of(location, 2), (0, 0))  # so that the test does not rest on the clock
+    assert follower.update(target).step == 2
+    shutil.rmtree(location)
+    with rlstash.Run(location) as run:
+        learner.publish(run, *range(steps_anew))
+        assert follower.update(target).step == steps_anew - 1
+        assert_same_bits(target, learner.cast())
+        learner.publish(run, 5)
+        assert follower.update(target).step == 5
+        run.rewind(0)
+        assert follower.update(target).step == 0
+        assert_same_bits(target, rlstash.open(location, 0).load())
+
+
+def test_a_checkpoint_that_is_deleted_under_it_gives_way_to_the_next(tmp_path, monkeypatch):
+    learner, fill = Learner(), updating._fill
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(updating, "_fill", fill)
+        for hold in tmp_path.glob("control/*.hold"):
+            hold.unlink()
+        learner.publish(run, 1, rate=1)
+        return fill(*arguments)
+
+    with rlstash.Run(tmp_path, keep=rlstash.Keep(last=1)) as run:
+        learner.publish(run, 0)
+        monkeypatch.setattr(updating, "_fill", overtaken)
+        target = learner.blank()
+        assert rlstash.follow(tmp_path).update(target).step == 1
+    assert_same_bits(target, learner.cast())
+
+
+def test_threads_may_share_a_follower(tmp_path):
+    learner, follower = Learner(), rlstash.follow(tmp_path)
+    targets = [learner.blank() for _ in range(3)]
+    with rlstash.Run(tmp_path) as run, ThreadPoolExecutor(3) as threads:
+        for step in range(10):
+            learner.publish(run, step)
+            assert [each.step for each in threads.map(follower.update, targets)] == [step] * 3
+            for target in targets:
+                assert_same_bits(target, learner.cast())
+
+
+class Tabular:
+    def __init__(self, q):
+        self.q = q
+
+
+class WithMethods(Tabular):
+    def get_weights(self):
+        return dict(self.q)
+
+    def set_weights(self, q):
+        self.q = q
+
+
+@pytest.mark.parametrize(
+    "holder", [Tabular, WithMethods, lambda q: Tabular({"table": q, "w": np.ones(2)})], ids=["bare", "methods", "mixed"]
+)
+def test_a_table_inside_an_agent_gains_and_loses_keys_too(tmp_path, holder):
+    follower, actor = rlstash.follow(tmp_path), holder({})
+    with rlstash.Run(tmp_path) as run:
+        for step, values in enumerate([{(0, 1): 0.5, (1, 1): 2.0}, {(1, 1): 3.0, (2, 2): 1.0}, {}]):
+            run.publish(step, holder(values))
+            run.flush()
+            assert follower.update(actor).step == step
+            np.testing.assert_equal(actor.q, holder(values).q)
+
+
+def test_weights_by_the_number_of_an_agent_are_filled_in_place(tmp_path):
+    with rlstash.Run(tmp_path) as run:
+        run.publish(0, {0: {"w": np.ones(2)}, 1: {"w": np.full(2, 2.0)}}, dtype="bfloat16")
+    arrays = np.zeros((2, 2))
+    rlstash.follow(tmp_path).update({0: {"w": arrays[0]}, 1: {"w": arrays[1]}})
+    assert arrays.tolist() == [[1, 1], [2, 2]]
+
+
+def test_each_list_of_numbers_is_a_target_of_its_own(tmp_path):
+    with rlstash.Run(tmp_path) as run:
+        run.publish(0, [0.25, 0.75])
+    follower, targets = rlstash.follow(tmp_path), [[0.0, 0.0], [0.0, 0.0]]
+    for target in targets:
+        follower.update(target)
+    assert targets == [[0.25, 0.75]] * 2

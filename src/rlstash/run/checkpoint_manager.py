@@ -103,7 +103,7 @@ class CheckpointManager:
         self._global_rng = global_rng
         self._pid = os.getpid() if writable else None
         self._closed = False
-        self._publishes = False  # the last thing that it wrote was a publish
+        self._published_step: int | None = None  # if the last thing that it wrote was a publish
         self._lock = threading.RLock()
         self._recorded: dict[str, tuple[float, int]] = {}  # each metric's sum and count since the last save
         self._own_counts: dict[str, int] = {}  # of how many values each of `own_metrics` is the mean
@@ -139,15 +139,19 @@ class CheckpointManager:
         step = whole_number("step", step)
         with self.ranks.preparing(f"save step {step}"), no_gc():
             given = {} if metrics is None else real_numbers(metrics)
-            if self.script_variables is not dict and not isinstance(self.script_variables, _CallersVariables):
+            if self._is_in_a_loop():
                 raise publishing.needs_own_run(self.url)
-            if not self._publishes:
-                with self.ranks.together("look at the run"):
-                    self.join()
-                    publishing.check_holds_no_state(self.storage, self.ranks.rank)
             with joint.among(self.ranks.members):
                 trees = publishing.capture(weights, dtype, self._config)
+            if self._published_step is None or step < self._published_step:
+                with self._lock_if_open():
+                    self.join()
+                    publishing.make_room(self._become_writer, self.storage, self.ranks, self._keep, step)
             self._write(step, trees, given, "publish")
+
+    def _is_in_a_loop(self) -> bool:
+        """Say whether `loop`, `steps` or a callback is saving to this run."""
+        return self.script_variables is not dict and not isinstance(self.script_variables, _CallersVariables)
 
     def _capture(self, state: Any) -> dict[str, tree.Snapshot]:
         self.fresh.to_drop = self._keep.drop if self._keep else ()
@@ -194,7 +198,7 @@ class CheckpointManager:
         notes = Notes(means | metrics, facts, self._parent, counts=counts)
         trust_hints = kind != "final" and not self.signals.have_come()
         writer.save(step, trees, notes, trust_hints=trust_hints, on_copied=trees.clear)
-        self._publishes = kind == "publish"
+        self._published_step = step if kind == "publish" else None
         self.own_step = step
         self.own_metrics = notes.metrics
         self._own_counts = counts

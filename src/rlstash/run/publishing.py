@@ -1,15 +1,21 @@
 """What `Run.publish` stores, and where it may."""
 
+from collections.abc import Callable
 from typing import Any
 
 from rlstash import tree
 from rlstash.errors import UNREADABLE
+from rlstash.ranks.team import Team
 from rlstash.run.config import capture_config
 from rlstash.storage import Storage
-from rlstash.store.history import History
+from rlstash.store.history import History, control_file
+from rlstash.store.keep import Keep
+from rlstash.store.saver import Saver
 from rlstash.store.stored import StoredCheckpoint
 from rlstash.tree.casting import capture_weights, float_dtype
 from rlstash.weights.freeze import freeze
+
+_BEFORE_ALL = control_file((0, 0), "manifest", 0)
 
 
 def capture(weights: Any, dtype: Any, config: tree.Snapshot | None) -> dict[str, tree.Snapshot]:
@@ -22,18 +28,32 @@ def capture(weights: Any, dtype: Any, config: tree.Snapshot | None) -> dict[str,
     return trees
 
 
-def check_holds_no_state(storage: Storage, rank: int) -> None:
-    """A publish would take the place of the checkpoint that training resumes from. One rank's look serves for all."""
-    if rank:
+def make_room(become_writer: Callable[[], Saver], storage: Storage, ranks: Team, keep: Keep | None, step: int) -> None:
+    """Call it before a first publish, and before one that goes back.
+
+    What a publish replaces is deleted. So if the run keeps more than its last few, later steps are set aside instead.
+    """
+    with ranks.together("look at the run"):
+        if ranks.rank == 0:  # before any claim, which would stop a job that is training there
+            _check_holds_no_state(History(storage))
+    if keep is not None and not (keep.every or keep.best):
         return
-    history = History(storage)
+    writer = become_writer()
+    current = writer.reload().current
+    if current and current[-1].number > step:
+        earlier = [manifest for manifest in current if manifest.number < step]
+        writer.start(earlier[-1] if earlier else _BEFORE_ALL)
+
+
+def _check_holds_no_state(history: History) -> None:
+    """A publish would take the place of the checkpoint that training resumes from."""
     for manifest in reversed(history.lineage):
         try:
-            is_published = StoredCheckpoint(storage, manifest, history).is_published
+            is_published = StoredCheckpoint(history.storage, manifest, history).is_published
         except UNREADABLE:
             continue
         if not is_published:
-            raise needs_own_run(storage.url)
+            raise needs_own_run(history.storage.url)
         return
 
 

@@ -65,8 +65,8 @@ class Run:
     def publish(self, step: int, weights: Any, *, dtype: Any = None, metrics: Mapping[str, Any] | None = None) -> None:
         """Like `save`, for weights that actors take with `Follower.update`. It stores what changed since the last.
 
-        Give it a run of its own. It keeps one copy of the weights in host memory. A step that is not above the newest
-        replaces those from there on, as when the learner has been restarted.
+        Give it a run of its own. It keeps one copy of the weights in host memory. The step may go back, as when the
+        learner has been restarted. The later checkpoints then no longer count.
 
         Args:
             weights: whatever `Pool.add` takes. With `ranks`, they may be sharded.

@@ -6,6 +6,7 @@ from operator import attrgetter
 
 from rlstash.errors import warn
 from rlstash.storage import Storage
+from rlstash.storage.base import Stat
 from rlstash.storage.names import Range
 from rlstash.store import pins
 from rlstash.store.format import Id
@@ -32,6 +33,7 @@ class Position:
         self._after = after
         self._history = History(storage)
         self._lease = pins.Lease(storage, name)
+        self._last_newest: tuple[ControlFile, Stat | None] | None = None  # what `take_newest` gave
         if name is not None:
             self._take_up_cursor(name)
         self._finished_with = self.taken
@@ -43,6 +45,36 @@ class Position:
         finally:
             if self._name is None:  # only now: the one that looked newest may have turned out to be set aside
                 self._lease.keep_only(self.taken)
+
+    def take_newest(self) -> StoredCheckpoint | None:
+        """Return the newest checkpoint, protected, unless the last call gave that or there is none.
+
+        It passes over a backlog, and goes back too: before a cursor, after a rewind, or if the run was made anew.
+        """
+        if self._last_newest is not None and self._last_newest != self._stamped(self._last_newest[0]):
+            self._history = History(self._storage)  # in a new run, the same names stand for other files
+            self._last_newest = None
+        else:
+            self._history.refresh(self._names_that_matter())
+        current = self._history.current
+        if not current or current[-1].number <= self._after:
+            return None
+        if self._last_newest is not None and self._last_newest[0] == current[-1]:
+            return None
+        epoch, sequence = current[-1].id
+        self.taken = self._finished_with = epoch, sequence - 1
+        if self._name is not None:
+            self._lease.move(self.taken)
+        newest = self.take()
+        if newest is not None:
+            self._last_newest = self._stamped(newest.manifest)
+        return newest
+
+    def _stamped(self, manifest: ControlFile) -> tuple[ControlFile, Stat | None]:
+        try:
+            return manifest, self._storage.stat(manifest.name)
+        except FileNotFoundError:
+            return manifest, None
 
     def steps_to_try(self, steps: list[int]) -> list[int]:
         """Of the steps in another tool's folder, return the new ones, in the order in which to try them."""

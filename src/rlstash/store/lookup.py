@@ -2,7 +2,7 @@
 
 import itertools
 
-from rlstash.errors import CheckpointNotFound
+from rlstash.errors import CheckpointNotFound, warn
 from rlstash.storage import Storage
 from rlstash.store.history import ControlFile, History, key
 from rlstash.store.keep import Keep
@@ -51,6 +51,10 @@ def _current(history: History) -> list[ControlFile]:
 def _at_step(history: History, step: int) -> ControlFile:
     for manifest in _current(history):
         if manifest.number == step:
+            return manifest
+    for manifest in sorted(history.manifests.values(), reverse=True):  # nobody asked for these to be set aside
+        if manifest.number == step and StoredCheckpoint(history.storage, manifest, history).is_published:
+            warn(f"Step {step} of {history.storage.url!r} was published before the run went back to an earlier step.")
             return manifest
     raise CheckpointNotFound(f"The run {history.storage.url!r} has no step {step}. Its steps: {history.steps()}.")
 

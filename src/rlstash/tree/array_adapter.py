@@ -142,6 +142,10 @@ class ArrayAdapter(Adapter):
         """Return a value that stays equal for as long as the array has the same memory. It keeps no memory alive."""
         return self.address(array)
 
+    def edit_count(self, array: Any) -> int:
+        """Return how often it has been changed in place, as far as its framework counts that."""
+        return 0
+
     def offset_in_larger(self, array: Any) -> int | None:
         """Return where it starts in a larger array that it is a view of, or None if it is no such view."""
         return None

@@ -1,6 +1,7 @@
 """The capture for a publish: weights alone, with their floats cast as they are read."""
 
 import math
+import re
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
@@ -18,7 +19,8 @@ from rlstash.tree.nodes import Blob, Encoded, Flags, Snapshot, has_tag, show
 from rlstash.tree.sharded import Sharded
 
 FLOATS = {np.dtype(each).name: np.dtype(each) for each in (ml_dtypes.bfloat16, np.float16, np.float32, np.float64)}
-_EXTRA = "~"  # in the path of what a model keeps beside its weights, such as a table of rotary frequencies
+# In the path of what a model keeps beside its weights, such as a table of rotary frequencies.
+_EXTRA = re.compile(r"(^|/)~(/|$)|\b_extra_state\b")
 
 
 def float_dtype(dtype: Any) -> DType:
@@ -77,7 +79,7 @@ class _WeightsCapture(Capture):
 
     def _cast_of(self, dtype: DType, path: str) -> DType | None:
         """Return the dtype that an array is to be cast to, if any."""
-        if self._dtype is None or dtype == self._dtype or dtype.name not in FLOATS or _EXTRA in path.split("/"):
+        if self._dtype is None or dtype == self._dtype or dtype.name not in FLOATS or _EXTRA.search(path):
             return None
         return self._dtype
 

@@ -5,10 +5,12 @@ from functools import partial
 from types import FunctionType, MethodType, NoneType, SimpleNamespace
 from typing import Any
 
+import numpy as np
+
 from rlstash import containers
 from rlstash.errors import StateMismatch
 from rlstash.readers import Reader
-from rlstash.tree.array_adapter import ArrayAdapter
+from rlstash.tree.array_adapter import NUMPY, ArrayAdapter
 from rlstash.tree.targets import adapter_of, live_adapter
 
 _stateless: list[type] = [NoneType, int, float, bytes, type, FunctionType, MethodType, partial]
@@ -45,12 +47,22 @@ def is_table(value: Any) -> bool:
     return not (has_names and any(map(_is_array_with_axes, leaves)))
 
 
-def _leaves(value: Any) -> Iterator[Any]:
-    children = containers.children(value) if isinstance(value, Mapping | list | tuple | SimpleNamespace) else None
+def is_table_of_numbers(value: Any) -> bool:
+    return isinstance(value, dict) and all(isinstance(leaf, int | float | np.number) for leaf in _leaves(value))
+
+
+def holds_only_numpy(table: dict[Any, Any]) -> bool:
+    """A table is refilled with NumPy arrays, which cannot stand in for another framework's."""
+    return all(adapter_of(leaf) in (None, NUMPY) for leaf in _leaves(table))
+
+
+def _leaves(value: Any, above: tuple[int, ...] = ()) -> Iterator[Any]:
+    is_entered = isinstance(value, Mapping | list | tuple | SimpleNamespace) and id(value) not in above
+    children = containers.children(value) if is_entered else None
     if children is None:
         yield value
     for _, child in children or ():
-        yield from _leaves(child)
+        yield from _leaves(child, (*above, id(value)))
 
 
 def _is_array_with_axes(value: Any) -> bool:

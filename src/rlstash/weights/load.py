@@ -114,6 +114,7 @@ class Options:
     missing: str = "error"
     unexpected: str = "error"
     mismatch: Mismatch = "error"
+    has_tables: bool = False  # the caller fills those, so the target needs no weights by name
 
     def __post_init__(self) -> None:
         _check_choice("missing", self.missing, ["error", "keep"])
@@ -134,7 +135,7 @@ def match(
     target: Any, reader: Reader, part: str | None, options: Options
 ) -> tuple[dict[str, Leaf], StoredWeights, Pairing]:
     """Return the target's weights, the stored ones, and how they pair up; or raise. It reads no array."""
-    own = leaves(target)
+    own = leaves(target, may_be_none=options.has_tables)
     stored = _find_part(reader, part, own, options.rename)
     of_adapter = adapter_names(target, own)
     pairing = pair(own, stored, options.rename, options.skip, of_adapter)

@@ -19,6 +19,7 @@ from rlstash.tree.registry import adapter_for
 from rlstash.tree.sharded import Sharded
 from rlstash.tree.targets import adapter_of
 from rlstash.weights import pieces
+from rlstash.weights.kinds import is_table_of_numbers
 from rlstash.weights.stored import EXTRA_STATE
 
 _NOT_NUMBERS = "OSUmM"  # kinds of dtype
@@ -71,7 +72,7 @@ class Leaf(NamedTuple):
         return new
 
 
-def leaves(target: Any) -> dict[str, Leaf]:
+def leaves(target: Any, may_be_none: bool = False) -> dict[str, Leaf]:
     found: dict[str, Leaf] = {}
 
     def note(name: str, leaf: Leaf) -> Any:
@@ -79,7 +80,7 @@ def leaves(target: Any) -> dict[str, Leaf]:
         return leaf.value
 
     _Walk(note).visit(target)
-    if not found and not _has_methods(target) and not adapter_for(type(target)).is_model:
+    if not (found or may_be_none or _has_methods(target) or adapter_for(type(target)).is_model):
         raise TypeError(
             f"The target, a {type(target).__name__}, holds no weights. Pass a torch module, a pytree or a dict of "
             "arrays, or an object with get_weights and set_weights."
@@ -122,13 +123,33 @@ def assign(target: Any, old: dict[str, Leaf], new: dict[str, Any]) -> Any:
         raise
 
 
-def overwrite(target: Any, names: Container[str], value_of: Callable[[str], Any]) -> Any:
+def table_names(target: Any) -> list[str]:
+    """Return the names of its dicts that hold no array and no live object, such as an agent's Q-table."""
+    found = []
+
+    def note(name: str, table: dict[Any, Any], lent: bool) -> Any:
+        found.append(name)
+        return table
+
+    _Walk(lambda _, leaf: leaf.value, note).visit(target)
+    return found
+
+
+def overwrite(target: Any, names: Container[str], value_of: Callable[[str], Any], tables: dict[str, Any]) -> Any:
     """Like `assign`, with no way back. It holds one new value at a time, and copies into a model where it can."""
 
     def write(name: str, leaf: Leaf) -> Any:
         return leaf.write(value_of(name)) if name in names else leaf.value
 
-    return _Walk(write, copies_into_models=True).visit(target)
+    def refill(name: str, table: dict[Any, Any], lent: bool) -> Any:
+        if name not in tables:
+            return table
+        table = copy.copy(table) if lent else table
+        table.clear()
+        table.update(tables[name])
+        return table
+
+    return _Walk(write, refill, copies_into_models=True).visit(target)
 
 
 class _Walk:
@@ -138,8 +159,14 @@ class _Walk:
     `numbers` says whether plain numbers count as weights.
     """
 
-    def __init__(self, replace: Callable[[str, Leaf], Any], copies_into_models: bool = False) -> None:
+    def __init__(
+        self,
+        replace: Callable[[str, Leaf], Any],
+        replace_table: Callable[[str, dict[Any, Any], bool], Any] | None = None,
+        copies_into_models: bool = False,
+    ) -> None:
         self._replace = replace
+        self._replace_table = replace_table
         self._copies_into_models = copies_into_models
         self._above: set[int] = set()
 
@@ -152,6 +179,8 @@ class _Walk:
             return self._replace(path, Leaf(value, None, False))
         if id(value) in self._above:
             return value
+        if self._replace_table and adapter is None and is_table_of_numbers(value):
+            return self._replace_table(path, value, lent)
         self._above.add(id(value))
         if adapter is None:
             result = self._container(value, path, lent, numbers)
@@ -203,7 +232,7 @@ class _Walk:
             new = self.visit(state, path, lent or adapter.opaque, numbers=adapter is GET_WEIGHTS)
         else:
             before = dict(state)
-            new = self.visit(state, path, lent, numbers and not adapter.holds_settings)
+            new = self._container(state, path, lent, numbers and not adapter.holds_settings)
             return new, any(new[key] is not value for key, value in before.items())
         return new, new is not state
 

@@ -1,9 +1,9 @@
 """`Follower.update`: one checkpoint after another into an actor's model."""
 
 import math
-import weakref
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -11,16 +11,17 @@ from rlstash import containers, sources, tree
 from rlstash.errors import StateMismatch
 from rlstash.readers import Reader, RunReader
 from rlstash.store.catching_up import Shadows
+from rlstash.text import quoted
 from rlstash.threads import lazy
 from rlstash.tree import releases
 from rlstash.tree.array_adapter import ArrayAdapter
-from rlstash.tree.nodes import SCALARS
 from rlstash.tree.targets import adapter_of
-from rlstash.weights.kinds import check_has_state, fill_table, is_table
+from rlstash.weights.filled import Filled
+from rlstash.weights.kinds import check_has_state, fill_table, holds_only_numpy, is_table
 from rlstash.weights.load import Options, match, new_values
 from rlstash.weights.pairing import Pairing
 from rlstash.weights.stored import StoredWeights
-from rlstash.weights.target import Leaf, overwrite
+from rlstash.weights.target import Leaf, overwrite, table_names
 
 _BATCH_ELEMENTS = 8 << 20  # of weights that are in memory at once, beside the follower's copy
 _MOST_BATCHES = 16
@@ -31,7 +32,7 @@ class Updater:
     def __init__(self) -> None:
         self._shadows = Shadows()
         self._checkpoint: Reader | None = None
-        self._filled: list[_Filled] = []  # with that checkpoint
+        self._filled: list[Filled] = []  # with that checkpoint
 
     def update(self, target: Any, checkpoint: Reader, part: str | None) -> bool:
         """Say whether the target had to be filled."""
@@ -45,12 +46,12 @@ class Updater:
         check_has_state(target)
         reader = _OpenRun(self._shadows.reading(checkpoint.stored)) if checkpoint.stored else checkpoint
         self._filled = [each for each in self._filled[-_MOST_TARGETS:] if not each.overlaps(target)]
-        if is_table(target):
-            _check_is_whole_table(reader, part)
+        if is_table(target) and holds_only_numpy(target) and not _has_same_arrays(target, reader, part):
+            _check_part_is_known(reader, part)
             fill_table(target, reader, part)
+            self._filled.append(Filled(target, part, {}))
         else:
-            _fill(target, reader, part)
-        self._filled.append(_Filled(target, part))
+            self._filled.append(Filled(target, part, _fill(target, reader, part)))
         return True
 
 
@@ -65,18 +66,27 @@ class _OpenRun(RunReader):
         return super().encoded()
 
 
-def _check_is_whole_table(reader: Reader, part: str | None) -> None:
+def _has_same_arrays(table: dict[Any, Any], reader: Reader, part: str | None) -> bool:
+    """Then it may as well be weights by number, one set for each agent, and those are filled in place."""
+    try:
+        own, _, _ = match(table, reader, part, Options())
+    except (StateMismatch, TypeError):
+        return False
+    return all(leaf.adapter for leaf in own.values())
+
+
+def _check_part_is_known(reader: Reader, part: str | None) -> None:
     """A table takes any keys, so nothing else would show that it was given a whole state."""
     if part is None and not (reader.stored and reader.stored.is_published):
         raise StateMismatch(f"The target is a table, which any part of {reader.where} would fit. Name one with part=.")
 
 
 @releases.explained()
-def _fill(target: Any, reader: Reader, part: str | None) -> None:
-    """Read and check all the weights. Only then read them again, from the follower's copy, and put them in."""
+def _fill(target: Any, reader: Reader, part: str | None) -> dict[str, Leaf]:
+    """Put the weights in, and return those that the target had."""
     model, key = target, None
     try:
-        own, stored, pairing = match(target, reader, part, Options())
+        own, stored, pairing = match(target, reader, part, Options(has_tables=bool(table_names(target))))
     except StateMismatch as error:
         error.add_note("update takes only part=. For the other options, use load_weights with the follower's poll().")
         key, model = _only_entry(target, error)
@@ -85,7 +95,10 @@ def _fill(target: Any, reader: Reader, part: str | None) -> None:
         except (StateMismatch, TypeError):
             raise error from None
     _check_can_change(target, own)
+    if not any(leaf.adapter for leaf in own.values()):
+        _check_part_is_known(reader, part)
 
+    tables = _tables(model, stored)
     batches = _batches(own, stored, pairing)
     batch_of = {name: number for number, batch in enumerate(batches) for name in batch}
 
@@ -94,14 +107,27 @@ def _fill(target: Any, reader: Reader, part: str | None) -> None:
         found = {name: pairing.found[name] for name in batches[number]}
         return new_values(pairing._replace(found=found), own, stored, "error")[0]
 
+    # All are read and checked before the target changes. They are then read again, from the follower's copy.
     for number in reversed(range(len(batches))):
         values_of(number)
     try:
-        result = overwrite(model, batch_of, lambda name: values_of(batch_of[name])[name])
+        result = overwrite(model, batch_of, lambda name: values_of(batch_of[name])[name], tables)
         _put_back(target, result if model is target else {key: result})
     except BaseException as error:
         error.add_note("The target may now have some old weights and some new. The next update fills it anew.")
         raise
+    return own
+
+
+def _tables(target: Any, stored: StoredWeights) -> dict[str, Any]:
+    """Read what is stored for the target's tables. Their keys come and go, so they cannot be filled by name."""
+    found = {}
+    for name in table_names(target):
+        with suppress(KeyError):  # it holds the actor's own settings
+            found[name] = stored.reader.load(f"{stored.part}/{name}")
+    if misfits := [name for name, entries in found.items() if not isinstance(entries, dict)]:
+        raise StateMismatch(f"The target has a dict at {quoted(misfits)}, but {stored.where} has not.")
+    return found
 
 
 def _only_entry(target: Any, error: Exception) -> tuple[Any, Any]:
@@ -146,39 +172,3 @@ def _batches(own: dict[str, Leaf], stored: StoredWeights, pairing: Pairing) -> l
     limit = max(_BATCH_ELEMENTS, sum(map(size_of, weights.values())) // _MOST_BATCHES)
     groups = containers.in_groups(weights.values(), size_of, limit)
     return [[name for names in group for name in names.values()] for group in groups]
-
-
-class _Filled:
-    """A target, known by the models and arrays in it: an actor may build the dict around them anew for each call."""
-
-    def __init__(self, target: Any, part: str | None) -> None:
-        self._part = part
-        self._table = target if is_table(target) else None
-        self._contents = [] if self._table is not None else list(map(_reference, _contents(target)))
-
-    def is_of(self, target: Any, part: str | None) -> bool:
-        if part != self._part or self._table is not None:
-            return part == self._part and target is self._table
-        return [id(each()) for each in self._contents] == list(map(id, _contents(target)))
-
-    def overlaps(self, target: Any) -> bool:
-        if self._table is not None:
-            return target is self._table
-        return not {id(each()) for each in self._contents}.isdisjoint(map(id, _contents(target)))
-
-
-def _contents(value: Any, above: tuple[int, ...] = ()) -> Iterator[Any]:
-    children = containers.children(value)
-    if children is None and type(value) not in SCALARS:
-        yield value
-    if id(value) not in above:
-        for _, child in children or ():
-            yield from _contents(child, (*above, id(value)))
-
-
-def _reference(value: Any) -> Callable[[], Any]:
-    """It must not keep alive the arrays that a JAX actor has replaced."""
-    try:
-        return weakref.ref(value)
-    except TypeError:
-        return lambda: value

@@ -157,6 +157,9 @@ class Tensors(ArrayAdapter):
         """The address would not do: the allocator hands a freed block to the next tensor of its size."""
         return StorageWeakRef(array.untyped_storage()), self.span(array)
 
+    def edit_count(self, array: Any) -> int:
+        return 0 if array.is_inference() else int(array._version)
+
     def bounds(self, array: Any) -> tuple[int, int]:
         if not array.is_contiguous():
             return super().bounds(array)
