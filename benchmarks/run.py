@@ -27,6 +27,7 @@ BENCHMARKS = {
     "restart": "restarts",
     "axis": "rings",
     "kept": "kept",
+    "sweep": "sweeps",
     "drop": "milestones",
     **dict.fromkeys(["fsdp", "ddp", "agreeing"], "ranks"),
     "publishing": "publishing",

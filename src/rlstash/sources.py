@@ -3,19 +3,23 @@
 import os
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple, Protocol, TypeGuard
 
 from rlstash.arguments import whole_number
 from rlstash.checkpoint import Checkpoint, checkpoint_of, reader_of
-from rlstash.errors import UNREADABLE, CheckpointNotFound, UnsupportedFormat
+from rlstash.errors import UNREADABLE, CheckpointNotFound, CorruptCheckpoint, StorageError, UnsupportedFormat, warn
 from rlstash.members.roster import Roster
 from rlstash.readers import ForeignReader, MemberReader, Reader, RunReader, foreign_readers
 from rlstash.storage import Folder, Location, Storage, locate, locate_file
-from rlstash.store import kind_at, lookup, pins
+from rlstash.store import kind_at, lookup, pins, walk
 from rlstash.store.races import StaleListing, despite_races
+from rlstash.text import quoted
 
 _RETRY_SECONDS = 1.0
+# How many folders of each level are searched for runs, where something else could be read, and where nothing could.
+_BRIEF_SEARCH = 4
+_WIDE_SEARCH = 64
 
 
 class HasSource(Protocol):
@@ -23,6 +27,10 @@ class HasSource(Protocol):
 
 
 Source = Location | Checkpoint | HasSource
+
+
+class HoldsRuns(CheckpointNotFound):
+    """The location is no checkpoint, but a folder with runs or pools below it."""
 
 
 class _Address(NamedTuple):
@@ -190,12 +198,14 @@ def _find(location: Location, at: int | str | None) -> Reader:
     at = _in_run(at)
     if is_run(storage):
         return RunReader(lookup.find(storage, at))
-    with _unless_a_run_appears(storage):
+    with _unless_it_is_ours(storage):
         if isinstance(at, str):
             raise CheckpointNotFound(
                 f"There is no rlstash run or pool at {os.fspath(location)!r}, so there is no @{at} either."
             )
-        return ForeignReader.opened(*locate_file(location), at)
+        found = ForeignReader.opened(*locate_file(location), at)
+        _mention_runs(storage, found)
+        return found
 
 
 def _find_all(location: Location) -> list[Reader]:
@@ -205,19 +215,56 @@ def _find_all(location: Location) -> list[Reader]:
     address = _parse(location)
     if address.at is not None:
         return [_find(*address)]
-    with _unless_a_run_appears(storage):
-        return list(foreign_readers(*locate_file(location)))
+    with _unless_it_is_ours(storage):
+        found = foreign_readers(*locate_file(location))
+        if found:
+            _mention_runs(storage, found[-1])
+        return list(found)
 
 
 @contextmanager
-def _unless_a_run_appears(storage: Storage) -> Iterator[None]:
-    """The files that could not be read may be those of a run that was created just now."""
+def _unless_it_is_ours(storage: Storage) -> Iterator[None]:
+    """The files that could not be read may be those of a run that was created just now, or of runs further down."""
     try:
         yield
-    except UNREADABLE:
+    except UNREADABLE as error:
         if kind_at(storage) == "run":
             raise StaleListing from None
+        _refuse_runs(storage, error)
         raise
+    except StorageError as error:
+        if isinstance(storage, Folder):  # a link that leads to itself, say
+            _refuse_runs(storage, error)
+        raise
+
+
+def _refuse_runs(storage: Storage, error: Exception) -> None:
+    found = _runs_below(storage, _WIDE_SEARCH)
+    is_about_a_run = any(each.url in str(error) for each in found)
+    if found and (is_about_a_run or not isinstance(error, CorruptCheckpoint)):  # other damage must not be hidden
+        raise HoldsRuns(f"{storage.url!r} is not a checkpoint: it holds {_some_of(found)}") from None
+
+
+def _mention_runs(storage: Storage, newest: ForeignReader) -> None:
+    """Another tool's file may be a stray one among runs, and folders that are numbered like steps may hold runs."""
+    if found := _runs_below(storage, _BRIEF_SEARCH):
+        format = newest.format()  # which raises if it is only numbered like a checkpoint
+        warn(f"Reading another tool's checkpoint ({format}) in {storage.url!r}, which also holds {_some_of(found)}")
+
+
+def _runs_below(storage: Storage, sample: int) -> list[walk.Found]:
+    with suppress(StorageError):  # one may have the right to read files, and not to list them
+        return [each for each in walk.below(storage, sample) if each.kind]
+    return []
+
+
+def _some_of(found: list[walk.Found]) -> str:
+    runs = [each for each in found if each.kind == "run"]
+    some = (runs or found)[:3]
+    return (
+        f"{some[0].kind}s, such as {quoted(each.name for each in some)}. Name one, as in {some[0].url!r}. "
+        "`rlstash ls` on the folder lists them all."
+    )
 
 
 def _parse(location: Location) -> _Address:

@@ -8,10 +8,14 @@ import typer
 import rlstash
 from rlstash import sources
 from rlstash.cli import listing, output, places
+from rlstash.commands import sweep
 from rlstash.commands.listing import describe, list_checkpoints
 
 Source = Annotated[str, typer.Argument(help="RUN, RUN@STEP, RUN@best, RUN@TAG, POOL@NAME, or another tool's file.")]
-Location = Annotated[str, typer.Argument(help="A run or a pool: a folder or a bucket's URL.")]
+Sources = Annotated[
+    str, typer.Argument(help="RUN, RUN@STEP, RUN@best, RUN@TAG, POOL@NAME, another tool's file, or a folder of runs.")
+]
+Location = Annotated[str, typer.Argument(help="A run, a pool or a folder of runs: a path or a bucket's URL.")]
 PoolLocation = Annotated[str, typer.Argument(metavar="POOL", help="A folder or a bucket's URL.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Part = Annotated[str | None, typer.Option(help="Only this part, such as model or agent/actor.")]
@@ -70,13 +74,18 @@ def _options(
 
 @app.command()
 def ls(
-    source: Source,
-    everything: Annotated[bool, typer.Option("--all", help="Also list set-aside checkpoints.")] = False,
+    source: Sources,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Also list set-aside checkpoints; for a folder of runs, all that differs.")
+    ] = False,
     json: Json = False,
 ) -> None:
-    """List checkpoints, and why each is kept."""
+    """List checkpoints and why each is kept, or the runs in a folder."""
     if places.kind(source) == "pool":
         members(source, json)
+        return
+    if folder := sweep.find_unless_foreign(source):
+        _list_runs(folder, everything, json)
         return
     with output.progress("Reading", at_once=False) as progress:
         found = list_checkpoints(source, set_aside=everything, progress=progress)
@@ -85,16 +94,28 @@ def ls(
         raise typer.Exit(_FINDING)
 
 
+def _list_runs(folder: sweep.Sweep, everything: bool, json: bool) -> None:
+    from rlstash.cli.sweep import print_runs
+
+    with output.progress("Reading", at_once=False) as progress:
+        runs = sweep.summarise(folder, progress)
+    print_runs(folder, runs, everything, json)
+    if any(run.problem for run in runs):
+        raise typer.Exit(_FINDING)
+
+
 @app.command()
 def show(
     source: Source,
     part: Part = None,
     rank: Rank = None,
-    everything: Annotated[bool, typer.Option("--all", help="List long sequences in full.")] = False,
+    everything: Annotated[bool, typer.Option("--all", help="List every value, and the whole config.")] = False,
     json: Json = False,
 ) -> None:
-    """Show one checkpoint: its tree, config, versions and parent."""
-    listing.print_description(describe(source, part, rank), part, everything, json)
+    """Show one checkpoint: a summary by part, or the detail."""
+    from rlstash.cli.show import print_description
+
+    print_description(describe(source, part, rank), part, everything, json)
 
 
 @app.command()
@@ -132,11 +153,16 @@ def _on_each_side(values: list[T], option: str) -> tuple[T | None, T | None]:
 
 
 @app.command()
-def verify(source: Source, json: Json = False) -> None:
-    """Reread every byte of a run, a checkpoint, a pool or a file. Exits 1 on damage."""
-    from rlstash.cli.upkeep import print_verdict
+def verify(source: Sources, json: Json = False) -> None:
+    """Reread every byte of runs, a checkpoint, a pool or a file. Exits 1 on damage."""
+    from rlstash.cli.upkeep import print_verdict, print_verdicts
+    from rlstash.commands.sweep_upkeep import verify_each
     from rlstash.commands.upkeep import verify
 
+    if folder := sweep.find_unless_foreign(source):
+        if not print_verdicts(verify_each(folder), json):
+            raise typer.Exit(_FINDING)
+        return
     with output.progress("Verifying") as progress:
         verdict = verify(source, progress)
     print_verdict(verdict, json)
@@ -152,9 +178,17 @@ def gc(
     json: Json = False,
 ) -> None:
     """Delete what Keep no longer wants, and what killed jobs left."""
-    from rlstash.cli.upkeep import print_deleted
+    from rlstash.cli.upkeep import print_deleted, print_deletions
+    from rlstash.commands.sweep_upkeep import gc_each
     from rlstash.commands.upkeep import gc
 
+    if folder := sweep.find(location):
+        if set_aside and not dry_run:  # a damaged checkpoint may be all that is left of a run
+            advice = "it takes one run at a time. With --dry-run, a folder of runs shows which have any"
+            raise typer.BadParameter(advice, param_hint="--set-aside")
+        if not print_deletions(gc_each(folder, dry_run=dry_run, set_aside=set_aside), dry_run, json):
+            raise typer.Exit(_FINDING)
+        return
     with output.progress("Checking" if dry_run else "Deleting"):
         deleted = gc(location, dry_run=dry_run, set_aside=set_aside)
     print_deleted(deleted, dry_run, json)
@@ -214,7 +248,7 @@ def report(
     location: Location,
     file: Annotated[str, typer.Option("--output", "-o", help="Where to write it; - for stdout.")] = "report.html",
 ) -> None:
-    """Write one self-contained HTML page about a run or a pool."""
+    """Write one self-contained HTML page about a run, a pool or a sweep."""
     from rlstash.cli.report import report
 
     report(location, file)

@@ -1,16 +1,9 @@
-"""The output of `ls` and `show`."""
+"""The output of `ls`."""
 
-import re
-from collections.abc import Callable, Mapping
 from dataclasses import asdict
-from typing import Any
 
-from rlstash import tree
 from rlstash.cli import output
-from rlstash.commands.listing import Description, Listing, Row, entry_bytes, total_bytes
-
-_LONG_TREE = 1000  # entries
-_FAR_DOWN_A_SEQUENCE = re.compile(r"(^|/)[1-9]\d{2,}(/|$)")  # an index of 100 or more
+from rlstash.commands.listing import Listing, Row
 
 
 def print_listing(listing: Listing, everything: bool, json: bool) -> None:
@@ -80,59 +73,3 @@ def _notes(listing: Listing, everything: bool) -> list[str]:
     if listing.run.set_aside and not everything:
         notes.append(f"{output.count(listing.run.set_aside, 'more checkpoint')} set aside: see --all.")
     return notes
-
-
-def print_description(found: Description, part: str | None, everything: bool, json: bool) -> None:
-    size = total_bytes(found.entries)
-    facts = {
-        "source": found.source,
-        "format": found.format,
-        "step": found.step,
-        "time": found.time,
-        "parent": found.parent,
-        "tags": found.tags,
-        "dropped": found.dropped,
-        "ranks": found.ranks,
-        "bytes": size,
-    }
-    if json:
-        sections = {"metrics": found.metrics, "config": found.config, "versions": found.versions}
-        output.as_json({**facts, "rank": found.rank, **sections, "tree": list(map(_entry_as_json, found.entries))})
-        return
-    facts["time"] = output.moment(found.time)
-    facts["tags"] = ", ".join(found.tags)
-    facts["dropped"] = ", ".join(found.dropped)
-    facts["ranks"] = f"{found.ranks}; this is the state of rank {found.rank}: see --rank" if found.ranks > 1 else ""
-    facts["bytes"] = output.size(size)
-    output.table(["", ""], [(name, fact) for name, fact in facts.items() if fact not in (None, "")], left=(0, 1))
-    _print_section("metrics", found.metrics, output.number)
-    _print_section("config", found.config, output.brief)
-    _print_section("versions", found.versions, str)
-    _print_tree(found.entries, part, everything)
-
-
-def _entry_as_json(entry: tree.Entry) -> dict[str, Any]:
-    size = entry_bytes(entry)
-    return {"path": entry.path, "type": entry.kind, "shape": entry.shape, "bytes": size, "value": entry.value}
-
-
-def _print_section(title: str, values: Mapping[str, Any], spell: Callable[[Any], str]) -> None:
-    if values:
-        output.say()
-        output.table([title, ""], [(f"  {key}", spell(value)) for key, value in values.items()], left=(0, 1))
-
-
-def _print_tree(entries: list[tree.Entry], part: str | None, everything: bool) -> None:
-    shown = entries
-    if len(entries) >= _LONG_TREE and not everything:
-        shown = [entry for entry in entries if not _FAR_DOWN_A_SEQUENCE.search(entry.path)]
-    output.say()
-    lines = [_entry_line(entry, part) for entry in shown]
-    output.table(["path", "size", "type", "shape or value"], lines, left=(0, 2, 3))
-    if len(shown) < len(entries):
-        output.say(f"{len(entries) - len(shown):,} more entries lie further down long sequences: see --all.")
-
-
-def _entry_line(entry: tree.Entry, part: str | None) -> list[object]:
-    shape_or_value = entry.value if entry.shape is None else entry.shape
-    return [entry.path or part or "(root)", output.size(entry_bytes(entry)), entry.kind, shape_or_value]

@@ -4,6 +4,7 @@ import json
 import math
 import shutil
 import sys
+import textwrap
 import time
 from argparse import Namespace
 from collections import Counter
@@ -40,6 +41,27 @@ def say(line: object = "") -> None:
     _write(sys.stdout, text(line))
 
 
+def say_wrapped(line: str) -> None:
+    """In a terminal, break the line between words."""
+    width = terminal_width()
+    for piece in [line] if width is None else textwrap.wrap(text(line), width, break_on_hyphens=False):
+        say(piece)
+
+
+def terminal_width() -> int | None:
+    """Return None if stdout is no terminal."""
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
+
+
+def shortened(value: str, width: int) -> str:
+    """Cut out the middle, since names and paths mostly differ at their ends."""
+    whole = text(value)
+    if len(whole) <= width:
+        return whole
+    room = max(2, width - len("..."))
+    return f"{whole[: room // 2]}...{whole[room // 2 - room :]}"
+
+
 def complain(kind: str, message: object) -> None:
     one_line = " ".join(line.strip() for line in str(message).splitlines())
     _write(sys.stderr, f"rlstash: {kind}: {text(one_line)}")
@@ -68,7 +90,7 @@ def table(
     def block(columns: list[int]) -> str:
         return "\n".join(_GAP.join(padded(line, column) for column in columns).rstrip() for line in lines)
 
-    room = shutil.get_terminal_size().columns if fold and sys.stdout.isatty() else math.inf
+    room = (terminal_width() if fold else None) or math.inf
     _write(sys.stdout, "\n\n".join(map(block, _fold(widths, room))))
 
 

@@ -126,4 +126,4 @@ def gc(location: str, *, dry_run: bool = False, set_aside: bool = False) -> Dele
 
         sizes = dict(upkeep.clear_orphans(Pool(location, cache_bytes=0), dry_run=dry_run))
         return Deleted(steps=[], files=list(sizes), size=sum(sizes.values()), failures=[])
-    raise CheckpointNotFound(f"There is no run or pool at {location!r}. gc touches only rlstash's own files.")
+    raise CheckpointNotFound(f"There is no run or pool at or below {location!r}. gc touches only rlstash's own files.")

@@ -4,6 +4,7 @@ import sys
 
 from rlstash.cli import output, places
 from rlstash.commands.output_file import output_file
+from rlstash.commands.sweep import find_unless_foreign, summarise
 
 
 def report(location: str, file: str) -> None:
@@ -22,6 +23,10 @@ def _draw(location: str) -> str:
             from rlstash.cli.report.pool import pool_page
 
             return pool_page(places.pool(location))
+        if folder := find_unless_foreign(location):
+            from rlstash.cli.report.sweep import sweep_page
+
+            return sweep_page(folder, summarise(folder))
         from rlstash.cli.report.run import run_page
 
         return run_page(location)

@@ -28,6 +28,7 @@ th, td { padding: 4px 12px 4px 0; text-align: left; border-bottom: 1px solid #ee
 thead th { position: sticky; top: 0; background: white; color: #596579; font-weight: 600 }
 .number + td:not(.number), .number + th:not(.number) { padding-left: 16px }
 td { max-width: 480px } .number { text-align: right; white-space: nowrap }
+.wide td, .wide th { white-space: nowrap; max-width: none }
 .bar { display: block; height: 10px; min-width: 1px; border-radius: 2px; background: #2563eb }
 td:has(.bar) { width: 35% }
 .key { margin-right: 16px; display: inline-block } .key b { margin-right: 5px }
