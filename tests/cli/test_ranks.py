@@ -128,6 +128,7 @@ def test_verify_says_whose_arrays_are_damaged(cli, run):
 def test_verify_says_whose_body_is_damaged(cli, run):
     flip(manifest_of("run", 2), -1)
     assert ".2.manifest (rank 2) is damaged" in cli("verify", "run", exit=1).out
+    assert [each["ranks"] for each in cli.json("verify", "run", exit=1)["findings"]] == [[2]]
     assert "1 damaged checkpoint" in cli.error("cp", "run", "copy")
     assert cli.json("verify", "copy")["sound"] == [1, 3]
 

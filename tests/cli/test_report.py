@@ -128,3 +128,39 @@ def test_without_the_extra(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     assert "rlstash[report]" in cli.error("report", "run")
     assert not Path("report.html").exists()
+
+
+def test_a_sweep(visit):
+    for env in "Pong", NAMES[2]:
+        for algo, gain in (NAMES[0], 10), ("ppo", 1):
+            for seed in 1, 2, 3:
+                name = f"sweep/{len(env)}/{gain}/{seed}"
+                config = {"env_id": env, "algo": algo, "seed": seed, "log_dir": name, NAMES[1]: NAMES[1]}
+                with rlstash.Run(name, config=config, keep=rlstash.Keep(last=1)) as run:
+                    for step in range(1, 3 if seed == 3 else 4):
+                        run.save(step, {}, metrics={"return": gain * (step + seed), NAMES[1]: math.inf})
+    write("sweep/<b>cut", [1])
+    cut(manifest_of("sweep/<b>cut", 1))
+    every = visit("sweep")
+    assert every("h2") == ["Problems", "return", NAMES[1], "Settings", "Runs", "Config"]
+    assert every("h3") == [NAMES[2], "Pong"] * 2
+    assert every("section:nth-of-type(2) .key") == [f"●algo={NAMES[0]}", "●algo=ppo"]
+    assert every(".charts p") == ["No finite value."] * 2
+    assert len(every("svg path[style*=dasharray]")) == 4
+    rows = every("section:nth-of-type(4) tbody tr", "[...e.cells].map(cell => cell.textContent)")
+    assert rows[2] == ["Pong", f"● algo={NAMES[0]}", "3", "0", "2 to 3", "46.67 ± 5.77", "46.67 ± 5.77"]
+    assert "whatever their seed, log_dir." in every("section:nth-of-type(4) p")[0]
+    assert every("section:first-of-type td")[:2] == ["<b>cut", "damaged"]
+    assert len(every("section:nth-of-type(5) tbody tr")) == 13
+
+
+def test_a_random_search_has_its_best_settings_in_colour(visit):
+    for index in range(40):
+        with rlstash.Run(f"search/{index}", config={"lr": index / 100, "width": index % 7, "seed": index}) as run:
+            for step in range(1 + index % 2):
+                run.save(step, {}, metrics={"loss": index - step / 2})
+    every = visit("search")
+    keys = every(".key")
+    assert keys[:8] == [f"●lr={index / 100}, width={index % 7}" for index in range(8)]
+    assert keys[8:] == ["●32 other settings, which rank lower by lowest loss"]
+    assert len(every("svg:has(image)")) == 1

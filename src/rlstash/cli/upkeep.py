@@ -61,7 +61,7 @@ def _verdict_lines(verdict: Verdict) -> list[str]:
 def _finding(finding: Finding) -> str:
     step = "" if finding.step is None else f"step {finding.step}: "
     arrays = f", which damages {', '.join(finding.arrays)}" if finding.arrays else ""
-    ranks = f" of {output.ranks(finding.ranks)}" if finding.ranks else ""
+    ranks = f" of {output.ranks(finding.ranks)}" if finding.ranks and finding.arrays else ""
     return f"{step}{finding.problem}{arrays}{ranks}"
 
 
@@ -102,7 +102,7 @@ def print_deletions(outcomes: Iterable[Outcome[Deleted]], dry_run: bool, json: b
         name = outcome.found.name
         if is_skipped and not json:
             output.say(f"{name}: Left alone, since a link leads to it from this folder. To clean it, name it.")
-        elif not json and (deleted.files or not outcome.error):
+        elif deleted.files and not json:
             output.say(f"{name}: {_deleted_line(deleted, dry_run)}")
         if outcome.error:
             output.complain("error", f"{name}: {outcome.error}")
@@ -114,7 +114,10 @@ def print_deletions(outcomes: Iterable[Outcome[Deleted]], dry_run: bool, json: b
     files = output.count(sum(len(row["files"]) for row in rows), "file")
     where = f"{sum(bool(row['files']) for row in rows):,} of {_runs_and_pools(rows)}"
     failures = f" It failed for {listed(failed)}." if failed else ""
-    output.say(f"{'Would delete' if dry_run else 'Deleted'} {files}, {output.size(size)}, in {where}.{failures}")
+    if failed or any(row["files"] for row in rows):
+        output.say(f"{'Would delete' if dry_run else 'Deleted'} {files}, {output.size(size)}, in {where}.{failures}")
+    else:
+        output.say(f"Nothing to delete in {_runs_and_pools(rows)}.")
     return not failed
 
 

@@ -10,6 +10,7 @@ from rlstash.errors import UNREADABLE, CheckpointNotFound, CorruptCheckpoint, St
 from rlstash.readers import Reader
 from rlstash.storage import locate
 from rlstash.store import collection, kind_at
+from rlstash.store.format import Bodies
 from rlstash.store.history import ControlFile, History
 from rlstash.store.verify import verify as find_damage
 from rlstash.tree import dropping
@@ -24,7 +25,7 @@ class Finding:
     step: int | None = None
     member: str | None = None
     arrays: tuple[str, ...] = ()
-    ranks: tuple[int, ...] = ()  # whose arrays those are, if several saved the checkpoint
+    ranks: tuple[int, ...] = ()  # whose bytes those are, if several saved the checkpoint
 
 
 @dataclass
@@ -73,11 +74,31 @@ def _verify_run(history: History, only: ControlFile | None, progress: Progress) 
         if damage.manifest is not None:
             damaged.add(damage.manifest)
             finding.step = damage.manifest.number
+            if damage.file == damage.manifest.name and not damage.ranks:
+                finding.ranks = _ranks_with_a_damaged_body(history, damage.manifest)
             if damage.manifest not in history.lineage:
                 finding.problem += " (a set-aside checkpoint)"
         verdict.findings.append(finding)
     verdict.undamaged = [manifest.number for manifest in chosen or history.current if manifest not in damaged]
     return verdict
+
+
+def _ranks_with_a_damaged_body(history: History, manifest: ControlFile) -> tuple[int, ...]:
+    """Return none if one process saved it, or if the damage hides how many did."""
+    head = history.head_or_none(manifest)
+    if head is None or head.ranks == 1:
+        return ()
+    try:
+        bodies = Bodies(history.storage, manifest.name)
+    except (CorruptCheckpoint, FileNotFoundError):  # every rank's is read with the help of rank 0's
+        return tuple(range(head.ranks))
+    damaged = []
+    for rank in range(head.ranks):
+        try:
+            bodies.of(rank)
+        except (CorruptCheckpoint, FileNotFoundError):
+            damaged.append(rank)
+    return tuple(damaged)
 
 
 def _counting_bytes(history: History, manifests: Iterable[ControlFile], progress: Progress) -> Callable[[int], None]:

@@ -21,6 +21,7 @@ _MOST_METRICS = 12
 _MOST_ROWS = 2000
 _MOST_COLUMNS = 8  # of settings
 _MOST_VECTOR_LINES = 30  # more grey lines than this become one image
+_LEAST_IN_A_LABEL = 3  # settings
 _VALUE_WIDTH = 40
 _CONFIG_WIDTH = 300
 _GREY = "#b6c2d2"
@@ -58,6 +59,8 @@ def sweep_page(sweep: Sweep, runs: list[RunSummary]) -> str:
 
 def _lines(settings: Settings) -> list[_Line]:
     names = [name for name in settings.telling if name != settings.task]
+    if not settings.task:  # in a random search the first tells all runs apart, but is not all that one wants to know
+        names = settings.choices[: max(len(names), _LEAST_IN_A_LABEL)]
 
     def label(group: Group) -> str:
         run = group.runs[0]
@@ -146,7 +149,7 @@ def _grid(charts: list[tuple[str, Html]]) -> Html:
 def _legend(tasks: dict[str, list[_Line]], colours: dict[str, str], ranking: Ranking | None) -> Html:
     keys = [("●", colour, label) for label, colour in colours.items()]
     if others := {line.label for lines in tasks.values() for line in lines} - colours.keys():
-        how = f", behind those by {best_title(ranking)}" if ranking else ""
+        how = f", which rank lower by {best_title(ranking)}" if ranking else ""
         keys.append(("●", _GREY, output.count(len(others), "other setting") + how))
     return page.legend(keys)
 
