@@ -248,8 +248,11 @@ def _refuse_runs(storage: Storage, error: Exception) -> None:
 def _mention_runs(storage: Storage, newest: ForeignReader) -> None:
     """Another tool's file may be a stray one among runs, and folders that are numbered like steps may hold runs."""
     if found := _runs_below(storage, _BRIEF_SEARCH):
-        format = newest.format()  # which raises if it is only numbered like a checkpoint
-        warn(f"Reading another tool's checkpoint ({format}) in {storage.url!r}, which also holds {_some_of(found)}")
+        try:
+            newest.format()
+        except UNREADABLE as error:
+            _refuse_runs(storage, error)
+        warn(f"Reading another tool's checkpoint in {storage.url!r}, which also holds {_some_of(found)}")
 
 
 def _runs_below(storage: Storage, sample: int) -> list[walk.Found]:

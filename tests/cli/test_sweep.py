@@ -199,20 +199,21 @@ def test_the_rest_say_that_it_holds_runs(cli, names):
         assert "holds runs" in cli.error(*command.split())
 
 
+@pytest.mark.filterwarnings("always:Reading another tool")
 def test_another_tools_checkpoints_beside_a_run_stay_what_they_are(cli):
-    Path("trax").mkdir()
+    Path("old").mkdir()
     for epoch in 1, 2:
-        Path(f"trax/model-{epoch:06}.pkl").write_bytes(pickle.dumps(([np.ones(epoch)], (), 0)))
-    write("trax/copy", [1])
-    assert [row["step"] for row in cli.json("ls", "trax")] == [1, 2]
-    assert "also holds runs, such as 'copy'" in cli("ls", "trax").err
-    cut(Path("trax/model-000002.pkl"))
-    assert cli.json("verify", "trax", exit=1)["sound"] == [1]
-    Path("trax/model-000002.pkl").unlink()
-    shutil.copytree("trax/copy", "trax/second")
-    assert list(by_name(cli.json("ls", "trax"))) == ["copy", "second"]
+        Path(f"old/model-{epoch}.pkl").write_bytes(pickle.dumps(([np.ones(epoch)], (), 0)))
+    write("old/copy", [1])
+    assert [row["step"] for row in cli.json("ls", "old")] == [1, 2]
+    assert "also holds runs, such as 'copy'" in cli("ls", "old").err
+    cut(Path("old/model-2.pkl"))
+    assert cli.json("verify", "old", exit=1)["sound"] == [1]
+    Path("old/model-2.pkl").unlink()
+    shutil.copytree("old/copy", "old/second")
+    assert list(by_name(cli.json("ls", "old"))) == ["copy", "second"]
     with pytest.warns(rlstash.StashWarning, match="also holds runs"):
-        assert rlstash.open("trax").step == 1
+        assert rlstash.open("old").step == 1
 
 
 def test_in_a_bucket(cli, s3, monkeypatch):

@@ -20,7 +20,7 @@ def print_verdict(verdict: Verdict, json: bool) -> None:
 
 def print_verdicts(outcomes: Iterable[Outcome[Verdict]], json: bool) -> bool:
     """Print each run's as it comes, and say whether all are undamaged."""
-    rows = []
+    rows: list[dict[str, Any]] = []
     for outcome in outcomes:
         verdict = outcome.result or Verdict(outcome.found.kind)
         row = _run_as_json(outcome) | _verdict_as_json(verdict)
@@ -92,7 +92,7 @@ def print_deleted(deleted: Deleted, dry_run: bool, json: bool) -> None:
 
 def print_deletions(outcomes: Iterable[Outcome[Deleted]], dry_run: bool, json: bool) -> bool:
     """Print what each run has lost as it comes, and say whether nothing failed."""
-    rows = []
+    rows: list[dict[str, Any]] = []
     for outcome in outcomes:
         deleted = outcome.result or Deleted([], [], 0, [])
         if deleted.failures:

@@ -135,7 +135,7 @@ def _metrics(
     if len(tasks) == 1:
         charts = [(name, _chart(tasks[drawn_tasks[0]], name, colours, len(drawn))) for name in drawn]
         return [section("Metrics", note, legend, _grid(charts))]
-    sections = []
+    sections: list[Html] = []
     for name in drawn:
         charts = [(task, _chart(tasks[task], name, colours, len(drawn_tasks))) for task in drawn_tasks]
         sections.append(section(name, "" if sections else note, legend, _grid(charts)))
