@@ -66,7 +66,7 @@ def open(source: Source, at: int | str | None = None, *, retries: int = 0, rank:
 
 
 def checkpoints(location: Source) -> list[Checkpoint]:
-    """Return the checkpoints of a run, or of a Dopamine or Trax folder, oldest first. [] if there are none yet.
+    """Return the checkpoints of a run, or of another tool's folder, oldest first. [] if there are none yet.
 
     Example:
         for checkpoint in rlstash.checkpoints("runs/ppo"):
@@ -199,6 +199,8 @@ def _find(location: Location, at: int | str | None) -> Reader:
     if is_run(storage):
         return RunReader(lookup.find(storage, at))
     with _unless_it_is_ours(storage):
+        if at == "best":
+            return ForeignReader.opened(*locate_file(location), best=True)
         if isinstance(at, str):
             raise CheckpointNotFound(
                 f"There is no rlstash run or pool at {os.fspath(location)!r}, so there is no @{at} either."

@@ -6,6 +6,7 @@ from rlstash.errors import CheckpointNotFound, warn
 from rlstash.foreign import (  # noqa: F401 (the last two add rules)
     detect,
     dopamine,
+    experiments,
     hugging_face,
     numbered,
     pickled_arrays,
@@ -17,7 +18,7 @@ from rlstash.foreign.values import Placeholder, type_name
 from rlstash.storage import Storage
 from rlstash.tree import pretrained
 
-__all__ = ["Foreign", "Placeholder", "is_bare", "model_files", "read", "side_files", "steps", "type_name"]
+__all__ = ["Foreign", "Placeholder", "is_bare", "model_files", "read", "read_best", "side_files", "steps", "type_name"]
 
 _GZIP_MAGIC = b"\x1f\x8b"
 
@@ -27,8 +28,7 @@ def read(storage: Storage, name: str, step: int | None = None) -> Foreign:
     parent, _, base = name.rstrip("/").rpartition("/")
     folder = stored_folder(storage, parent)
     if _is_file(storage, name) and not numbered.BUNDLE_PART.search(base):  # the folder may be huge, or not listable
-        result = detect.read_file(folder.getter(name), folder, step)
-        result.default_step(numbered.step_in(base))
+        result = detect.read_in_place(folder.getter(name), folder, step)
     elif base:
         result = detect.read_entry(folder, base, step)
     else:
@@ -37,6 +37,14 @@ def read(storage: Storage, name: str, step: int | None = None) -> Foreign:
         holds = "has no step" if result.step is None else f"is of step {result.step}"
         raise CheckpointNotFound(f"{result.where} {holds}, so there is no step {step}. Open it without one.")
     return result
+
+
+def read_best(storage: Storage, name: str) -> Foreign:
+    """Open the checkpoint that its tool has marked as the best in the folder `name`."""
+    folder = stored_folder(storage, name.rstrip("/"))
+    if _is_file(storage, name):
+        raise CheckpointNotFound(f"There is no rlstash run or pool at {folder.where!r}, but a file. It has no @best.")
+    return detect.read_best(folder)
 
 
 def steps(storage: Storage, name: str, explain: bool = False) -> list[int] | None:
@@ -54,7 +62,7 @@ def steps(storage: Storage, name: str, explain: bool = False) -> list[int] | Non
         if explain and not complete:
             warn(dopamine.explain(folder))
         return complete
-    series = numbered.series(folder)
+    series = experiments.series(folder, detect.read_file)
     if not series:
         return None
     found = list(series)
@@ -85,8 +93,10 @@ def _is_file(storage: Storage, name: str) -> bool:
     return bool(name) and not name.endswith("/") and storage.exists(name)
 
 
-def _is_half_written(storage: Storage, folder: InputFolder, name: str) -> bool:
-    """Say whether this is one of Trax's pickles, which are written in place, and lacks its last opcode."""
+def _is_half_written(storage: Storage, folder: InputFolder, name: experiments.Entry) -> bool:
+    """Say whether this lacks one of its files, or is one of Trax's pickles and lacks its last opcode."""
+    if isinstance(name, dict):
+        return not all(each in folder for each in name.values())
     if not numbered.TRAX_FILE.fullmatch(name):
         return False
     path = folder.path + name

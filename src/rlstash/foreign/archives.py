@@ -10,10 +10,11 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, cast
 
-from rlstash.errors import UnsupportedFormat
+from rlstash.errors import UnsupportedFormat, warn
 from rlstash.foreign.files import InputFile, Opener, Stream
 from rlstash.foreign.folders import FILE_MANAGER_PREFIXES, InputFolder
 from rlstash.foreign.limits import check_depth
+from rlstash.text import quoted
 
 ZIP_MAGIC = b"PK\3\4"
 _ZIP_HEADER = struct.Struct("<4s22xHH")  # the magic, and the lengths of the name and of the extra field
@@ -100,14 +101,21 @@ class _ZipStream(zipfile.ZipExtFile):
 def open_tar(file: InputFile) -> InputFolder:
     file = file.seekable()
     members = {}
+    left_out = []
     with file.open() as stream:
         try:
             with tarfile.open(fileobj=stream, mode="r:", tarinfo=_checked_header(file)) as archive:
                 for entry in archive:
                     if entry.isreg() and not entry.issparse():  # never links
                         members[entry.name] = _Member(partial(_open_in_tar, file, entry), entry.size)
+                    elif entry.islnk() or entry.issparse():
+                        left_out.append(entry.name)
         except tarfile.ReadError as error:
             raise EOFError(f"it starts as a tar, but is not whole ({error})") from None
+    if left_out:
+        warn(
+            f"The hard links and sparse files in {file.where} are left out: {quoted(left_out)}. Unpack it first."
+        )
     return _as_folder(file, members)
 
 

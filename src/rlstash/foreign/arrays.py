@@ -12,16 +12,17 @@ import numpy as np
 
 from rlstash.foreign.files import InputFile, Stream
 from rlstash.foreign.folders import InputFolder
-from rlstash.foreign.limits import OverLimit, check_depth
-from rlstash.foreign.result import Foreign, described, fields
+from rlstash.foreign.limits import NotRead, OverLimit, check_depth
+from rlstash.foreign.result import Foreign, described, fields, find_step
 from rlstash.foreign.unpickle import Unpickler, loads
-from rlstash.foreign.values import Lazy, checked_shape, lazy_range, named_dtype, owned, view_bytes
+from rlstash.foreign.values import TYPE, Lazy, Placeholder, checked_shape, lazy_range, named_dtype, owned, view_bytes
 
 NPY_MAGIC = b"\x93NUMPY"
 _MAX_NPY_HEADER = 100_000
 _NPY_HEADER_COST = 20  # in values
 _SAFETENSORS_KINDS = {"F": "float", "BF": "bfloat", "I": "int", "U": "uint", "C": "complex", "BOOL": "bool"}
 _SAFETENSORS_SUFFIXES = {"8_E4M3": "fn", "8_E8M0": "fnu"}  # which ml_dtypes' names have
+_SAFETENSORS_PACKED = ("F4", "F6_E2M3", "F6_E3M2")
 _SAFETENSORS_START = struct.Struct("<Q")  # the length of the header
 _JSON_BYTES_PER_VALUE = 10
 _FLAX_ARRAY, _FLAX_COMPLEX, _FLAX_SCALAR = 1, 2, 3  # its extensions of msgpack
@@ -43,17 +44,33 @@ def read_npy_records(file: InputFile) -> list[Any]:
         stream.seek(end - 1)
         if not stream.read(1):
             raise EOFError("it ends in the middle of an array")
-        if stream.read(1) != NPY_MAGIC[:1]:
+        if not stream.read(1):
             return [first]
     file = file.seekable()
     records = [first]
     with file.open() as stream:
         while end < file.measure():
             stream.seek(end)
+            is_record = NPY_MAGIC.startswith(stream.read(len(NPY_MAGIC)))
+            stream.seek(end)
+            if not is_record:
+                file.warn_of_rest(stream)
+                break
             file.budget.count(_NPY_HEADER_COST)
             record, end = _npy_record(file, stream)
             records.append(record)
     return records
+
+
+def read_headed_npy(file: InputFile) -> Foreign | None:
+    """Read a line of JSON and then npy records, as Equinox's users save a model. Return None for any other file."""
+    with file.open() as stream:
+        line = stream.readline(_MAX_NPY_HEADER)
+        if not line.endswith(b"\n") or stream.read(1) != NPY_MAGIC[:1]:
+            return None
+    settings = fields(json.loads(line))
+    records = read_npy_records(file.after(len(line)))
+    return Foreign("npy", file.where, records, step=find_step(settings), config=settings)
 
 
 def _npy_record(file: InputFile, stream: Stream) -> tuple[Any, int]:
@@ -116,6 +133,8 @@ def read_safetensors(file: InputFile) -> Foreign:
     metadata = fields(header.pop("__metadata__", None))
     data = {}
     for name, entry in header.items():
+        if entry["dtype"] in _SAFETENSORS_PACKED:
+            raise NotRead(f"{name!r} has the dtype {entry['dtype']}, whose items are smaller than a byte")
         dtype = _safetensors_dtype(entry["dtype"])
         shape = checked_shape(entry["shape"])
         start, stop = entry["data_offsets"]
@@ -133,6 +152,8 @@ def read_safetensors(file: InputFile) -> Foreign:
 def _safetensors_dtype(code: str) -> np.dtype[Any]:
     """Return the dtype for a code such as F32, BF16 or F8_E4M3."""
     kind, bits = re.findall(r"^([A-Z]*)(.*)", code)[0]
+    if kind not in _SAFETENSORS_KINDS:
+        raise NotRead(f"it holds arrays of the dtype {code:.20}")
     return named_dtype(_SAFETENSORS_KINDS[kind] + bits.lower() + _SAFETENSORS_SUFFIXES.get(bits, ""))
 
 
@@ -142,7 +163,8 @@ def read_msgpack(file: InputFile) -> Any:
     except msgspec.DecodeError as error:
         if "truncated" in str(error):
             raise EOFError("its msgpack has no end") from None
-        raise
+        # Its first bytes are no sure mark.
+        raise NotRead(f"it starts as msgpack does, but is of another format, or is not intact ({error})") from None
     return _with_arrays(file, data, depth=0)
 
 
@@ -150,7 +172,7 @@ def _flax_extension(code: int, payload: memoryview) -> Any:
     if code == _FLAX_COMPLEX:
         return complex(*msgspec.msgpack.decode(payload, type=tuple[float, float]))
     if code not in (_FLAX_ARRAY, _FLAX_SCALAR):
-        raise ValueError(f"its msgpack has the unknown extension {code}")
+        return Placeholder({TYPE: "msgpack.ExtType", "code": code, "data": bytes(payload)})
     shape, name, raw = msgspec.msgpack.decode(payload, type=tuple[list[int], str, memoryview])
     array = view_bytes(raw, named_dtype(name), checked_shape(shape))
     return array if code == _FLAX_ARRAY else array[()]
@@ -161,7 +183,7 @@ def _with_arrays(file: InputFile, value: Any, depth: int) -> Any:
     file.budget.count(1)
     if isinstance(value, list):
         return [_with_arrays(file, item, depth + 1) for item in value]
-    if not isinstance(value, dict):
+    if type(value) is not dict:
         return value
     rebuilt = _from_map(value)
     if rebuilt is not None:

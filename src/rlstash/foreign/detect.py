@@ -8,14 +8,18 @@ from rlstash.errors import CheckpointNotFound, CorruptCheckpoint, DamageWarning,
 from rlstash.foreign import (
     arrays,
     dopamine,
+    experiments,
     hdf5,
     hugging_face,
+    lerobot,
+    nested,
     numbered,
     nxdo,
     pytorch,
     rllib,
     stable_baselines,
     tf_bundle,
+    trainers,
     trax,
 )
 from rlstash.foreign.archives import open_tar, open_zip
@@ -25,7 +29,7 @@ from rlstash.foreign.folders import InputFolder
 from rlstash.foreign.layouts import recognise
 from rlstash.foreign.limits import reading
 from rlstash.foreign.result import Foreign, described
-from rlstash.foreign.signatures import sniff, why_unreadable
+from rlstash.foreign.signatures import other_archive, other_format, refusal, sniff, why_unreadable
 from rlstash.foreign.unpickle import Unpickler
 from rlstash.text import quoted
 
@@ -55,22 +59,38 @@ def read_file(file: InputFile, beside: InputFolder = _EMPTY_FOLDER, step: int | 
     with reading(file.where):
         kind = sniff(file)
         if kind in _READERS:
-            return _READERS[kind](file)
+            return nested.open_inside(_READERS[kind](file), file, read_file)
         if kind in CODECS:
             return read_file(file.decompressed(kind), beside, step)
         if kind in _ARCHIVES:
             return _read_archive(_ARCHIVES[kind](file), step)
         if kind == "pickle":
-            return _read_pickle(file, beside)
+            return nested.open_inside(_read_pickle(file, beside), file, read_file)
         if kind == "index":
             return tf_bundle.read_bundle(file, beside)
         if kind == "pointer":
             return read_entry(beside, tf_bundle.pointed_at(file))
-        if kind == "json" and nxdo.is_strategy(content := file.json()):
-            return nxdo.read_strategy(file, content, beside, read_file)
-        if kind == "json" and hugging_face.is_index(content):
-            return hugging_face.read_index(file, content, beside, read_file)
+        if kind == "json":
+            return arrays.read_headed_npy(file) or _read_json(file, beside)
         raise why_unreadable(file, kind)
+
+
+def _read_json(file: InputFile, beside: InputFolder) -> Foreign:
+    content = file.json()
+    if nxdo.is_strategy(content):
+        return nxdo.read_strategy(file, content, beside, read_file)
+    if hugging_face.is_index(content):
+        return hugging_face.read_index(file, content, beside, read_file)
+    raise why_unreadable(file, "json")
+
+
+def read_in_place(file: InputFile, folder: InputFolder, step: int | None) -> Foreign:
+    """Like `read_file`, with what the file's name and the files around it say."""
+    result = read_file(file, folder, step)
+    with reading(file.where):
+        trainers.describe(result, folder, file.name)
+    result.default_step(numbered.step_in(file.name))
+    return result
 
 
 def _read_pickle(file: InputFile, beside: InputFolder) -> Foreign:
@@ -84,12 +104,28 @@ def _read_pickle(file: InputFile, beside: InputFolder) -> Foreign:
 def read_entry(folder: InputFolder, name: str, step: int | None = None) -> Foreign:
     """Read the file, subfolder or TensorFlow prefix `name`."""
     name = _listed_name(folder, name)
-    if name.endswith("/"):
-        result = read_folder(folder.folder(name), step)
-    else:
-        result = read_file(folder.file(name), folder, step)
+    if not name.endswith("/"):
+        return read_in_place(folder.file(name), folder, step)
+    result = read_folder(folder.folder(name), step)
     result.default_step(numbered.step_in(name))
     return result
+
+
+def read_best(folder: InputFolder) -> Foreign:
+    with reading(folder.where):
+        folder = descend(folder)
+        return _read_checkpoint(folder, experiments.best(folder))
+
+
+def _read_checkpoint(folder: InputFolder, entry: experiments.Entry) -> Foreign:
+    if isinstance(entry, dict):
+        parts = {part: read_file(folder.file(name)) for part, name in entry.items()}
+        first = next(iter(parts.values()))
+        result = Foreign(first.format, folder.where, {part: each.data for part, each in parts.items()})
+        trainers.describe_skrl(result, folder)
+        return result
+    subfolder, _, name = entry.partition("/")
+    return read_entry(folder.folder(subfolder), name) if name else read_entry(folder, entry)
 
 
 def _listed_name(folder: InputFolder, name: str) -> str:
@@ -122,7 +158,7 @@ def read_folder(folder: InputFolder, step: int | None = None) -> Foreign:
             return replace(read(folder), where=folder.where)
         if numbered.is_dopamine(folder):
             return dopamine.read_iteration(folder, step, read_file)
-        if series := numbered.series(folder):
+        if series := experiments.series(folder, read_file):
             return _read_numbered(folder, series, step)
         if "checkpoint" in folder and sniff(folder.file("checkpoint")) == "pointer":
             return read_entry(folder, "checkpoint")
@@ -131,15 +167,19 @@ def read_folder(folder: InputFolder, step: int | None = None) -> Foreign:
 
 def descend(folder: InputFolder) -> InputFolder:
     """Go from an experiment's folder to that of its checkpoints."""
-    if "checkpoints/" in folder and not whole_reader(folder) and not numbered.series(folder):
+    if whole_reader(folder):
+        return folder
+    if numbered.series(folder) and "run_logs/" not in folder:  # ML-Agents puts Team1.onnx and Team2.onnx there
+        return folder
+    if "checkpoints/" in folder:
         return folder.folder("checkpoints")
-    return folder
+    return experiments.checkpoints_in(folder) or folder
 
 
 def whole_reader(folder: InputFolder) -> Callable[[InputFolder], Foreign] | None:
     """Return the reader for a folder whose files are the parts of one checkpoint."""
     if pytorch.is_archive(folder):
-        return lambda folder: recognise("torch", folder.file("data.pkl"), pytorch.read_archive(folder))
+        return _read_torch_archive
     if pytorch.is_tar(folder):
         return lambda folder: recognise("torch", folder.file("pickle"), pytorch.read_tar(folder))
     if stable_baselines.is_sb2(folder):
@@ -148,16 +188,27 @@ def whole_reader(folder: InputFolder) -> Callable[[InputFolder], Foreign] | None
         return partial(stable_baselines.read_sb3, read_file=read_file)
     if rllib.is_checkpoint(folder):
         return partial(rllib.read_folder, read_file=read_file)
+    if read := lerobot.reader(folder):
+        return lambda folder: read(folder, read_file)
     if hugging_face.is_model(folder):
         return partial(hugging_face.read_folder, read_file=read_file)
     return None
 
 
+def _read_torch_archive(folder: InputFolder) -> Foreign:
+    file = folder.file("data.pkl")
+    return nested.open_inside(recognise("torch", file, pytorch.read_archive(folder)), file, read_file)
+
+
 def _read_archive(folder: InputFolder, step: int | None) -> Foreign:
     if all(name.endswith(".npy") for name in folder.members):
-        return arrays.read_npz(folder)
+        result = arrays.read_npz(folder)
+        any_file = next(iter(folder.members.values()), None)
+        return nested.open_inside(result, replace(any_file, where=folder.where), read_file) if any_file else result
     while len(folder.names) == 1 and folder.names[0].endswith("/"):  # torch names it after the file, whatever that was
         folder = replace(folder.folder(folder.names[0]), where=folder.where)
+    if not whole_reader(folder) and (format := other_archive(folder)):
+        raise refusal(folder.where, format)
     try:
         return read_folder(folder, step)
     except CheckpointNotFound as error:
@@ -166,21 +217,22 @@ def _read_archive(folder: InputFolder, step: int | None) -> Foreign:
         raise UnsupportedFormat(str(error)) from None
 
 
-def _read_numbered(folder: InputFolder, series: dict[int, str], step: int | None) -> Foreign:
+def _read_numbered(folder: InputFolder, series: dict[int, experiments.Entry], step: int | None) -> Foreign:
     if step is not None and step not in series:
         raise CheckpointNotFound(f"{folder.where} has no checkpoint {step}. Its steps are {quoted(series)}.")
     errors = []
     newest_first = list(reversed(series)) if step is None else [step]
     for number in newest_first:
+        entry = series[number]
         try:
-            result = read_entry(folder, series[number])
+            result = _read_checkpoint(folder, entry)
         except CorruptCheckpoint as error:  # nothing marks these files complete, so the newest may be half written
             errors.append(error)
             continue
         if errors:
             warn(f"Using step {number}, since a newer one cannot be read: {errors[0]}", DamageWarning)
-        if step is None:
-            hugging_face.warn_of_final_model(folder, series[number])
+        if step is None and isinstance(entry, str):
+            hugging_face.warn_of_final_model(folder, entry)
         result.step = number
         stable_baselines.add_normalizer(result, folder, read_file, step=number)
         return result
@@ -193,6 +245,7 @@ def _read_only_entry(folder: InputFolder, step: int | None) -> Foreign:
     if len(names) == 1:
         result = read_entry(folder, names[0], step)
         stable_baselines.add_normalizer(result, folder, read_file)
+        _warn_of_others(folder, names[0], result)
         return result
     if not folder.names:
         raise CheckpointNotFound(f"{folder.where} is empty, or does not exist. Check the path.")
@@ -200,6 +253,19 @@ def _read_only_entry(folder: InputFolder, step: int | None) -> Foreign:
     raise CheckpointNotFound(
         f"{folder.where} holds {what}: found {quoted(names or folder.names)}. Give the path of the one that you want."
     )
+
+
+def _warn_of_others(folder: InputFolder, chosen: str, result: Foreign) -> None:
+    """Name the files beside a folder's one checkpoint that hold state too, such as a replay buffer."""
+    if chosen.endswith("/") or result.format == "trax":  # which has read those beside it
+        return
+    names = [name for name in numbered.candidates(folder) if name != chosen and not name.endswith("/")]
+    if result.format == "sb3":
+        names = [name for name in names if not stable_baselines.is_read_with_model(name)]
+    files = [folder.file(name) for name in names[:_MAX_SNIFFED] if name != "evaluations.npz"]  # which is a log
+    others = [file.name for file in files if sniff(file) not in (None, "json") or other_format(file)]
+    if others:
+        warn(f"Of {folder.where}, only {chosen!r} is read, and not {quoted(others)}. Open a file by its own path.")
 
 
 def _likely_checkpoints(folder: InputFolder) -> list[str]:

@@ -9,9 +9,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from rlstash.errors import CorruptCheckpoint
+from rlstash.errors import CorruptCheckpoint, warn
 from rlstash.foreign.compression import CODECS
-from rlstash.foreign.limits import MAX_LAYERS, Budget, OverLimit, reading
+from rlstash.foreign.limits import MAX_LAYERS, Budget, NotRead, OverLimit, reading
 from rlstash.storage import Storage
 
 Stream = IO[bytes]
@@ -88,7 +88,23 @@ class InputFile:
             try:
                 return json.loads(self.read(self.budget.max_text))
             except json.JSONDecodeError as error:
+                if error.msg == "Extra data":
+                    raise NotRead("it is JSON with more after it, as in JSON Lines") from None
                 raise ValueError(f"its JSON is cut off or malformed ({error})") from None
+
+    def warn_of_rest(self, stream: Stream) -> None:
+        """Say so if more than padding follows what has been read."""
+        rest = stream.read(_HEAD)
+        if rest.strip(b"\0 \r\n"):
+            warn(f"Only the start of {self.where} is read. More follows it, which starts with {rest[:16]!r}.")
+
+    def after(self, start: int) -> "InputFile":
+        """Return the file of the bytes from `start` on."""
+        whole = self.seekable()
+        size = whole.measure() - start
+        with whole.open() as stream:
+            stream.seek(start)
+            return self.holding(whole.take(stream, size))
 
     def seekable(self) -> "InputFile":
         """Return the same file, with a known size and, unless it is huge, cheap seeks."""

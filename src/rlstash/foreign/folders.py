@@ -1,13 +1,13 @@
 """One view of a folder, whether it lies in a storage or in an archive."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
-from rlstash.errors import CorruptCheckpoint
+from rlstash.errors import CheckpointNotFound, CorruptCheckpoint
 from rlstash.foreign.files import InputFile, stored_file
 from rlstash.foreign.limits import check_depth
-from rlstash.storage import Storage
+from rlstash.storage import Storage, locate_file
 from rlstash.threads import lazy
 
 FILE_MANAGER_PREFIXES = ("._", ".DS_Store", "__MACOSX")
@@ -25,6 +25,7 @@ class InputFolder:
     on_disk: bool = False  # if so, `where` is its path
     # Only at an archive's root: all its files, by the names that they have in it.
     members: dict[str, InputFile] = field(default_factory=dict)
+    storage: Storage | None = None  # None in an archive
 
     @property
     def name(self) -> str:
@@ -54,7 +55,24 @@ class InputFolder:
     def folder(self, name: str) -> "InputFolder":
         name = name.rstrip("/")
         check_depth(_LEVELS_PER_FOLDER * self.path.count("/"))  # links can make a folder hold itself
-        return InputFolder(f"{self.where}/{name}", f"{self.path}{name}/", self.lister, self.getter, self.on_disk)
+        return replace(self, where=f"{self.where}/{name}", path=f"{self.path}{name}/", members={})
+
+    def parent(self) -> "InputFolder | None":
+        """Return the folder that holds this one. Nothing leads out of an archive."""
+        if self.path:
+            above = self.path.rstrip("/").rpartition("/")[0]
+            return replace(self, where=self.where.rpartition("/")[0], path=above and f"{above}/", members={})
+        if self.storage is None:
+            return None
+        storage, name = locate_file(self.storage.url)
+        return stored_folder(storage, "") if name else None
+
+    def find(self, path: str) -> InputFile | None:
+        """Return the file at `path` below this folder, if it is there. It takes no listing."""
+        try:
+            return self.getter(self.path + path)
+        except (KeyError, CheckpointNotFound):
+            return None
 
     def subfolders(self) -> list["InputFolder"]:
         return [self.folder(name) for name in self.names if name.endswith("/") and not name.startswith(".")]
@@ -63,4 +81,5 @@ class InputFolder:
 def stored_folder(storage: Storage, name: str) -> InputFolder:
     where = f"{storage.url.rstrip('/')}/{name}".rstrip("/")
     path = f"{name}/" if name else ""
-    return InputFolder(where, path, storage.list, partial(stored_file, storage), on_disk="://" not in storage.url)
+    on_disk = "://" not in storage.url
+    return InputFolder(where, path, storage.list, partial(stored_file, storage), on_disk, storage=storage)

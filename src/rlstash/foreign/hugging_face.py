@@ -5,11 +5,12 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from rlstash.errors import CheckpointNotFound, CorruptCheckpoint, DamageWarning, warn
+from rlstash.errors import CheckpointNotFound, CorruptCheckpoint, warn
 from rlstash.foreign import numbered
 from rlstash.foreign.files import InputFile
 from rlstash.foreign.folders import InputFolder
 from rlstash.foreign.result import FileReader, Foreign, as_step, fields, numbers
+from rlstash.foreign.settings import json_settings
 from rlstash.text import quoted
 from rlstash.tree.pretrained import ADAPTER_CONFIG, CONFIG, CONFIGS, GENERATION_CONFIG, IN_A_CONFIG
 
@@ -100,7 +101,7 @@ def _with_notes(result: Foreign, folder: InputFolder) -> Foreign:
     """Add what the folder's other files say."""
     is_adapter = ADAPTER_CONFIG in folder and any(name in folder for name in _ADAPTERS)
     main = ADAPTER_CONFIG if is_adapter else CONFIG
-    configs = {name: config for name in (main, GENERATION_CONFIG) if (config := _settings(folder, name))}
+    configs = {name: config for name in (main, GENERATION_CONFIG) if (config := json_settings(folder, name))}
     result.config = result.config | configs.get(main, {})
     if "model_type" in result.config or "peft_type" in result.config:
         files = {name: json.dumps(config) for name, config in configs.items()}
@@ -113,14 +114,6 @@ def _with_notes(result: Foreign, folder: InputFolder) -> Foreign:
                 result.metrics |= {name: value for name, value in numbers(logged).items() if name != "step"}
     result.side_files = lambda: side_files(folder)
     return result
-
-
-def _settings(folder: InputFolder, name: str) -> dict[str, Any]:
-    try:
-        return fields(folder.file(name).json()) if name in folder else {}
-    except CorruptCheckpoint as error:
-        warn(f"Only the weights are read: {error}", DamageWarning)
-        return {}
 
 
 def side_files(folder: InputFolder) -> dict[str, bytes]:

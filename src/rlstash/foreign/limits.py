@@ -16,6 +16,7 @@ from rlstash.errors import CheckpointNotFound, CorruptCheckpoint, Error, Storage
 MAX_DEPTH = 200
 MAX_LAYERS = 8  # of archives and compression, one inside another
 _MAX_CAUSE_LENGTH = 300
+_OPCODES_PER_VALUE = 3  # to make it, to note it, and to put it in its container
 _GIB = 1 << 30
 
 # What parsers raise at malformed input.
@@ -40,6 +41,10 @@ class OverLimit(Exception):
     """Becomes an `UnsupportedFormat` that names the file."""
 
 
+class NotRead(Exception):
+    """The file may well be sound, but there is no reader for something in it. Becomes an `UnsupportedFormat` too."""
+
+
 class Budget:
     """What one file may expand to. It grows with the file, so that a small file cannot ask for much."""
 
@@ -50,6 +55,7 @@ class Budget:
         when_compressed = min(_GIB + 4000 * stored, 64 * _GIB)
         self.max_bytes = max(when_compressed, 4 * stored)
         self.nodes = 0
+        self.opcodes = 0
         self.bytes = 0
         self.depth = 0
 
@@ -58,6 +64,13 @@ class Budget:
         self.nodes += nodes
         if self.nodes > self.max_nodes:
             raise OverLimit(f"it expands to more than {self.max_nodes:,} values, the limit for a file of its size")
+
+    def count_opcodes(self, opcodes: int) -> None:
+        """Charge for parsing a pickle, which comes before any value is made."""
+        self.opcodes += opcodes
+        most = _OPCODES_PER_VALUE * self.max_nodes
+        if self.opcodes > most:
+            raise OverLimit(f"its pickles have more than {most:,} opcodes, the limit for a file of its size")
 
     def check(self, size: int) -> None:
         """Raise unless `size` more bytes are within the limit."""
@@ -85,6 +98,8 @@ def reading(where: str) -> Iterator[None]:
         raise
     except OverLimit as error:
         raise UnsupportedFormat(f"Refusing to read {where}: {error}. Check where the file came from.") from None
+    except NotRead as error:
+        raise UnsupportedFormat(f"rlstash cannot read {where}: {error}.") from None
     except RecursionError:
         raise UnsupportedFormat(f"Refusing to read {where}: its nesting is deeper than Python's limit.") from None
     except EOFError as error:

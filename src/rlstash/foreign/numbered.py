@@ -52,6 +52,16 @@ def without_companions(names: list[str]) -> list[str]:
     return [name for name in names if not _COMPANION.search(name)] or names
 
 
+def is_log(name: str) -> bool:
+    """Say whether this is a log, a document or the like."""
+    return _LOGS.search(name) is not None
+
+
+def counts_no_steps(prefix: str) -> bool:
+    """Say whether the number after this is a seed, a player or the like."""
+    return _NO_STEP.search(prefix) is not None
+
+
 def is_bare(folder: InputFolder, depth: int = 3) -> bool:
     """Say whether a folder surely holds no checkpoint, nor a part of one. A follower may have made "control/"."""
     for name in folder.names:
@@ -60,7 +70,7 @@ def is_bare(folder: InputFolder, depth: int = 3) -> bool:
         if name.endswith("/"):
             if depth == 0 or not is_bare(folder.folder(name), depth - 1):
                 return False
-        elif not _LOGS.search(name):
+        elif not is_log(name):
             return False
     return True
 
@@ -96,7 +106,7 @@ def _by_pattern(folder: InputFolder) -> dict[tuple[str, str], dict[int, str]]:
     groups: dict[tuple[str, str], dict[int, str]] = defaultdict(dict)
     for name in candidates(folder):
         parts = _split(name)
-        if parts and not _COMPANION.search(name) and not _NO_STEP.search(parts.prefix):
+        if parts and not _COMPANION.search(name) and not counts_no_steps(parts.prefix):
             groups[parts.prefix, parts.suffix][parts.number] = name
     return {pattern: dict(sorted(group.items())) for pattern, group in groups.items()}
 

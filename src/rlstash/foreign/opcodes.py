@@ -46,11 +46,9 @@ _FROZENSET = Name("builtins.frozenset")
 _RENAMED = {"__builtin__": "builtins", "copy_reg": "copyreg", "dill.dill": "dill._dill"}
 _MAX_PROTOCOL = 5
 _MAX_NAME_LENGTH = 1000
-_MAX_STACK = 2_000_000  # picklers empty the stack every 1,000 items, except in a tuple
 _MEMO_MASK = 0xFFFFFFFF  # longer keys could be chosen to share a hash
 _SHORT_READ = 255  # bytes; up to this, what an opcode is charged covers its argument
 _OPCODES_PER_CHECK = 1024
-_OPCODES_PER_VALUE = 2  # roughly
 
 
 def parse(file: InputFile, stream: Stream, on_state: Callable[[Call], None]) -> Any:
@@ -141,16 +139,14 @@ class _Parser:
             raise EOFError("its pickle has no end")
         if code != pickle.STOP:
             raise ValueError(f"its pickle has the unknown opcode {code!r}")
-        self.file.budget.count(uncharged_opcodes // _OPCODES_PER_VALUE)
+        self.file.budget.count_opcodes(uncharged_opcodes)
         return self.stack.pop()
 
     def check_limits(self) -> None:
-        self.file.budget.count(_OPCODES_PER_CHECK // _OPCODES_PER_VALUE)
-        limit = _MAX_STACK
-        if self.file.seeks_fast:  # it is not compressed, so a long tuple takes a long file
-            limit += self.file.size or 0
-        if len(self.stack) > limit:
-            raise OverLimit(f"a tuple in it is longer than the limit of {_MAX_STACK:,}")
+        budget = self.file.budget
+        budget.count_opcodes(_OPCODES_PER_CHECK)
+        if len(self.stack) > budget.max_nodes:  # each will be a value, so this only refuses it sooner
+            budget.count(len(self.stack))
 
     def pop_to_mark(self) -> list[Any]:
         items = self.stack

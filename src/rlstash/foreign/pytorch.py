@@ -10,11 +10,22 @@ from typing import Any
 
 import numpy as np
 
+from rlstash.errors import warn
 from rlstash.foreign.files import InputFile, Stream
 from rlstash.foreign.folders import InputFolder
+from rlstash.foreign.limits import NotRead
 from rlstash.foreign.opcodes import Call
 from rlstash.foreign.unpickle import RULES, Unpickler, as_bytes, name_of, rule
-from rlstash.foreign.values import Lazy, checked_shape, named_dtype, short_name, type_name, view_bytes
+from rlstash.foreign.values import (
+    Lazy,
+    attributes_of,
+    checked_shape,
+    holds_arrays,
+    named_dtype,
+    short_name,
+    type_name,
+    view_bytes,
+)
 
 _MAGIC = 0x1950A86A20F9469CFC6C  # a legacy file starts with its pickle
 SIGNATURE = rb"\x80[\x02-\x05](\x95.{8})?\x8a\x0a%b|L%dL" % (re.escape(_MAGIC.to_bytes(10, "little")), _MAGIC)
@@ -68,6 +79,8 @@ class _TorchUnpickler(Unpickler):
             raise ValueError("a storage's key is neither text nor a number")
         key = str(key)
         kind = short_name(type_name(cls)).lstrip("_").removesuffix("Storage")
+        if kind not in _DTYPES and type_name(cls).endswith("Storage"):
+            raise NotRead(f"it holds tensors of a {type_name(cls)}")
         dtype = named_dtype(_DTYPES[kind])
         if key not in self.storages:
             self.storages[key] = _Storage(dtype, checked_shape([count]), _unplaced, swapped=self.swapped)
@@ -191,12 +204,29 @@ def is_archive(folder: InputFolder) -> bool:
 
 def read_archive(folder: InputFolder) -> Any:
     big_endian = "byteorder" in folder and folder.file("byteorder").read(_MAX_BYTEORDER_SIZE).strip() == b"big"
-    reader = _TorchUnpickler(folder.file("data.pkl"), big_endian)
+    data = _read_member(folder, "data", big_endian)
+    if "constants.pkl" in folder and "constants/" in folder:
+        _add_constants(data, _read_member(folder, "constants", big_endian), folder)
+    return data
+
+
+def _read_member(folder: InputFolder, stem: str, big_endian: bool) -> Any:
+    """Read a pickle whose storages are in the folder of the same name."""
+    reader = _TorchUnpickler(folder.file(f"{stem}.pkl"), big_endian)
     data = reader.load_file()
-    members = folder.folder("data")
+    members = folder.folder(stem)
     for key, storage in reader.storages.items():
         storage.place(members.file(key), 0)
     return data
+
+
+def _add_constants(module: Any, constants: Any, folder: InputFolder) -> None:
+    """TorchScript keeps the tensors in its code apart. Those of a frozen module are all its weights."""
+    if not holds_arrays(module):
+        module.update({f"CONSTANTS.c{index}": value for index, value in enumerate(constants)})
+        return
+    attributes_of(module)["CONSTANTS"] = constants  # as entries, they would fit no model
+    warn(f"{folder.where} has tensors in its TorchScript code, which are not among its weights: see load().CONSTANTS.")
 
 
 def read_legacy(file: InputFile) -> Any:
@@ -210,6 +240,7 @@ def read_legacy(file: InputFile) -> Any:
             _place_here(storage, _read_count(file, stream), file, stream)
         if reader.storages:
             raise ValueError("the bytes of a tensor are not in it")
+        file.warn_of_rest(stream)
     return data
 
 

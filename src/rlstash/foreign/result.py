@@ -1,7 +1,9 @@
 """What every reader returns."""
 
+import json
 from argparse import Namespace
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
@@ -21,6 +23,7 @@ _STEPS = (
 )
 _CONFIGS = ("config", "args", "cfg", "hyper_parameters", "hparams", "hyperparameters", "train_config")
 _MAX_FLOAT_STEP = 1e18
+_MAX_CONFIG_TEXT = 1 << 20
 
 
 @dataclass
@@ -71,9 +74,17 @@ def described(format: str, where: str, data: Any, weights: str | None = None) ->
 
 def _find_config(root: dict[str, Any]) -> dict[str, Any]:
     for key in _CONFIGS:
-        if config := fields(_unwrapped(root.get(key))):
+        if config := fields(_unwrapped(_parsed(root.get(key)))):
             return config
     return {}
+
+
+def _parsed(value: Any) -> Any:
+    """d3rlpy, for one, keeps its config as JSON."""
+    if isinstance(value, str) and len(value) <= _MAX_CONFIG_TEXT:
+        with suppress(ValueError):
+            return json.loads(value)
+    return value
 
 
 def _unwrapped(value: Any) -> Any:
@@ -106,8 +117,8 @@ def find_step(root: dict[str, Any]) -> int | None:
 
 def as_step(value: Any) -> int | None:
     """Return the value as an int if it is a whole number from 0 up, also one such as 1e6."""
-    if isinstance(value, Lazy | np.ndarray) and value.shape == () and value.dtype.kind in "iu":
-        value = owned(value)[()]
+    if isinstance(value, Lazy | np.ndarray) and value.shape in ((), (1,)) and value.dtype.kind in "iu":
+        value = owned(value).item()
     if isinstance(value, float | np.floating):
         is_whole = value < _MAX_FLOAT_STEP and float(value).is_integer()
     else:

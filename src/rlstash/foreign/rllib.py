@@ -1,9 +1,11 @@
 """RLlib's three layouts, each as `{policy id: {"weights": ..., ...}}` under `policies`."""
 
 import base64
+import re
 from typing import Any, NamedTuple
 
 from rlstash.errors import CorruptCheckpoint
+from rlstash.foreign import other_files
 from rlstash.foreign.arrays import read_npy
 from rlstash.foreign.files import InputFile
 from rlstash.foreign.folders import InputFolder
@@ -12,6 +14,7 @@ from rlstash.foreign.unpickle import loads
 from rlstash.foreign.values import TYPE, Placeholder, owned
 
 _SUFFIXES = ("pkl", "msgpck", "msgpack")
+_NO_STATE = re.compile(r"(rllib_checkpoint|metadata)\.json|class_and_ctor_args\.\w+|.*\.tune_metadata")
 _SPACES = {"box": "Box", "discrete": "Discrete", "multi-discrete": "MultiDiscrete", "multi-binary": "MultiBinary"}
 
 
@@ -28,6 +31,21 @@ def is_checkpoint(folder: InputFolder) -> bool:
 
 def read_folder(folder: InputFolder, read_file: FileReader) -> Foreign:
     """Read an algorithm's folder, or any of those inside it that lead to weights."""
+    done = set()
+
+    def read_and_note(file: InputFile) -> Foreign:
+        done.add(file.where)
+        return read_file(file)
+
+    def is_known(inside: InputFolder, name: str) -> bool:
+        return f"{inside.where}/{name}" in done or _NO_STATE.fullmatch(name) is not None
+
+    result = _read_models(folder, read_and_note)
+    other_files.add(result.data, folder, read_file, is_known)  # env runners, their filters, and whatever is new
+    return result
+
+
+def _read_models(folder: InputFolder, read_file: FileReader) -> Foreign:
     algorithm = _read_state(folder, "algorithm_state", read_file)
     others = {"algorithm": algorithm} if algorithm else {}
     inner = folder  # ends as the one that has a subfolder for each policy
@@ -69,7 +87,10 @@ def _read_state(folder: InputFolder, stem: str, read_file: FileReader) -> Any:
 
 
 def _read_policies(folder: InputFolder, read_file: FileReader) -> dict[str, _Policy]:
-    return {each.name: _read_policy_folder(each, read_file) for each in folder.subfolders()}
+    subfolders = folder.subfolders()
+    if folder.name != "policies":  # beside modules there may be other components
+        subfolders = [each for each in subfolders if not _state_name(each, "state")]
+    return {each.name: _read_policy_folder(each, read_file) for each in subfolders}
 
 
 def _read_policy_folder(folder: InputFolder, read_file: FileReader) -> _Policy:

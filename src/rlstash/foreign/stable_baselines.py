@@ -6,17 +6,19 @@ from typing import Any
 
 import numpy as np
 
+from rlstash.foreign import other_files
 from rlstash.foreign.archives import open_zip
 from rlstash.foreign.arrays import npz_arrays
 from rlstash.foreign.files import InputFile
 from rlstash.foreign.folders import InputFolder
 from rlstash.foreign.opcodes import Call, Pairs
-from rlstash.foreign.result import FileReader, Foreign, as_step
+from rlstash.foreign.result import FileReader, Foreign, as_step, fields
 from rlstash.foreign.unpickle import Unpickler, loads, rule
 from rlstash.foreign.values import Placeholder, attributes_of, owned
 
 _SBX_WEIGHT_FIELDS = ("params", "target_params", "batch_stats")
 _LONGEST_NAME = 200
+_NORMALIZER = r"vec_?normalize\.pkl$"
 
 
 def is_sb3(folder: InputFolder) -> bool:
@@ -30,15 +32,27 @@ def is_sb2(folder: InputFolder) -> bool:
 def read_sb3(folder: InputFolder, read_file: FileReader) -> Foreign:
     config = _settings(folder.file("data"))
     if "policy.pth" not in folder and isinstance(config.get("policy"), Placeholder):
-        data = {"policy": _sbx_weights(config.pop("policy"))}
+        policy = config.pop("policy")
+        data = {"policy": _sbx_weights(policy), "policy.optimizer": _sbx_optimizers(policy)}
+        data |= {name: _sbx_state(value) for name, value in config.items() if "opt_state" in fields(value)}
         config = {name: value for name, value in config.items() if not _is_flax_network(value)}
     else:
         data = {"policy": read_file(folder.file("policy.pth")).data}
     for name in folder.names:
         if name.endswith(".pth") and name != "policy.pth":
             data[name.removesuffix(".pth")] = read_file(folder.file(name)).data
+    other_files.add(data, folder, read_file, lambda inside, name: inside is folder and _is_own(name))
     step = as_step(config.get("num_timesteps"))
     return Foreign("sb3", folder.where, data, step=step, config=config, weights="policy")
+
+
+def _is_own(name: str) -> bool:
+    return name in ("data", "_stable_baselines3_version") or name.endswith(".pth")
+
+
+def _sbx_optimizers(policy: Placeholder) -> dict[str, Any]:
+    states = attributes_of(policy).items()
+    return {name: state["opt_state"] for name, state in states if "opt_state" in fields(state)}
 
 
 def _sbx_weights(policy: Placeholder) -> dict[str, Any]:
@@ -48,6 +62,11 @@ def _sbx_weights(policy: Placeholder) -> dict[str, Any]:
         if isinstance(value, Placeholder) and "apply_fn" in value:
             _flatten({field: value[field] for field in _SBX_WEIGHT_FIELDS if field in value}, name, weights)
     return weights
+
+
+def _sbx_state(state: Placeholder) -> dict[str, Any]:
+    """Return the values of a train state outside the policy, such as that of the entropy's weight."""
+    return {field: state[field] for field in (*_SBX_WEIGHT_FIELDS, "opt_state") if field in state}
 
 
 def _is_flax_network(value: Any) -> bool:
@@ -88,12 +107,16 @@ def read_sb2(folder: InputFolder) -> Foreign:
     return Foreign("sb2", folder.where, data, step=step, config=config, weights="parameters")
 
 
+def is_read_with_model(name: str) -> bool:
+    return re.search(_NORMALIZER, name, re.IGNORECASE) is not None
+
+
 def add_normalizer(result: Foreign, folder: InputFolder, read_file: FileReader, step: int | None = None) -> None:
     """Add the `VecNormalize` that was saved with an SB3 model: by the callback at `step`, or else by the zoo."""
     if result.format != "sb3" or "normalizer" in result.data:
         return
     if step is None:
-        pattern = r"vec_?normalize\.pkl$"
+        pattern = _NORMALIZER
         places = [folder, *folder.subfolders()]
     else:
         pattern = rf"vec_?normalize_{step}_steps\.pkl$"

@@ -29,6 +29,7 @@ _SCALARS = {type(None), bool, int, float, *_TEXTS}
 _LONG_TEXT = 100  # a longer text is charged each time that it is used
 _INT_BITS_PER_VALUE = 512  # hashing a long int takes long, so it counts as several values
 _MAX_EQUAL_HASHES = 1000
+_LEVELS_OF_AN_ARRAY = 10  # a pickle spells one as calls within calls, which are no nesting of the data
 _MAX_NAME_LENGTH = 200
 _MAX_NAME_DEPTH = 3  # calls within calls that spell one name
 # The helpers with which cloudpickle and dill store a class or function by value.
@@ -117,6 +118,8 @@ class Unpickler:
             # At the end of a compressed stream, the peek runs its checksum.
             while stream.peek(1).startswith(pickle.PROTO) and len(values) != most:
                 values.append(self.load(stream))
+            if most is None:
+                self.file.warn_of_rest(stream)
             return values
 
     def load(self, stream: Stream) -> Any:
@@ -145,7 +148,7 @@ class Unpickler:
         before = budget.nodes
         budget.count(1)
         budget.depth += 1
-        check_depth(budget.depth)
+        check_depth(budget.depth - _LEVELS_OF_AN_ARRAY)
         if kind is tuple:
             value = tuple(map(self.build, node))
         elif kind is list:

@@ -1,6 +1,7 @@
 """What readers put in their data beside plain values: placeholders, and arrays that are not read yet."""
 
 import math
+import re
 from argparse import Namespace
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
@@ -12,11 +13,13 @@ import ml_dtypes
 import numpy as np
 
 from rlstash.foreign.files import InputFile
+from rlstash.foreign.limits import NotRead
 
 TYPE = "__type__"
 _MAX_AXES = 32
 _MAX_LENGTH = 1 << 62  # of one axis
 _MAX_ITEMS = 1 << 56
+_NUMBERS = re.compile(r"(b?float|q?u?int|b?complex|bits)[0-9]{1,3}([_x]\w{1,20})?")  # the names of numeric dtypes
 _IMMUTABLE = (str, int, float, bytes)
 
 
@@ -79,6 +82,25 @@ def is_array(value: object) -> bool:
     return isinstance(value, np.ndarray | Lazy)
 
 
+def holds_arrays(data: Any) -> bool:
+    todo = [data]
+    seen = set()
+    while todo:
+        value = todo.pop()
+        if is_array(value):
+            return True
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, Namespace | SimpleNamespace):
+            todo += vars(value).values()
+        elif isinstance(value, dict):
+            todo += value.values()
+        elif isinstance(value, list | tuple | deque):
+            todo += value
+    return False
+
+
 def checked_shape(sizes: Iterable[Any]) -> tuple[int, ...]:
     shape = tuple(sizes)
     if len(shape) > _MAX_AXES or not all(map(_is_length, shape)):
@@ -99,6 +121,8 @@ def named_dtype(name: str) -> np.dtype[Any]:
     dtype: np.dtype[Any]
     if name.startswith(("bfloat", "float", "int", "uint")) and name in vars(ml_dtypes):
         dtype = np.dtype(vars(ml_dtypes)[name])
+    elif _NUMBERS.fullmatch(name) and not hasattr(np, name):
+        raise NotRead(f"it holds arrays of the dtype {name}")
     else:
         dtype = np.dtype(name)
     if dtype.hasobject or not dtype.itemsize:

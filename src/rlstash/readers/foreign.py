@@ -20,28 +20,32 @@ class ForeignReader(Reader):
         storage: the folder that holds it.
         name: the file or folder in there.
         step: picks one of a folder's numbered checkpoints.
+        best: picks the one that its tool has marked as the best instead.
     """
 
-    def __init__(self, storage: Storage, name: str, step: int | None = None) -> None:
+    def __init__(self, storage: Storage, name: str, step: int | None = None, best: bool = False) -> None:
         self.storage = storage
         self.name = name
         self.step = step
         self.where = f"{storage.url.rstrip('/')}/{name}"
         if step is not None:
             self.where += f"@{step}"
+        elif best:
+            self.where += "@best"
+        self._best = best
         self._chosen_step = step  # `step` may also come from the content
         self._ahead: list[Any] = []  # what `read_ahead` has read, until a restore takes it
 
     @classmethod
-    def opened(cls, storage: Storage, name: str, step: int | None = None) -> "ForeignReader":
+    def opened(cls, storage: Storage, name: str, step: int | None = None, best: bool = False) -> "ForeignReader":
         """Open it now, so that a bad file is refused, and the step that it names is known."""
-        reader = cls(storage, name, step)
+        reader = cls(storage, name, step, best)
         reader.step = reader._file.step
         return reader
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name != "_file"}
-        newest_of_a_folder = self._chosen_step is None and self.step is not None
+        newest_of_a_folder = self._chosen_step is None and self.step is not None and not self._best
         if newest_of_a_folder and self.step in (foreign_steps(self.storage, self.name) or ()):
             state["_chosen_step"] = self.step  # the folder may gain a newer one before the copy reads it
         return state
@@ -88,6 +92,8 @@ class ForeignReader(Reader):
     def _file(self) -> "Foreign":
         from rlstash import foreign
 
+        if self._best:
+            return foreign.read_best(self.storage, self.name)
         return foreign.read(self.storage, self.name, self._chosen_step)
 
 

@@ -29,6 +29,7 @@ class _Fit(NamedTuple):
     same_shapes: int
     rename_works: bool
     not_an_optimizer: bool
+    nothing_spare: bool
     named_by_the_format: bool
     minus_spare_arrays: int
 
@@ -78,13 +79,15 @@ def _fits(candidates: Parts, wanted: Shapes, rename: Rename) -> dict[str, _Fit]:
             continue
         pairs = {name: renamed.stored[new] for name, new in matcher.pairs(renamed.stored).items()}
         if pairs:
+            spare_arrays = len(stored.arrays().keys() - pairs.values())
             fits[path] = _Fit(
                 same_names=len(pairs),
                 same_shapes=sum(wanted[name] in (None, stored.shape(old)) for name, old in pairs.items()),
                 rename_works=not renamed.problems,
                 not_an_optimizer=not _OPTIMIZER.search(path),
+                nothing_spare=not spare_arrays,
                 named_by_the_format=_is_named_by_the_format(stored),
-                minus_spare_arrays=-len(stored.arrays().keys() - pairs.values()),
+                minus_spare_arrays=-spare_arrays,
             )
     return fits
 
