@@ -113,9 +113,7 @@ def open_tar(file: InputFile) -> InputFolder:
         except tarfile.ReadError as error:
             raise EOFError(f"it starts as a tar, but is not whole ({error})") from None
     if left_out:
-        warn(
-            f"The hard links and sparse files in {file.where} are left out: {quoted(left_out)}. Unpack it first."
-        )
+        warn(f"The hard links and sparse files in {file.where} are left out: {quoted(left_out)}. Unpack it first.")
     return _as_folder(file, members)
 
 

@@ -103,7 +103,8 @@ def _skrl(folder: InputFolder) -> dict[int, Any]:
     """It writes a whole agent at each step, or with `store_separately` a file for each of its modules."""
     steps: dict[int, dict[str, str]] = defaultdict(dict)
     for found in _matches(SKRL_FILE, folder):
-        steps[int(found["step"])][found["name"]] = found[0]
+        if not SKRL_BEST.fullmatch(found[0]):  # such as best_critic_1.pt
+            steps[int(found["step"])][found["name"]] = found[0]
     names = {name for files in steps.values() for name in files}
     if not steps or min(steps) < SKRL_FIRST_STEP:
         return {}

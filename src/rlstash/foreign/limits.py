@@ -16,7 +16,7 @@ from rlstash.errors import CheckpointNotFound, CorruptCheckpoint, Error, Storage
 MAX_DEPTH = 200
 MAX_LAYERS = 8  # of archives and compression, one inside another
 _MAX_CAUSE_LENGTH = 300
-_OPCODES_PER_VALUE = 3  # to make it, to note it, and to put it in its container
+_OPCODES_PER_VALUE = 4  # one or two to make it, one to note it, and one to put it in its container
 _GIB = 1 << 30
 
 # What parsers raise at malformed input.

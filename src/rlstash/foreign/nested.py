@@ -17,7 +17,7 @@ from rlstash.foreign.files import InputFile
 from rlstash.foreign.limits import reading
 from rlstash.foreign.result import FileReader, Foreign
 from rlstash.foreign.signatures import kind_of
-from rlstash.foreign.values import Placeholder, attributes_of, holds_arrays
+from rlstash.foreign.values import Lazy, Placeholder, attributes_of, holds_arrays, owned
 from rlstash.text import quoted
 
 _SHORTEST = 24  # bytes; no format holds an array in fewer
@@ -37,6 +37,13 @@ def open_inside(result: Foreign, file: InputFile, read_file: FileReader) -> Fore
     return result
 
 
+def _is_blob(value: Any) -> bool:
+    """Say whether this is bytes as h5py stores them."""
+    if not isinstance(value, Lazy | np.ndarray | np.void):
+        return False
+    return value.shape == () and value.dtype.type is np.void and not value.dtype.names
+
+
 class _Opener:
     def __init__(self, file: InputFile, read_file: FileReader) -> None:
         self.file = file
@@ -53,8 +60,8 @@ class _Opener:
     def _replacement(self, value: Any, path: str) -> Any:
         if isinstance(value, bytes | bytearray):
             return self._opened(value, path, lambda: bytes(value))
-        if isinstance(value, np.void) and not value.dtype.names:  # how h5py stores bytes
-            return self._opened(value, path, value.tobytes)
+        if _is_blob(value):
+            return self._opened(value, path, lambda: owned(value).tobytes())
         if isinstance(value, str) and _PACKED_TEXT.fullmatch(value) and len(value) % 4 == 0:
             return self._opened(value, path, lambda: base64.b64decode(value))
         if type(value) is tuple:

@@ -48,6 +48,8 @@ def read_folder(folder: InputFolder, read_file: FileReader) -> Foreign:
 def _read_models(folder: InputFolder, read_file: FileReader) -> Foreign:
     algorithm = _read_state(folder, "algorithm_state", read_file)
     others = {"algorithm": algorithm} if algorithm else {}
+    if algorithm and "config" not in algorithm:  # the new stack has it as the constructor's argument
+        algorithm = {**algorithm, "config": _constructor(folder, read_file).get("config")}
     inner = folder  # ends as the one that has a subfolder for each policy
     for name in ("policies/", "learner_group/", "learner/"):
         inner = _enter(inner, name)
@@ -86,6 +88,15 @@ def _read_state(folder: InputFolder, stem: str, read_file: FileReader) -> Any:
     return read_file(folder.file(name)).data if name else {}
 
 
+def _constructor(folder: InputFolder, read_file: FileReader) -> dict[str, Any]:
+    """Return the arguments of the folder's component, by name. An algorithm takes its config first."""
+    stored = fields(_read_state(folder, "class_and_ctor_args", read_file))
+    args, kwargs = stored.get("ctor_args_and_kwargs", ((), {}))
+    if args and _state_name(folder, "algorithm_state"):
+        return {"config": args[0]}
+    return fields(kwargs)
+
+
 def _read_policies(folder: InputFolder, read_file: FileReader) -> dict[str, _Policy]:
     subfolders = folder.subfolders()
     if folder.name != "policies":  # beside modules there may be other components
@@ -95,10 +106,8 @@ def _read_policies(folder: InputFolder, read_file: FileReader) -> dict[str, _Pol
 
 def _read_policy_folder(folder: InputFolder, read_file: FileReader) -> _Policy:
     if _state_name(folder, "module_state"):
-        constructor = fields(_read_state(folder, "class_and_ctor_args", read_file))
-        _, kwargs = constructor.get("ctor_args_and_kwargs", ((), {}))
         weights = _read_state(folder, "module_state", read_file)
-        return _Policy({"weights": weights}, owned(fields(kwargs)))
+        return _Policy({"weights": weights}, owned(_constructor(folder, read_file)))
     file = folder.file(_state_name(folder, "policy_state") or "policy_state.pkl")
     state = read_file(file).data
     return _Policy(state, read_policy(file, state).config)

@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 
 from rlstash.foreign.files import InputFile
-from rlstash.foreign.limits import NotRead
+from rlstash.foreign.limits import NotRead, OverLimit
 
 TYPE = "__type__"
 _MAX_AXES = 32
@@ -103,7 +103,9 @@ def holds_arrays(data: Any) -> bool:
 
 def checked_shape(sizes: Iterable[Any]) -> tuple[int, ...]:
     shape = tuple(sizes)
-    if len(shape) > _MAX_AXES or not all(map(_is_length, shape)):
+    if len(shape) > _MAX_AXES:
+        raise OverLimit(f"an array has more axes than the limit of {_MAX_AXES}")
+    if not all(map(_is_length, shape)):
         raise ValueError("an array has an impossible shape")
     if math.prod(int(size) or 1 for size in shape) >= _MAX_ITEMS:
         raise ValueError(f"an array has the impossible shape {shape}")
