@@ -4,11 +4,13 @@ import pickle
 
 from rlstash.errors import CheckpointNotFound, warn
 from rlstash.foreign import (  # noqa: F401 (the last two add rules)
+    dcp,
     detect,
     dopamine,
     experiments,
     hugging_face,
     numbered,
+    orbax,
     pickled_arrays,
     pickled_data,
 )
@@ -97,6 +99,9 @@ def _is_half_written(storage: Storage, folder: InputFolder, name: experiments.En
     """Say whether this lacks one of its files, or is one of Trax's pickles and lacks its last opcode."""
     if isinstance(name, dict):
         return not all(each in folder for each in name.values())
+    if name.endswith("/"):
+        inside = folder.folder(name)
+        return not inside.names or dcp.is_unfinished(inside) or orbax.is_unfinished(inside)
     if not numbered.TRAX_FILE.fullmatch(name):
         return False
     path = folder.path + name

@@ -26,6 +26,7 @@ _SAFETENSORS_PACKED = ("F4", "F6_E2M3", "F6_E3M2")
 _SAFETENSORS_START = struct.Struct("<Q")  # the length of the header
 _JSON_BYTES_PER_VALUE = 10
 _FLAX_ARRAY, _FLAX_COMPLEX, _FLAX_SCALAR = 1, 2, 3  # its extensions of msgpack
+_ORBAX_TUPLE = 4  # which Orbax adds to those
 
 
 def read_npy(file: InputFile) -> Any:
@@ -171,6 +172,8 @@ def read_msgpack(file: InputFile) -> Any:
 def _flax_extension(code: int, payload: memoryview) -> Any:
     if code == _FLAX_COMPLEX:
         return complex(*msgspec.msgpack.decode(payload, type=tuple[float, float]))
+    if code == _ORBAX_TUPLE:
+        return msgspec.msgpack.decode(payload, ext_hook=_flax_extension)
     if code not in (_FLAX_ARRAY, _FLAX_SCALAR):
         return Placeholder({TYPE: "msgpack.ExtType", "code": code, "data": bytes(payload)})
     shape, name, raw = msgspec.msgpack.decode(payload, type=tuple[list[int], str, memoryview])

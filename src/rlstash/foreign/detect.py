@@ -7,6 +7,7 @@ from functools import partial
 from rlstash.errors import CheckpointNotFound, CorruptCheckpoint, DamageWarning, UnsupportedFormat, warn
 from rlstash.foreign import (
     arrays,
+    dcp,
     dopamine,
     experiments,
     hdf5,
@@ -15,6 +16,8 @@ from rlstash.foreign import (
     nested,
     numbered,
     nxdo,
+    onnx,
+    orbax,
     pytorch,
     rllib,
     stable_baselines,
@@ -66,6 +69,8 @@ def read_file(file: InputFile, beside: InputFolder = _EMPTY_FOLDER, step: int | 
             return _read_archive(_ARCHIVES[kind](file), step)
         if kind == "pickle":
             return nested.open_inside(_read_pickle(file, beside), file, read_file)
+        if kind == "onnx":
+            return onnx.read_model(file, beside)
         if kind == "index":
             return tf_bundle.read_bundle(file, beside)
         if kind == "pointer":
@@ -192,6 +197,10 @@ def whole_reader(folder: InputFolder) -> Callable[[InputFolder], Foreign] | None
         return lambda folder: read(folder, read_file)
     if hugging_face.is_model(folder):
         return partial(hugging_face.read_folder, read_file=read_file)
+    if dcp.is_checkpoint(folder):
+        return dcp.read_folder
+    if orbax.is_checkpoint(folder):
+        return partial(orbax.read_folder, read_file=read_file)
     return None
 
 
@@ -224,6 +233,8 @@ def _read_numbered(folder: InputFolder, series: dict[int, experiments.Entry], st
     newest_first = list(reversed(series)) if step is None else [step]
     for number in newest_first:
         entry = series[number]
+        if number != newest_first[-1] and _is_empty_folder(folder, entry):  # a save that has just begun
+            continue
         try:
             result = _read_checkpoint(folder, entry)
         except CorruptCheckpoint as error:  # nothing marks these files complete, so the newest may be half written
@@ -237,6 +248,10 @@ def _read_numbered(folder: InputFolder, series: dict[int, experiments.Entry], st
         stable_baselines.add_normalizer(result, folder, read_file, step=number)
         return result
     raise errors[0]
+
+
+def _is_empty_folder(folder: InputFolder, name: str) -> bool:
+    return name.endswith("/") and not folder.folder(name).names
 
 
 def _read_only_entry(folder: InputFolder, step: int | None) -> Foreign:

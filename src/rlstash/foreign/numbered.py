@@ -13,6 +13,7 @@ _LOGS = re.compile(
 )
 _NOT_CHECKPOINTS = re.compile(
     r"^\.|^(checkpoint|control/)$|^(log_|sentinel_)|\.data-\d+-of-\d+|tmp(\b|_)|\.tempstate"
+    r"|^metadata/$|\.onnx[._]data$"
     rf"|\.(pb|pbtxt|meta|tune_metadata|part|partial)$|{_LOGS.pattern}",
     re.IGNORECASE,
 )
@@ -30,6 +31,8 @@ _NO_STEP = re.compile(
 SENTINEL = re.compile(r"sentinel_.+_complete\.([0-9]{1,18})")
 DOPAMINE_FILE = re.compile(r"(?:tf_ckpt-|ckpt\.|.+_ckpt\.(?=\d+\.gz))([0-9]{1,18})(?:\.index|\.meta|\.data-.*|\.gz)?")
 TRAX_FILE = re.compile(r"model-([0-9]{6,18})\.pkl")
+ORBAX_STEP = "_CHECKPOINT_METADATA"  # a file in each of its checkpoints
+ORBAX_UNFINISHED = ".orbax-checkpoint-tmp"  # in the name of a folder that it is still writing
 _TRAX_SERIES = ("model-", ".pkl")
 
 
@@ -44,7 +47,15 @@ class _NumberedName(NamedTuple):
 
 def candidates(folder: InputFolder) -> list[str]:
     """Return the names in a folder that may be checkpoints."""
-    return [name for name in folder.names if not _NOT_CHECKPOINTS.search(name)]
+    names = [name for name in folder.names if not _NOT_CHECKPOINTS.search(name)]
+    return _without_exports(names)
+
+
+def _without_exports(names: list[str]) -> list[str]:
+    """An ONNX file beside another checkpoint is taken for an export of it."""
+    others = [name for name in names if not name.endswith(".onnx")]
+    may_hold_weights = [name for name in others if not name.endswith("/") or step_in(name) is not None]
+    return others if may_hold_weights else names
 
 
 def without_companions(names: list[str]) -> list[str]:
@@ -65,7 +76,7 @@ def counts_no_steps(prefix: str) -> bool:
 def is_bare(folder: InputFolder, depth: int = 3) -> bool:
     """Say whether a folder surely holds no checkpoint, nor a part of one. A follower may have made "control/"."""
     for name in folder.names:
-        if name == "control/":
+        if name in ("control/", "metadata/") or ORBAX_UNFINISHED in name:
             continue
         if name.endswith("/"):
             if depth == 0 or not is_bare(folder.folder(name), depth - 1):
@@ -98,6 +109,8 @@ def series(folder: InputFolder) -> dict[int, str]:
     found = [group for group in groups.values() if _is_named_by_step(group)]
     if not found:
         found = [group for group in groups.values() if _is_several_files(group)]
+    if not found:
+        found = [group for group in groups.values() if _is_of_an_orbax_manager(folder, group)]
     return found[0] if len(found) == 1 else {}
 
 
@@ -119,6 +132,15 @@ def _is_named_by_step(group: dict[int, str]) -> bool:
 def _is_several_files(group: dict[int, str]) -> bool:
     any_name = next(iter(group.values()))
     return len(group) > 1 and not any_name.endswith("/")
+
+
+def _is_of_an_orbax_manager(folder: InputFolder, group: dict[int, str]) -> bool:
+    """Its steps may have any prefix. Each holds items, where a pytree that was saved alone has `_METADATA`."""
+    any_name = next(iter(group.values()))
+    if not any_name.endswith("/"):
+        return False
+    step = folder.folder(any_name)
+    return ORBAX_STEP in step and "_METADATA" not in step
 
 
 def _split(name: str) -> _NumberedName | None:

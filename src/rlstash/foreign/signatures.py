@@ -28,6 +28,7 @@ _SIGNATURES = {  # tried in order, on a file's first bytes
     rb"(([\x81-\x8f]|\xde..|\xdf....)[\xa1-\xbf\xd9]|(\xd8|\xc7.|\xc8..|\xc9....)\x01\x93)",
     "json": rb'(\xef\xbb\xbf)?\s*\{\s*"',
     "pointer": rb"model_checkpoint_path:",
+    "onnx": rb"\x08[\x02-\x3f][\x12\x1a\x22\x28\x32\x3a\x42]",  # its version, and the tag of a later field
     "index": rb"\0\0[\x02-\x20]\x08",  # a TensorFlow index has its mark at the end, but this is its first entry
 }
 # A file that ends within one of these is cut off.
