@@ -1,6 +1,5 @@
 """Orbax's folders: a pytree, or a step whose subfolders are its items."""
 
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -23,8 +22,7 @@ _JSON_ITEMS = ("metadata", "metrics", "data.json")  # the file in an item that i
 _UNNAMED_ITEMS = ("default", "pytree")  # what Orbax calls an item that was given no name
 _PLACEHOLDER = "PLACEHOLDER://"
 _SEQUENCE_KEY = 1
-_EMPTY: dict[str, Callable[[], Any]] = {"None": type(None), "Dict": dict, "List": list, "Tuple": tuple}
-_EMPTY["NamedTuple"] = tuple
+_EMPTY: dict[str, type] = {"None": type(None), "Dict": dict, "List": list, "Tuple": tuple, "NamedTuple": tuple}
 _MSGPACK_CONTAINERS = bytes([*range(0x81, 0xA0), *range(0xC7, 0xCA), *range(0xD4, 0xD9), *range(0xDC, 0xE0)])
 
 
@@ -42,6 +40,12 @@ def _is_tree(folder: InputFolder) -> bool:
     return bool(first) and first in _MSGPACK_CONTAINERS
 
 
+def _is_one_array(folder: InputFolder) -> bool:
+    """Older releases write nothing about the tree of an `ArraySave`."""
+    inside = folder.subfolders()
+    return len(inside) == 1 and inside[0].name == _AGGREGATE and ".zarray" in inside[0]
+
+
 def _is_step(folder: InputFolder) -> bool:
     if _STEP in folder:
         return not any("checkpoint.msgpack" in item for item in folder.subfolders())  # that is Dopamine's buffer
@@ -53,7 +57,7 @@ def _is_step(folder: InputFolder) -> bool:
 
 
 def _other_files(folder: InputFolder) -> list[str]:
-    return [name for name in numbered.candidates(folder) if not name.endswith("/")]
+    return [name for name in numbered.candidates(folder) if not name.endswith("/") and name != _STEP]
 
 
 def is_unfinished(folder: InputFolder) -> bool:
@@ -97,7 +101,7 @@ def _read_items(folder: InputFolder, read_file: FileReader) -> dict[str, Any]:
 
 
 def _read_item(folder: InputFolder, read_file: FileReader) -> Any:
-    if _is_tree(folder):
+    if _is_tree(folder) or _is_one_array(folder):
         return _read_tree(folder)
     names = [name for name in folder.names if name not in (_STEP, _COMMITTED)]
     if not names or any(".zarray" in each or "zarr.json" in each for each in folder.subfolders()):
@@ -122,6 +126,8 @@ def _read_tree(folder: InputFolder) -> Any:
         if _TREE not in folder and _AGGREGATE in folder:
             leaves = _Leaves(folder, has_every_chunk=False)
             return leaves.filled(leaves.aggregate(), [])
+        if _TREE not in folder and _is_one_array(folder):
+            return {_AGGREGATE: ZarrArrays(folder, has_every_chunk=False).array(_AGGREGATE)}
         file = folder.file(_TREE)
         metadata = file.json()
         leaves = _Leaves(folder, has_every_chunk=bool(metadata.get("store_array_data_equal_to_fill_value")))
@@ -217,11 +223,12 @@ def _settings_of_run(step: InputFolder) -> dict[str, Any]:
     if not step.path or not step.name[-1:].isdigit():
         return {}
     root = step.parent()
+    beside = {} if numbered.step_in(step.name) is None else _settings(root)
     if "metadata/" not in root:
-        return _settings(root)
+        return beside
     folder = root.folder("metadata")
     given = fields(_optional_json(folder, "_ROOT_METADATA").get("custom_metadata"))
-    return _settings(root) | _optional_json(folder, "metadata") | given
+    return beside | _optional_json(folder, "metadata") | given
 
 
 def _optional_json(folder: InputFolder, name: str) -> dict[str, Any]:
