@@ -167,6 +167,7 @@ def test_its_metadata_runs_nothing_and_names_no_file_outside(tmp_path):
         edit(folder, point_outside)
         with pytest.raises(CorruptCheckpoint, match="not inside its folder"):
             rlstash.open(folder)
-    edit(save(folder), lambda metadata: setattr(metadata, "storage_meta", Trap(tmp_path / "ran")))
+    folder = save(tmp_path / "trapped")
+    edit(folder, lambda metadata: setattr(metadata, "storage_meta", Trap(tmp_path / "ran")))
     np.testing.assert_equal(rlstash.open(folder).load("w"), WEIGHT.numpy())
     assert not (tmp_path / "ran").exists()

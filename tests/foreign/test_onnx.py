@@ -81,7 +81,10 @@ def test_every_place_and_kind_of_tensor(tmp_path, s3):
 def test_numbered_exports(tmp_path):
     for step in 5, 10:
         save_apart(tmp_path / f"model_{step}.onnx", {"w": KERNEL * step})
-    assert [(each.step, each.load("initializers/w")[0, 1]) for each in rlstash.checkpoints(tmp_path)] == [(5, 5), (10, 10)]
+    assert [(each.step, each.load("initializers/w")[0, 1]) for each in rlstash.checkpoints(tmp_path)] == [
+        (5, 5),
+        (10, 10),
+    ]
 
 
 def test_cut_and_missing_files(tmp_path):
@@ -101,7 +104,9 @@ def test_cut_and_missing_files(tmp_path):
         rlstash.open(file)
 
 
-@pytest.mark.parametrize(("dims", "error"), [([7], CorruptCheckpoint), ([-1], CorruptCheckpoint), ([1 << 40], UnsupportedFormat)])
+@pytest.mark.parametrize(
+    ("dims", "error"), [([7], CorruptCheckpoint), ([-1], CorruptCheckpoint), ([1 << 40], UnsupportedFormat)]
+)
 def test_a_shape_that_does_not_fit(tmp_path, dims, error):
     model = helper.make_model(graph({"w": KERNEL}))
     model.graph.initializer[0].dims[:] = dims

@@ -1,4 +1,4 @@
-"""torch's distributed checkpoints: a pickled `.metadata`, and `.distcp` files of what `torch.save` made of each chunk."""
+"""torch's distributed checkpoints: a pickled `.metadata`, and `.distcp` files with a `torch.save` of each chunk."""
 
 import io
 import math
@@ -100,11 +100,11 @@ def read_folder(folder: InputFolder) -> Foreign:
             paths = {}
         entries = []
         for name, entry in metadata["state_dict_metadata"].items():
+            path = paths.get(name, [name])
             if "chunks" in entry:
-                value = _tensor(name, entry, items, budget)
+                entries.append((path, _tensor(name, entry, items, budget)))
             else:
-                value = _item(items, name, None).load(budget)
-            entries.append((paths.get(name, [name]), value))
+                entries.append((path, _item(items, name, None).load(budget)))
         return described("dcp", folder.where, nested(entries, budget))
 
 

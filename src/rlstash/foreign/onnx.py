@@ -49,7 +49,9 @@ def _config(model: Any) -> dict[str, Any]:
 
 
 def _declared_shape(value: Any) -> list[int | str]:
-    return [axis.dim_value if axis.HasField("dim_value") else axis.dim_param for axis in value.type.tensor_type.shape.dim]
+    return [
+        axis.dim_value if axis.HasField("dim_value") else axis.dim_param for axis in value.type.tensor_type.shape.dim
+    ]
 
 
 def _add(data: dict[str, Any], group: str, name: str, value: Any) -> None:

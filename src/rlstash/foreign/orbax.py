@@ -42,8 +42,10 @@ def _is_tree(folder: InputFolder) -> bool:
 
 def _is_one_array(folder: InputFolder) -> bool:
     """Older releases write nothing about the tree of an `ArraySave`."""
-    inside = folder.subfolders()
-    return len(inside) == 1 and inside[0].name == _AGGREGATE and ".zarray" in inside[0]
+    names = set(folder.names) - {"_sharding", _COMMITTED}
+    if names == {f"{_AGGREGATE}/"}:
+        return ".zarray" in folder.folder(_AGGREGATE)
+    return names == {MANIFEST, "d/"}
 
 
 def _is_step(folder: InputFolder) -> bool:

@@ -1,6 +1,6 @@
 """Writes a zip of the folders that the installed Orbax, or torch, makes. The tests then need no old release.
 
-Run `python make_old_folders.py orbax` with orbax-checkpoint 0.4.4 and 0.6.4 on JAX 0.4.30, and `... dcp` with torch 2.1.
+Run it with the argument `orbax` under orbax-checkpoint 0.4.4 and 0.6.4 on JAX 0.4.30, and with `dcp` under torch 2.1.
 """
 
 import collections
