@@ -126,6 +126,8 @@ def test_cut_and_flipped_files(tmp_path):
                 rlstash.open(tmp_path)
         file.write_bytes(whole)
     file = tmp_path / "__0_0.distcp"
+    with pytest.raises(UnsupportedFormat, match="Open its folder"):
+        rlstash.open(file)
     file.write_bytes(file.read_bytes().replace(WEIGHT.numpy().tobytes(), (-WEIGHT).numpy().tobytes()))
     checkpoint = rlstash.open(tmp_path)  # which reads no tensor
     with pytest.raises(CorruptCheckpoint, match="CRC"):

@@ -96,7 +96,7 @@ def _is_file(storage: Storage, name: str) -> bool:
 
 
 def _is_half_written(storage: Storage, folder: InputFolder, name: experiments.Entry) -> bool:
-    """Say whether this lacks one of its files, or is one of Trax's pickles and lacks its last opcode."""
+    """Say whether this lacks one of its files, is an unfinished folder, or is a Trax pickle with no last opcode."""
     if isinstance(name, dict):
         return not all(each in folder for each in name.values())
     if name.endswith("/"):

@@ -80,6 +80,14 @@ def is_unfinished(folder: InputFolder) -> bool:
     return not _metadata_names(folder) and is_checkpoint(folder)
 
 
+def refuse_part(file: InputFile, folder: InputFolder) -> None:
+    """A `.distcp` file is several zips end to end, which would be taken for one that is damaged."""
+    if file.name.endswith(".distcp") and sniff(file) != "safetensors":
+        raise UnsupportedFormat(
+            f"{file.where} is one rank's part of a distributed checkpoint of torch. Open its folder, {folder.where}."
+        )
+
+
 def _metadata_names(folder: InputFolder) -> list[str]:
     return [_METADATA] if _METADATA in folder else list(filter(_RANKS_METADATA.fullmatch, folder.names))
 

@@ -91,6 +91,7 @@ def _read_json(file: InputFile, beside: InputFolder) -> Foreign:
 
 def read_in_place(file: InputFile, folder: InputFolder, step: int | None) -> Foreign:
     """Like `read_file`, with what the file's name and the files around it say."""
+    dcp.refuse_part(file, folder)
     result = read_file(file, folder, step)
     with reading(file.where):
         trainers.describe(result, folder, file.name)
@@ -250,8 +251,8 @@ def _read_numbered(folder: InputFolder, series: dict[int, experiments.Entry], st
     raise errors[0]
 
 
-def _is_empty_folder(folder: InputFolder, name: str) -> bool:
-    return name.endswith("/") and not folder.folder(name).names
+def _is_empty_folder(folder: InputFolder, entry: experiments.Entry) -> bool:
+    return isinstance(entry, str) and entry.endswith("/") and not folder.folder(entry).names
 
 
 def _read_only_entry(folder: InputFolder, step: int | None) -> Foreign:

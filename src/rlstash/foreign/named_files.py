@@ -40,7 +40,7 @@ def shared_budget(folder: InputFolder, paths: Iterable[str], weight: int = 1) ->
     """Return one budget for files that make a whole, each of whose bytes counts `weight` times. It reads none."""
     stored = 0
     for path in paths:
-        if folder.sizer is None:  # the files of an archive share a budget already
+        if folder.storage is None:  # the files of an archive share a budget already
             return folder.getter(folder.path + path).budget
-        stored += folder.sizer(folder.path + path)
+        stored += folder.storage.stat(folder.path + path).size
     return Budget(weight * stored)

@@ -222,9 +222,9 @@ def _settings(folder: InputFolder) -> dict[str, Any]:
 
 def _settings_of_run(step: InputFolder) -> dict[str, Any]:
     """Return the settings that lie beside a step, and those that its manager was given."""
-    if not step.path or not step.name[-1:].isdigit():
+    root = step.parent() if step.name[-1:].isdigit() else None
+    if root is None:
         return {}
-    root = step.parent()
     beside = {} if numbered.step_in(step.name) is None else _settings(root)
     if "metadata/" not in root:
         return beside
