@@ -133,13 +133,16 @@ def test_two_ranks_stop_together_on_a_signal_to_one_and_go_on(tmp_path):
             stdout, stderr = job.communicate()
         return [line for line in stdout.splitlines() if line.startswith(("step ", "end: "))], stderr
 
-    first, stderr = lines_of("plain grpo plain=True", "run grpo every=100 signal_at=3")
-    plain, stopped = first[:9], first[9:]
+    stream = "stream accelerator_config={'split_batches':True} lr_scheduler_type='constant'"  # rank 0 reads for both
+    starts = f"whole {stream} plain=True max_steps=5", f"halves {stream} max_steps=4"
+    first, stderr = lines_of(*starts, "plain grpo plain=True", "run grpo every=100 signal_at=3")
+    fifth_step, plain, stopped = first[4], first[11:20], first[20:]
     assert [line[:4] for line in plain] == 8 * ["step"] + ["end:"], stderr
     assert rlstash.checkpoints(tmp_path / "run"), stderr
     (checkpoint,) = rlstash.checkpoints(tmp_path / "run")
     assert 3 <= checkpoint.step == len(stopped) <= 4, stderr
 
-    resumed, stderr = lines_of("run grpo", "other grpo keep={'last':1}")
-    assert stopped + resumed == plain, stderr
+    resumed, stderr = lines_of(f"halves {stream} max_steps=5", "run grpo", "other grpo keep={'last':1}")
+    assert resumed[0].split()[:3] == fifth_step.split()[:3], stderr  # the weights; its first end was logged too
+    assert stopped + resumed[2:] == plain, stderr
     assert "ValueError: The trainer runs on 2 ranks" in stderr

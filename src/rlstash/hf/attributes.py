@@ -10,6 +10,7 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Iterable
+from enum import Enum
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -17,6 +18,7 @@ from torch.utils.data import DataLoader
 
 from rlstash.errors import is_users_file
 from rlstash.script import bytecode
+from rlstash.script.reach import is_beside_its_metadata
 from rlstash.script.variables import Attribute, Cell, Global, Variable, values_of
 from rlstash.tree import adapters, digests
 from rlstash.tree.adapter import attributes, set_attributes
@@ -25,6 +27,7 @@ from rlstash.tree.registry import is_service
 from rlstash.tree.targets import adapter_outside
 
 _MACHINERY_PACKAGES = frozenset({"accelerate", "datasets", "pyarrow", "tokenizers", "vllm"})
+_LIBRARIES = _MACHINERY_PACKAGES | {"transformers", "trl", "peft", "torch", "huggingface_hub"}
 _MACHINERY_CLASSES = (
     *("PreTrainedTokenizerBase", "ProcessorMixin", "FeatureExtractionMixin", "ImageProcessingMixin"),
     *("CallbackHandler", "TrainerControl", "TrainerMemoryTracker"),
@@ -165,7 +168,7 @@ class Attributes:
 
     def _visit_class(self, cls: type) -> None:
         for base in cls.__mro__:
-            if base in self._classes:
+            if base in self._classes or issubclass(base, Enum):
                 continue
             self._classes.add(base)
             methods = [getattr(each, "__func__", each) for each in vars(base).values()]
@@ -185,7 +188,7 @@ class Attributes:
         elif isinstance(function, functools.partial):
             for key, value in (("function", function.func), *enumerate(function.args), *function.keywords.items()):
                 self._visit_held(f"{name}.{key}", value)
-        elif is_users_file(function.__code__.co_filename):
+        elif _is_users(function.__globals__.get("__name__"), function.__code__.co_filename):
             code = function.__code__
             self._open(name, function)
             self._visit_held(f"{name}.defaults", function.__defaults__)
@@ -201,8 +204,7 @@ class Attributes:
         for key in sorted(keys):
             self._add(f"{namespace.get('__name__')}.{key}", Global(namespace, key))
             module = namespace.get(key)
-            file = vars(module).get("__file__") if type(module) is ModuleType else None
-            if file and is_users_file(file):
+            if type(module) is ModuleType and _is_users(module.__name__, vars(module).get("__file__")):
                 remaining = set(mentioned) - {key}
                 self._add_globals(vars(module), remaining.intersection(vars(module)), remaining)
 
@@ -257,8 +259,17 @@ def _is_machinery_class(cls: type) -> bool:
 def _is_users_class(cls: type, methods: list[Any]) -> bool:
     files = [each.__code__.co_filename for each in methods if isinstance(each, FunctionType)]
     files = [file for file in files if not file.startswith("<string>")]  # a dataclass's are generated
-    module_file = getattr(sys.modules.get(cls.__module__), "__file__", None)
-    return cls.__module__ == "__main__" or any(map(is_users_file, [module_file] if module_file else files))
+    if module_file := getattr(sys.modules.get(cls.__module__), "__file__", None):
+        files = [module_file]
+    return cls.__module__ == "__main__" or any(_is_users(cls.__module__, file) for file in files)
+
+
+def _is_users(module: object, file: str | None) -> bool:
+    """A library is none of the user's code, also if it runs from a clone or from a folder of any name."""
+    package = str(module).partition(".")[0]
+    if package in _LIBRARIES or not file or not is_users_file(file):
+        return False
+    return not is_beside_its_metadata(package, file)
 
 
 def _is_model(value: object) -> bool:

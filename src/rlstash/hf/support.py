@@ -52,7 +52,7 @@ def _check_release() -> None:
 
 
 def _lacking(what: str) -> UnsupportedState:
-    return UnsupportedState(f"{releases.lacks('transformers', what)} rlstash.hf.train needs transformers 5.3 or later.")
+    return UnsupportedState(f"rlstash.hf.train needs transformers 5.3 or later. {releases.lacks('transformers', what)}")
 
 
 def check_ranks(trainer: Any, manager: CheckpointManager) -> None:

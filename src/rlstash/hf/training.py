@@ -133,8 +133,11 @@ class _Call:
     def _go_to_data_of(self, target: dict[str, Any], checkpoint: Reader) -> dict[str, Any]:
         """This precedes the restore, which undoes whatever else the reading changes."""
         self._stored = progress_of(checkpoint)
+        # One rank may read for all, and send the batches. Then all must take the same number of them.
+        data = self._stored.data
+        data.has_memory = any(self._manager.ranks.gather("compare the data", data.has_memory))
         if checkpoint.step is None or checkpoint.step < self._trainer.state.max_steps:
-            self._data_differs = not self._feed.go_to(self._stored.data)
+            self._data_differs = not self._feed.go_to(data)
         return target
 
     def _go_on_from(self, restored: dict[str, Any]) -> list[str]:

@@ -135,11 +135,11 @@ class Reach:
         if any(package == name.partition(".")[0] for name in (*self._loop_modules, "__main__")):
             return True
         file = module.get("__file__") or next(iter(module.get("__path__") or ()), None)
-        return isinstance(file, str) and is_users_file(file) and not _is_beside_its_metadata(package, file)
+        return isinstance(file, str) and is_users_file(file) and not is_beside_its_metadata(package, file)
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_beside_its_metadata(package: str, file: str) -> bool:
+def is_beside_its_metadata(package: str, file: str) -> bool:
     """Say whether it is installed in a folder of any name, as by `pip install --target`."""
     return any(any(folder.parent.glob("*.dist-info")) for folder in Path(file).parents if folder.name == package)
 
