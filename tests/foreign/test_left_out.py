@@ -10,6 +10,7 @@ import tarfile
 import warnings
 import zlib
 from argparse import Namespace
+from datetime import UTC
 
 import h5py
 import msgspec
@@ -139,6 +140,26 @@ def test_an_unknown_extension_of_msgpack_is_a_placeholder(tmp_path):
     assert rlstash.open(path).load("a") == {"__type__": "msgpack.ExtType", "code": 42, "data": b"xyz"}
 
 
+@pytest.mark.parametrize("protocol", [0, 2, 5])
+def test_rare_values_do_not_spoil_a_pickle(tmp_path, protocol):
+    odd = torch.zeros(4, dtype=torch.uint8).view(torch.bits8)
+    path = write(tmp_path, {"file": pickle.dumps({"w": torch.tensor(W), "odd": odd, "zone": UTC}, protocol)})
+    checkpoint = rlstash.open(path)
+    np.testing.assert_equal(checkpoint.arrays(), {"w": W, "odd/0": np.zeros(4, "u1")})
+    assert (checkpoint.load("odd/6"), checkpoint.load("zone")) == ({"__type__": "torch.bits8"}, UTC)
+    assert "w" in [entry.path for entry in checkpoint._reader.outline()]
+
+
+def test_hdf5_after_a_block_of_the_user_and_inside_keras(tmp_path):
+    with h5py.File(tmp_path / "weights", "w", userblock_size=2048) as file:
+        file["w"] = W
+    np.testing.assert_equal(rlstash.open(tmp_path / "weights").arrays(), {"w": W})
+    with h5py.File(buffer := io.BytesIO(), "w") as file:
+        file["w"] = W
+    members = {"config.json": '{"class_name": "Sequential"}', "model.weights.h5": buffer.getvalue()}
+    assert rlstash.open(write(tmp_path, {"a.keras": zipped(members)})).config.class_name == "Sequential"
+
+
 def safetensors_of(dtype):
     header = json.dumps({"w": {"dtype": dtype, "shape": [4], "data_offsets": [0, 2]}}).encode()
     return struct.pack("<Q", len(header)) + header + b"ab"
@@ -162,6 +183,7 @@ SOUND = {
     "JSON Lines": b'{"a": 1}\n{"a": 2}\n',
     "unknown format": b"cartpole\npendulum\nacrobot\n",
     "starts as msgpack": msgspec.msgpack.encode({"a": 1}) * 5,
+    "several zips": zipped({"a.npy": npy(W)}) * 2,
     "dtype F4": safetensors_of("F4"),
     "dtype float5_e2m2": safetensors_of("F5_E2M2"),
     "holds no checkpoint.*notes.txt": tar_of_text(),

@@ -13,11 +13,13 @@ from typing import NamedTuple, cast
 from rlstash.errors import UnsupportedFormat, warn
 from rlstash.foreign.files import InputFile, Opener, Stream
 from rlstash.foreign.folders import FILE_MANAGER_PREFIXES, InputFolder
-from rlstash.foreign.limits import check_depth
+from rlstash.foreign.limits import NotRead, check_depth
 from rlstash.text import quoted
 
 ZIP_MAGIC = b"PK\3\4"
 _ZIP_HEADER = struct.Struct("<4s22xHH")  # the magic, and the lengths of the name and of the extra field
+_END_MAGIC = b"PK\5\6"
+_END_SIZE = 22  # of the record that ends a zip
 _ZIP_ENCRYPTED = 1  # a flag
 _MAX_EXPANSION = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1040}
 _SKIPPED_AT_ONCE = 4 << 20
@@ -49,6 +51,9 @@ def _zip_entries(stream: Stream) -> list[zipfile.ZipInfo]:
         raise EOFError(f"it starts as a zip, but the list of members at its end is not there ({error})") from None
     first_offset = min((entry.header_offset for entry in entries), default=0)
     if first_offset != 0:  # zipfile takes the last list that it finds
+        stream.seek(max(0, first_offset - _END_SIZE))
+        if stream.read(len(_END_MAGIC)) == _END_MAGIC:
+            raise NotRead("it is several zips in a row, as two `torch.save` calls on one open file write")
         raise EOFError("it starts as a zip, but the list of members at its end is that of a zip inside it")
     return entries
 

@@ -120,7 +120,9 @@ def read_entry(folder: InputFolder, name: str, step: int | None = None) -> Forei
 def read_best(folder: InputFolder) -> Foreign:
     with reading(folder.where):
         folder = descend(folder)
-        return _read_checkpoint(folder, experiments.best(folder))
+        result = _read_checkpoint(folder, experiments.best(folder))
+        stable_baselines.add_normalizer(result, folder, read_file)
+        return result
 
 
 def _read_checkpoint(folder: InputFolder, entry: experiments.Entry) -> Foreign:

@@ -150,7 +150,10 @@ def _rebuild_tensor(reader: Unpickler, call: Call) -> Any:
     args = reader.args(call)
     dtype = None
     if name_of(call.maker).endswith("v3"):
-        dtype = named_dtype(type_name(args.pop(_DTYPE_ARGUMENT)).removeprefix("torch."))
+        try:
+            dtype = named_dtype(type_name(args.pop(_DTYPE_ARGUMENT)).removeprefix("torch."))
+        except NotRead:  # NumPy has no such dtype, so a placeholder gives its bytes
+            return NotImplemented
     storage, offset, size, stride, *optional = args
     tensor = _tensor(reader, storage, offset, size, stride, dtype)
     match optional:
@@ -184,7 +187,7 @@ def _device(reader: Unpickler, call: Call) -> Any:
 
 @rule("torch.storage._load_from_bytes")
 def _inline_storage(reader: Unpickler, call: Call) -> Any:
-    data = as_bytes(call.args[0])
+    data = as_bytes(reader.build(call.args[0]))
     reader.budget.spend(len(data))
     return read_legacy(reader.file.holding(data))
 

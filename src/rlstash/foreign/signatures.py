@@ -26,14 +26,16 @@ _SIGNATURES = {  # tried in order, on a file's first bytes
     # Inside any lists, and maps keyed by small numbers: a map with a text key, or one of flax's arrays.
     "msgpack": rb"([\x91-\x9f]|[\x81-\x8f][\0-\x7f])*"
     rb"(([\x81-\x8f]|\xde..|\xdf....)[\xa1-\xbf\xd9]|(\xd8|\xc7.|\xc8..|\xc9....)\x01\x93)",
-    "json": rb'(\xef\xbb\xbf)?\s*\{\s*"',
+    "json": rb'(\xef\xbb\xbf)?\s*\{(\s*"|\}\r?\n)',
     "pointer": rb"model_checkpoint_path:",
     "onnx": rb"\x08[\x02-\x3f][\x12\x1a\x22\x28\x32\x3a\x42]",  # its version, and the tag of a later field
     "index": rb"\0\0[\x02-\x20]\x08",  # a TensorFlow index has its mark at the end, but this is its first entry
 }
+_HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 # A file that ends within one of these is cut off.
-_STARTS = (b"PK\3\4", b"\x1f\x8b", b"\x89HDF\r\n\x1a\n", arrays.NPY_MAGIC, b"\x80\2", b"(dp", b"(lp", b"\0\0\6\x08")
+_STARTS = (b"PK\3\4", b"\x1f\x8b", _HDF5_MAGIC, arrays.NPY_MAGIC, b"\x80\2", b"(dp", b"(lp", b"\0\0\6\x08")
 _START_OF_TEXT_PICKLE = rb"\(+[dlci]?|c[a-z_]*[._][\w.]*\n?\w*"
+_LARGEST_USER_BLOCK = 1 << 16
 _SHORTEST = 10  # bytes; anything shorter that is no text is taken to be cut off
 _TEXT = rb"[ -~\s]{3,}"
 _NOT_READ = {  # by their first bytes
@@ -78,7 +80,15 @@ def sniff(file: InputFile) -> str | None:
     kind = kind_of(file.head())
     if kind is None and file.seeks_fast and file.tail(len(tf_table.MAGIC)) == tf_table.MAGIC:
         return "index"
+    if kind is None and file.seeks_fast and _is_hdf5_further_on(file):
+        return "hdf5"
     return kind
+
+
+def _is_hdf5_further_on(file: InputFile) -> bool:
+    """It may start with a block of the user's own, whose size is a power of two."""
+    head = file.head(_LARGEST_USER_BLOCK + len(_HDF5_MAGIC))
+    return any(head.startswith(_HDF5_MAGIC, 1 << power) for power in range(10, _LARGEST_USER_BLOCK.bit_length()))
 
 
 def kind_of(head: bytes) -> str | None:

@@ -1,4 +1,4 @@
-"""What one file of Sample Factory, rl_games, ML-Agents, skrl or d3rlpy means: its step, policy, config and metrics."""
+"""What one file of Sample Factory, rl_games, ML-Agents, skrl, d3rlpy or Keras says: step, policy, config, metrics."""
 
 import re
 from typing import Any
@@ -23,6 +23,8 @@ def describe(result: Foreign, folder: InputFolder, name: str) -> None:
             _ml_agents(result, as_step(counter[_ML_AGENTS_STEP]), folder)
         case {"torch": dict(modules), "config": str(), "version": _}:  # d3rlpy's
             result.weights = _first_of(modules, ("policy", "imitator", "q_funcs", "transformer"), inside="torch/")
+        case dict() if name == "model.weights.h5":  # as in a .keras file
+            result.config |= json_settings(folder, "config.json")
         case dict() if _is_skrl(result.data, name):
             _skrl(result, folder, name)
         case dict() if folder.name == "checkpoints" and name.startswith(experiments.SKRL_POLICIES):  # stored apart

@@ -6,6 +6,7 @@ from argparse import Namespace
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from datetime import timezone
 from types import SimpleNamespace
 from typing import Any
 
@@ -237,6 +238,8 @@ class _Copier:
             self.copies[id(value)] = result
             vars(result).update(self.copy(vars(value)))
             return result
+        if kind is timezone and not self.read_arrays:  # a sketch is captured, and no adapter takes one
+            return str(value)
         if kind in (set, bytearray):
             return value.copy()
         return value
