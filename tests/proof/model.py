@@ -142,7 +142,7 @@ def check_published(path, facts):
             follower.update(target)
             assert published.serial_in(target) == serial
     grow_old(path)
-    assert gc(storage).failures == []
+    assert gc(storage, set_aside=True).failures == []
     assert _leftovers(storage) == []
     (last,) = rlstash.checkpoints(path)
     assert {f"packs/{name}" for name in storage.list("packs")} == set(last._reader.stored.head.packs)
@@ -207,6 +207,15 @@ class User:
 
     def open_run(self):
         self.run = open_run(self.path)
+
+    def open_brief_run(self):
+        """It keeps only its last, so a publish that goes back replaces the later ones at one stroke."""
+        self.run = rlstash.Run(self.path, keep=rlstash.Keep(last=1))
+
+    def publish_back(self, step, serial, earlier):
+        """On a run that keeps more, the later ones are first set aside, and `earlier` is the newest meanwhile."""
+        self.owed.facts = self.owed.facts | {"newest": self.owed.facts["newest"] | {earlier}}
+        self.publish(step, serial)
 
     def publish(self, step, serial=None):
         with self.owed.changing(newest=serial or step), published.merging_often():

@@ -62,7 +62,8 @@ class Explained(Disk):
 RUN = """start, die_saving 1, start, tag 1, save 2, check_reuse, score 2, finish, resume, tag 2, save 3,
     die_saving 4, gc, start, save 5, rewind 2, resume, save 3 6, follow"""
 RESTARTS = "start, save 1, start, save 2, check_reuse, start, start, gc, die_saving 3, start, save 4, check_reuse"
-PUBLISH = "open_run, publish 1, publish 2, update, publish 3, publish 4, open_run, publish 3 5"
+PUBLISH = """open_run, publish 1, publish 2, update, publish 3, publish 4,
+    open_brief_run, publish 3 5, publish 4 6, open_run, publish_back 3 7 2"""
 POOL = "open_pool, add 1, play 1, fail_playing 2, play 2, add 2, close_pool"
 # One line syncs the folder of every new file. For these few, the very next write syncs that folder anyway.
 SYNCED_AGAIN = {"run": ["rlstash-run"], "pool": ["rlstash-pool", "pack", "players"]}
