@@ -267,6 +267,7 @@ def test_bookkeeping_does_not_split_seeds(noise):
         ("total_steps", [1_600_000_000, 1_800_000_000]),
         ("layers", [[64] * 9 + [1], [64] * 9 + [2]]),
         ("mask", [np.arange(2000), np.where(np.arange(2000) == 1000, 0, np.arange(2000))]),
+        ("huge", [[1 << 20_000], [1 << 20_001]]),
         ("normalise", [True, None]),
     ],
 )

@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from pathlib import PurePath
 from typing import Any
 
 from rlstash.cli import output
@@ -104,7 +105,7 @@ def setting_cell(settings: Settings, run: RunSummary, name: str, width: int | No
     if name not in values:
         return "" if run.config is None else "-"
     value = values[name]
-    spelled = value if isinstance(value, str) and value else str(output.plain(value, finite=False)) or "''"
+    spelled = str(value if isinstance(value, PurePath) else output.plain(value, finite=False)) or "''"
     return spelled if width is None else output.shortened(spelled, width)
 
 

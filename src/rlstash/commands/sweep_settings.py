@@ -1,7 +1,6 @@
 """How the configs of a sweep's runs differ, and which runs are seeds of one setting."""
 
 import re
-import reprlib
 from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Iterator
@@ -16,11 +15,8 @@ from xxhash import xxh3_64_hexdigest
 from rlstash.commands.sweep import RunSummary
 
 _MOST_DEPTH = 8  # of nested settings
+_MOST_BITS = 4096  # Python refuses to spell a much longer int in decimal
 _MOST_SETTINGS = 5000  # of one run. Sharing can give a small config exponentially many.
-_WHOLE = reprlib.Repr()
-_WHOLE.maxlevel = 4
-_WHOLE.maxlist = _WHOLE.maxtuple = _WHOLE.maxdict = _WHOLE.maxset = 1000
-_WHOLE.maxstring = _WHOLE.maxother = _WHOLE.maxlong = 10_000
 
 # These match a setting's name, spelled as lower-case words with spaces between.
 _SEED = re.compile(r"(^| )(seed|random state|rng|repeat|repetition|replicate|trial)( (id|idx|index))?$")
@@ -175,17 +171,22 @@ def _leaves(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
         yield name, value.item() if isinstance(value, np.generic) else value
 
 
-def _comparable(value: Any) -> str:
+def _comparable(value: Any, depth: int = 0) -> str:
     """Spell equal settings alike: 1e6 and 1000000, a tuple and a list, NaN and NaN."""
+    if depth > _MOST_DEPTH:
+        return "..."
     if isinstance(value, np.ndarray):
         return f"{value.dtype} {value.shape} {xxh3_64_hexdigest(value.tobytes())}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(_comparable(item, depth + 1) for item in value)}]"
+    if isinstance(value, dict | set | frozenset):
+        items = value.items() if isinstance(value, dict) else value
+        return f"{{{', '.join(sorted(_comparable(item, depth + 1) for item in items))}}}"
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    if isinstance(value, int) and not isinstance(value, bool):
-        return hex(value)  # Python refuses to spell a very long one in decimal
-    if value is None or isinstance(value, str | float | bool):
-        return repr(value)
-    return _WHOLE.repr(list(value) if isinstance(value, tuple) else value)
+    if isinstance(value, int) and value.bit_length() > _MOST_BITS:
+        return hex(value)
+    return repr(value)
 
 
 def _words(name: str) -> str:
@@ -210,4 +211,4 @@ def _is_an_id(value: object) -> bool:
 
 
 def _as_a_number(seed: object) -> re.Pattern[str]:
-    return re.compile(rf"(?<![0-9.]){re.escape(_WHOLE.repr(seed))}(?![0-9]|\.[0-9])")
+    return re.compile(rf"(?<![0-9.]){re.escape(_comparable(seed))}(?![0-9]|\.[0-9])")
