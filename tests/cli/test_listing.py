@@ -100,7 +100,7 @@ def test_show_shortens_long_sequences(cli):
     with rlstash.Run("run") as run:
         run.save(0, {"replay": [np.ones(2) for _ in range(1200)], "last": 1})
     out = cli("show", "run").out
-    assert ("1,200 arrays of 2,400 numbers" in out, "replay/0 " in out, "\nlast " in out) == (True, False, True)
+    assert ("1,200 arrays" in out, "replay/0 " in out, "\nlast " in out) == (True, False, True)
     out = cli("show", "run", "--part", "replay").out
     assert ("\n99 " in out, "\n100 " in out) == (True, False)
     assert "1,100 more entries" in out

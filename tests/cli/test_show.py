@@ -46,7 +46,9 @@ def test_any_state_fits_a_small_terminal(cli, monkeypatch, name):
     assert everything.partition("shape or value\n")[2].count("\n") == len(cli.json("show", "run")["tree"])
 
 
-def test_each_line_adds_up_and_names_a_part(cli):
+def test_each_line_adds_up_and_names_a_part(cli, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "120")
+    monkeypatch.setenv("LINES", "32")
     with rlstash.Run("run") as run:
         run.save(1, {"policy": layers(100), "replay": {"obs": np.zeros((50, 4)), "at": 7}, "returns": [1.5] * 99})
     table = cli("show", "run").out.partition("shape or value\n")[2].splitlines()[:-1]

@@ -15,6 +15,7 @@ from rlstash.commands.listing import Description, entry_bytes, total_bytes
 _SCREEN = (120, 32)  # columns and lines, where there is no terminal to ask
 _MOST_LINES = 48  # of a summary, however tall the terminal is
 _LEAST_PARTS = 8
+_WIDE = 100  # columns, which leave room to count the numbers in a part's arrays
 _MOST_ROWS = 4  # a summary puts more metrics or settings than this on one line
 _MOST_VALUES = 6  # a sequence of so few is spelled out, such as a row of a Q-table
 _VALUES_WIDTH = 60
@@ -125,7 +126,7 @@ def _print_summary(found: Description) -> None:
     if is_whole:
         lines = list(map(_entry_line, found.entries))
     else:
-        lines = list(map(_part_line, parts.summarise(found.entries, room)))
+        lines = [_part_line(part, width >= _WIDE) for part in parts.summarise(found.entries, room)]
     output.say()
     output.table(_TREE_TITLES, _fitted(lines), left=(0, 2, 3))
     if not is_whole:
@@ -144,7 +145,7 @@ def _one_line(values: Mapping[str, Any], spell: Callable[[Any], str], width: int
     return ", ".join(items)
 
 
-def _part_line(part: parts.Part) -> list[str]:
+def _part_line(part: parts.Part, is_wide: bool) -> list[str]:
     indent = "  " * max(0, part.level - 1)
     if not part.children:
         path, *cells = _entry_line(part.entries[0])
@@ -154,8 +155,8 @@ def _part_line(part: parts.Part) -> list[str]:
     types = kinds[0] if len(kinds) == 1 else f"{kinds[0]}, ..."
     size = output.size(total_bytes(arrays)) if arrays else ""
     if part.is_rest:
-        return [f"({part.children:,} more)", size, types, _contents(part.entries, arrays)]
-    contents = _contents(part.entries, arrays)
+        return [f"({part.children:,} more)", size, types, _contents(part.entries, arrays, is_wide)]
+    contents = _contents(part.entries, arrays, is_wide)
     if not arrays and len(part.entries) <= _MOST_VALUES and part.entries[0].path == f"{part.path}/0":
         contents = output.shortened(", ".join(entry.value for entry in part.entries), _VALUES_WIDTH)
     elif part.children > _LEAST_PARTS and part.children != len(part.entries):
@@ -163,13 +164,14 @@ def _part_line(part: parts.Part) -> list[str]:
     return [indent + (part.path or "(all)"), size, types, contents]
 
 
-def _contents(entries: list[tree.Entry], arrays: list[tree.Entry]) -> str:
+def _contents(entries: list[tree.Entry], arrays: list[tree.Entry], is_wide: bool) -> str:
     """Return "6 arrays of 4,610 numbers, 2 values". An array that lies at several paths counts once."""
     said = []
     if arrays:
         shapes = {entry.path if entry.blob is None else entry.blob: entry.shape or () for entry in arrays}
         numbers = sum(map(math.prod, shapes.values()))
-        said.append(f"{output.count(len(arrays), 'array')} of {output.count(numbers, 'number')}")
+        of_numbers = f" of {output.count(numbers, 'number')}" if is_wide else ""
+        said.append(output.count(len(arrays), "array") + of_numbers)
     if others := len(entries) - len(arrays):
         said.append(output.count(others, "value"))
     return ", ".join(said)
