@@ -12,7 +12,7 @@ import torch.distributed.checkpoint as dcp
 
 import rlstash
 from jobs import torch_job
-from rlstash import CorruptCheckpoint, DamageWarning, UnsupportedFormat
+from rlstash import CorruptCheckpoint, DamageWarning, StashWarning, UnsupportedFormat
 from rlstash.storage import locate
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -115,6 +115,12 @@ def test_a_step_counts_once_it_has_its_metadata(tmp_path):
     assert [each.step for each in rlstash.checkpoints(tmp_path)] == [1]
     with pytest.warns(DamageWarning, match=r"'\.metadata' is missing"):
         assert rlstash.open(tmp_path).step == 1
+
+
+def test_another_file_of_state_in_the_folder_is_named(tmp_path):
+    torch.save({"mean": WEIGHT}, save(tmp_path) / "normalizer.pt")
+    with pytest.warns(StashWarning, match=r"without 'normalizer\.pt'"):
+        assert list(rlstash.open(tmp_path).arrays()) == ["w"]
 
 
 def test_cut_and_flipped_files(tmp_path):

@@ -163,7 +163,9 @@ def read_folder(folder: InputFolder, step: int | None = None) -> Foreign:
     with reading(folder.where):
         folder = descend(folder)
         if read := whole_reader(folder):
-            return replace(read(folder), where=folder.where)
+            result = replace(read(folder), where=folder.where)
+            _warn_of_strays(folder, result)
+            return result
         if numbered.is_dopamine(folder):
             return dopamine.read_iteration(folder, step, read_file)
         if series := experiments.series(folder, read_file):
@@ -280,10 +282,22 @@ def _warn_of_others(folder: InputFolder, chosen: str, result: Foreign) -> None:
     names = [name for name in numbered.candidates(folder) if name != chosen and not name.endswith("/")]
     if result.format == "sb3":
         names = [name for name in names if not stable_baselines.is_read_with_model(name)]
-    files = [folder.file(name) for name in names[:_MAX_SNIFFED] if name != "evaluations.npz"]  # which is a log
-    others = [file.name for file in files if sniff(file) not in (None, "json") or other_format(file)]
-    if others:
+    if others := _holding_state(folder, names):
         warn(f"Of {folder.where}, only {chosen!r} is read, and not {quoted(others)}. Open a file by its own path.")
+
+
+def _warn_of_strays(folder: InputFolder, result: Foreign) -> None:
+    """Name the files of state that a script has put into one of Orbax's or torch's folders."""
+    if result.format not in ("orbax", "dcp"):
+        return
+    names = [name for name in numbered.candidates(folder) if not name.endswith(("/", ".distcp", ".metadata", ".ocdbt"))]
+    if others := _holding_state(folder, names):
+        warn(f"The checkpoint in {folder.where} is read without {quoted(others)}. Open a file by its own path.")
+
+
+def _holding_state(folder: InputFolder, names: list[str]) -> list[str]:
+    files = [folder.file(name) for name in names[:_MAX_SNIFFED] if name != "evaluations.npz"]  # which is a log
+    return [file.name for file in files if sniff(file) not in (None, "json") or other_format(file)]
 
 
 def _likely_checkpoints(folder: InputFolder) -> list[str]:
