@@ -171,6 +171,19 @@ def test_all_of_a_lerobot_step_is_read(tmp_path):
     }
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_sharded_lerobot_step(tmp_path):
+    from torch.distributed import checkpoint as dcp
+
+    write(tmp_path, lerobot())
+    step = tmp_path / "checkpoints/000100"
+    (step / "pretrained_model/model.safetensors").unlink()
+    dcp.save({"model": net(7)}, checkpoint_id=step / "pretrained_model/pytorch_model_fsdp_0", no_dist=True)
+    dcp.save({"optimizer": net(8)}, checkpoint_id=step / "training_state/optimizer_0", no_dist=True)
+    assert (loaded(tmp_path), rlstash.open(tmp_path).config.type) == (7, "act")
+    assert rlstash.open(tmp_path).load("training_state/optimizer_0/optimizer/weight")[0, 0] == 8
+
+
 def test_a_step_whose_modules_are_not_all_written_is_passed_over(tmp_path):
     write(tmp_path, skrl_separately() | {"checkpoints/policy_110.pt": torch_bytes(net(110))})
     assert rlstash.checkpoints(tmp_path)[-1].step == 100

@@ -9,11 +9,11 @@ from rlstash.foreign import (
     arrays,
     dcp,
     dopamine,
+    embedded,
     experiments,
     hdf5,
     hugging_face,
     lerobot,
-    nested,
     numbered,
     nxdo,
     onnx,
@@ -62,13 +62,13 @@ def read_file(file: InputFile, beside: InputFolder = _EMPTY_FOLDER, step: int | 
     with reading(file.where):
         kind = sniff(file)
         if kind in _READERS:
-            return nested.open_inside(_READERS[kind](file), file, read_file)
+            return embedded.open_inside(_READERS[kind](file), file, read_file)
         if kind in CODECS:
             return read_file(file.decompressed(kind), beside, step)
         if kind in _ARCHIVES:
             return _read_archive(_ARCHIVES[kind](file), step)
         if kind == "pickle":
-            return nested.open_inside(_read_pickle(file, beside), file, read_file)
+            return embedded.open_inside(_read_pickle(file, beside), file, read_file)
         if kind == "onnx":
             return onnx.read_model(file, beside)
         if kind == "index":
@@ -211,14 +211,14 @@ def whole_reader(folder: InputFolder) -> Callable[[InputFolder], Foreign] | None
 
 def _read_torch_archive(folder: InputFolder) -> Foreign:
     file = folder.file("data.pkl")
-    return nested.open_inside(recognise("torch", file, pytorch.read_archive(folder)), file, read_file)
+    return embedded.open_inside(recognise("torch", file, pytorch.read_archive(folder)), file, read_file)
 
 
 def _read_archive(folder: InputFolder, step: int | None) -> Foreign:
     if all(name.endswith(".npy") for name in folder.members):
         result = arrays.read_npz(folder)
         any_file = next(iter(folder.members.values()), None)
-        return nested.open_inside(result, replace(any_file, where=folder.where), read_file) if any_file else result
+        return embedded.open_inside(result, replace(any_file, where=folder.where), read_file) if any_file else result
     while len(folder.names) == 1 and folder.names[0].endswith("/"):  # torch names it after the file, whatever that was
         folder = replace(folder.folder(folder.names[0]), where=folder.where)
     if not whole_reader(folder) and (format := other_archive(folder)):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from rlstash.foreign import hugging_face, other_files
+from rlstash.foreign import dcp, hugging_face, other_files
 from rlstash.foreign.folders import InputFolder
 from rlstash.foreign.result import FileReader, Foreign, as_step, fields
 from rlstash.foreign.settings import json_settings
@@ -12,6 +12,7 @@ from rlstash.tree.pretrained import CONFIGS
 
 _POLICY = "pretrained_model"
 _TRAINING_STATE = "training_state"
+_SHARDS = "pytorch_model_fsdp_0/"  # the weights as torch's distributed checkpoint, beside or instead of one file
 _TRAIN_CONFIG = "train_config.json"
 _PROCESSORS = ("policy_preprocessor", "policy_postprocessor")
 
@@ -28,7 +29,7 @@ def reader(folder: InputFolder) -> Callable[[InputFolder, FileReader], Foreign] 
 
 def _is_policy(folder: InputFolder) -> bool:
     is_marked = _TRAIN_CONFIG in folder or any(name.startswith(_PROCESSORS) for name in folder.names)
-    return is_marked and "config.json" in folder and bool(hugging_face.weight_files(folder))
+    return is_marked and "config.json" in folder and (_SHARDS in folder or bool(hugging_face.weight_files(folder)))
 
 
 def _read_step(folder: InputFolder, read_file: FileReader) -> Foreign:
@@ -41,16 +42,23 @@ def _read_step(folder: InputFolder, read_file: FileReader) -> Foreign:
 
 def _read_policy(folder: InputFolder, read_file: FileReader) -> Foreign:
     """The weights go under `model` if there is more: the statistics that normalise observations and actions."""
-    result = hugging_face.read_folder(folder, read_file)
+    result = _read_weights(folder, read_file)
     result.config = json_settings(folder, _TRAIN_CONFIG) | result.config
     result.default_step(_step_beside(folder))
     result.weights = ""
     if any(name.startswith(_PROCESSORS) for name in folder.names):
-        known = {*hugging_face.weight_files(folder), *CONFIGS, _TRAIN_CONFIG}
+        known = {*hugging_face.weight_files(folder), _SHARDS, *CONFIGS, _TRAIN_CONFIG}
         result.data = {"model": result.data}
         result.weights = "model"
         other_files.add(result.data, folder, read_file, lambda inside, name: inside is folder and name in known)
     return result
+
+
+def _read_weights(folder: InputFolder, read_file: FileReader) -> Foreign:
+    if hugging_face.weight_files(folder) or _SHARDS not in folder:
+        return hugging_face.read_folder(folder, read_file)
+    result = dcp.read_folder(folder.folder(_SHARDS))
+    return replace(result, data=result.data.get("model", result.data), config=json_settings(folder, "config.json"))
 
 
 def _step_beside(policy: InputFolder) -> int | None:

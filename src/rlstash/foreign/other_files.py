@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rlstash.errors import CorruptCheckpoint, DamageWarning, UnsupportedFormat, warn
-from rlstash.foreign import numbered
+from rlstash.foreign import dcp, numbered
 from rlstash.foreign.folders import InputFolder
 from rlstash.foreign.result import FileReader
 from rlstash.tree.parts import free_name
@@ -18,12 +18,12 @@ def add(data: dict[str, Any], folder: InputFolder, read_file: FileReader, is_kno
     for name in folder.names:
         if name.startswith(".") or is_known(folder, name):
             continue
-        if name.endswith("/"):
+        if name.endswith("/") and not dcp.is_checkpoint(folder.folder(name)):
             _add_folder(data, folder.folder(name), read_file, is_known)
             continue
         value = _read(folder, name, read_file)
         if value is not None and not (isinstance(value, dict | list) and not value):
-            stem = name.rpartition(".")[0] or name
+            stem = name.rpartition(".")[0] or name.rstrip("/")
             data[free_name(stem, data)] = value
 
 
@@ -40,11 +40,13 @@ def _add_folder(data: dict[str, Any], folder: InputFolder, read_file: FileReader
 
 def _read(folder: InputFolder, name: str, read_file: FileReader) -> Any:
     try:
+        if name.endswith("/"):
+            return dcp.read_folder(folder.folder(name)).data
         if name.endswith(".json"):
             return folder.file(name).json()
         return None if numbered.is_log(name) else read_file(folder.file(name)).data
     except UnsupportedFormat as error:
-        warn(f"One file of the checkpoint is left out: {error}")
+        warn(f"A part of the checkpoint is left out: {error}")
     except CorruptCheckpoint as error:
-        warn(f"One file of the checkpoint is left out: {error}", DamageWarning)
+        warn(f"A part of the checkpoint is left out: {error}", DamageWarning)
     return None
