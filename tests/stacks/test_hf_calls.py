@@ -130,6 +130,30 @@ def test_a_variable_of_the_users_module_comes_back(make, tmp_path):
     assert rewards.total == sum(range(7))
 
 
+def test_a_lock_that_a_callback_makes_late_costs_no_other_state(make, tmp_path):
+    class Locking(transformers.TrainerCallback):
+        lock = None
+
+        def on_step_end(self, *_, **__):
+            self.lock = self.lock or threading.Lock()
+
+    class Remembering(transformers.TrainerCallback):
+        def __init__(self):
+            self.first = None
+
+        def on_step_end(self, args, state, control, **_):
+            self.first = self.first or state.global_step
+
+    for steps in 2, 4, 6:
+        trained(make(Locking(), remembering := Remembering(), summing := Summing(), max_steps=steps), tmp_path / "run")
+    assert (remembering.first, summing.total) == (1, 6)
+
+
+class Summing(transformers.TrainerCallback):
+    def on_step_end(self, *_, **__):
+        self.total = getattr(self, "total", 0) + 1
+
+
 class Counting(transformers.TrainerCallback):
     def __init__(self):
         self.numbers = (number for number in range(100))
@@ -145,7 +169,8 @@ class Counting(transformers.TrainerCallback):
         (lambda make: make(max_steps=3), lambda make: make(per_device_train_batch_size=1), "training data differs"),
         (lambda make: make(max_steps=4), lambda make: make(data_seed=1), "training data differs"),
         (lambda make: make(max_steps=3), lambda make: make(learning_rate=1.0), "learning_rate"),
-        (lambda make: make(Counting(), max_steps=3), lambda make: make(Counting()), "callbacks.Counting.numbers"),
+        (lambda make: make(Summing(), max_steps=3), lambda make: make(), "callbacks.Summing"),
+        (lambda make: make(Counting(), max_steps=3), lambda make: make(Counting()), "callbacks.Counting/numbers"),
     ],
 )
 def test_what_does_not_come_back_is_named(make, tmp_path, first, second, message):

@@ -1,6 +1,6 @@
 """All else that a trainer leads to: its attributes, its callbacks', and the variables of the user's functions.
 
-They become the left-out parts of one object, so a save stores those that training changed, and names what it cannot.
+They become left-out parts, so a save stores those that training changed, and names what it cannot.
 That walk must not enter the libraries' machinery, such as a tokenizer. So whatever holds any is opened here, and its
 entries are parts of their own, with names such as `trainer.data_collator.generator`.
 """
@@ -43,7 +43,7 @@ _MOST_ITEMS = 1000  # a longer container is data
 
 
 class Trainer:
-    """It stands for the trainer in the state, and in messages. Its methods leave everything out."""
+    """Stands for the trainer, or for a group of its parts, in the state. Its methods leave everything out."""
 
     def state_dict(self) -> dict[str, Any]:
         return {}
@@ -85,7 +85,11 @@ class Attributes:
         for prefix, holder in self._opened.items():
             values |= {f"{prefix}.{key}": value for key, value in _entries(holder).items()}
         self._given = {name: self._part(name, value) for name, value in values.items() if name not in self._skipped}
-        self.parts.__dict__ = dict(self._given)
+        for group in vars(self.parts).values():
+            vars(group).clear()
+        for name, part in self._given.items():  # a part that cannot come back may hold back others of its group
+            prefix, _, key = name.rpartition(".")
+            vars(vars(self.parts).setdefault(prefix, Trainer()))[key] = part
 
     def _part(self, name: str, value: object) -> object:
         if id(value) in self._names:
@@ -103,7 +107,8 @@ class Attributes:
 
     def put_back(self) -> list[str]:
         """Hand out what a resume has put into `parts`. Return the names of those that cannot go back."""
-        restored = dict(vars(self.parts))
+        groups = vars(self.parts).items()
+        restored = {f"{prefix}.{key}": part for prefix, group in groups for key, part in vars(group).items()}
         changed = {name: part for name, part in restored.items() if self._given.get(name, self) is not part}
         lost = [name for name, part in changed.items() if not self._set(name, part)]
         for name in reversed(self._given):
