@@ -77,6 +77,7 @@ class Attributes:
                 self._name(name, root)
         for name, root in roots.items():
             self._open(name, root)
+        vars(self.parts).update({name: Trainer() for name in self._opened})  # some have no attribute yet
         self.gather()
 
     def gather(self) -> None:
