@@ -150,6 +150,15 @@ def test_damage_that_a_reader_finds_is_healed_before_the_publishers_checks_come_
     assert not [name for name in files(tmp_path) if name.startswith("rlstash-damaged")]
 
 
+def test_a_copy_that_has_gone_bad_in_memory_is_not_built_on(tmp_path):
+    learner = Learner()
+    with rlstash.Run(tmp_path) as run:
+        learner.publish(run, 0)
+        run._manager.writer._packer.last.published.copies["wide", 0].data[7] ^= 1
+        learner.publish(run, 1)
+    assert_same_bits(rlstash.open(tmp_path).load(), learner.cast())
+
+
 def test_a_restarted_learner_may_go_back(tmp_path):
     learner = Learner()
     with rlstash.Run(tmp_path) as run:

@@ -86,3 +86,12 @@ def test_a_bucket_without_obstore_names_the_extra_and_a_folder_needs_none():
     )
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert 'pip install "rlstash[cloud]"' in result.stderr.splitlines()[-1]
+
+
+from rlstash.storage import Folder
+
+
+def test_a_link_to_itself_fails_no_listing(tmp_path):
+    (tmp_path / "loop").symlink_to("loop")
+    (tmp_path / "here").symlink_to(".")
+    assert sorted(Folder(str(tmp_path)).list()) == ["here/", "loop"]

@@ -192,7 +192,11 @@ class _Watcher:
 
 def _names(folder: str) -> list[str]:
     with os.scandir(folder) as entries:
-        return [entry.name + "/" if entry.is_dir() else entry.name for entry in entries]
+        return [entry.name + "/" if _is_folder(entry) else entry.name for entry in entries]
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # which raises for a link to itself
 
 
 def _look(action: str, path: str, call: Callable[[str], T]) -> T:

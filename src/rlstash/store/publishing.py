@@ -138,6 +138,9 @@ class Publication(Outgoing):
         copy = self._copies[blob]
         data = np.asarray(stretch.data)
 
+        if copy.digests[index] is not None and xxh3_128_digest(copy.chunk(index).data) != copy.digests[index]:
+            copy.digests[index] = None  # memory has failed, and a patch against it would be wrong
+
         def keep_copy() -> None:
             if copy.digests[index] != staged.digest:
                 copy.digests[index] = None
