@@ -88,9 +88,6 @@ def test_a_bucket_without_obstore_names_the_extra_and_a_folder_needs_none():
     assert 'pip install "rlstash[cloud]"' in result.stderr.splitlines()[-1]
 
 
-from rlstash.storage import Folder
-
-
 def test_a_link_to_itself_fails_no_listing(tmp_path):
     (tmp_path / "loop").symlink_to("loop")
     (tmp_path / "here").symlink_to(".")
