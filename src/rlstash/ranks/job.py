@@ -64,7 +64,7 @@ def _whole_job() -> Group | None:
         members = range(state.num_processes)
         return Group(state.process_id, members, mailbox, _DEFAULT_PATIENCE_SECONDS, mailbox.before_end)
     launched = os.environ.get("WORLD_SIZE", "")
-    if launched.isdecimal() and int(launched) > 1 and _torch() is None and _jax_state() is None:
+    if launched.isdecimal() and int(launched) > 1 and not is_in_a_torch_job() and _jax_state() is None:
         raise joined_too_early(int(launched))
     return None
 
@@ -74,6 +74,11 @@ def joined_too_early(processes: int) -> ValueError:
         f"This is one of {processes} processes, but they had not been joined when the Run was made with ranks=True. "
         "Make it after torch.distributed.init_process_group or jax.distributed.initialize."
     )
+
+
+def is_in_a_torch_job() -> bool:
+    """Say whether this process is a rank of a torch.distributed job."""
+    return _torch() is not None
 
 
 def _torch() -> Any:

@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from rlstash import tree
 from rlstash.errors import InexactWarning, UnsupportedState, warn
+from rlstash.ranks.job import is_in_a_torch_job
 from rlstash.tree import joint
 from rlstash.tree.adapter import Adapter, Extra
 from rlstash.tree.adapters.torch.wrappers import HOOK_STATE, REDUCER
@@ -77,7 +78,7 @@ def why_inexact(ddp: Any) -> str | None:
 
 def why_unsaved_matters() -> str | None:
     """Name one that no state holds, as when a script saves only its `module` or its `state_dict`."""
-    if not joint.has_several_ranks() or not dist.is_available() or not dist.is_initialized() or not _unsaved():
+    if not joint.has_several_ranks() or not is_in_a_torch_job() or not _unsaved():
         return None
     gc.collect()  # it may be one that the script has let go of
     for ddp in _unsaved():

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from rlstash.errors import InexactWarning, warn
+from rlstash.ranks.job import is_in_a_torch_job
 from rlstash.tree.adapters.torch import devices
 from rlstash.tree.generators import RandomAdapter
 
@@ -39,7 +40,7 @@ def get_global_rng() -> dict[str, Any]:
     state: dict[str, Any] = {"torch": torch.get_rng_state().numpy().tobytes()}
     for kind in filter(devices.has_started, _STARTED_ON_FIRST_USE):
         state[kind] = [each.numpy().tobytes() for each in getattr(torch, kind).get_rng_state_all()]
-        if _is_in_a_job():
+        if is_in_a_torch_job():
             state[f"{kind}_device"] = getattr(torch, kind).current_device()
     if _has_mps():
         state["mps"] = [torch.mps.get_rng_state().numpy().tobytes()]
@@ -58,10 +59,6 @@ def set_global_rng(state: dict[str, Any]) -> None:
                 f"has {used}. The rest is unused, so the run will not go on bit for bit.",
                 InexactWarning,
             )
-
-
-def _is_in_a_job() -> bool:
-    return bool(torch.distributed.is_available() and torch.distributed.is_initialized())
 
 
 def _has_mps() -> bool:
@@ -89,7 +86,7 @@ def _set_states(kind: str, stored: list[bytes], ranks_device: int | None) -> int
         return 0
     for index, raw in enumerate(usable):
         backend.set_rng_state(_byte_tensor(raw), index)
-    if ranks_device is not None and _is_in_a_job():
+    if ranks_device is not None and is_in_a_torch_job():
         backend.set_rng_state(_byte_tensor(stored[ranks_device]), backend.current_device())
     return len(usable)
 

@@ -10,6 +10,7 @@ from typing import Any, cast
 import torch
 
 from rlstash.errors import is_users_file
+from rlstash.ranks.job import is_in_a_torch_job
 from rlstash.tree import parts, registry
 from rlstash.tree.adapter import Adapter, Extra, Saved, WeightViews
 from rlstash.tree.adapters.torch import ddp, fsdp, pretrained, wrappers
@@ -122,7 +123,7 @@ class Module(Adapter):
 
     def parallel_modules(self, obj: Any) -> list[tuple[str, Any]]:
         """Return those of `modules` that are a `DistributedDataParallel`."""
-        if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        if not is_in_a_torch_job():
             return []
         return [(prefix, module) for prefix, module in self.modules(obj) if isinstance(module, ddp.DDP)]
 
