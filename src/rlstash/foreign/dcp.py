@@ -21,6 +21,7 @@ from rlstash.foreign.result import Foreign, described
 from rlstash.foreign.signatures import sniff
 from rlstash.foreign.unpickle import Unpickler
 from rlstash.foreign.values import Lazy, checked_shape, named_dtype, owned, short_name, type_name
+from rlstash.tree.spans import block_at
 
 _METADATA = ".metadata"
 _RANKS_METADATA = re.compile(r"__\d+\.metadata")  # of a save with use_collectives=False
@@ -55,7 +56,7 @@ class _Chunk(NamedTuple):
 
     @property
     def box(self) -> tuple[slice, ...]:
-        return tuple(slice(start, start + size) for start, size in zip(self.offsets, self.shape, strict=True))
+        return block_at(self.offsets, self.shape)
 
 
 class _MetadataUnpickler(Unpickler):

@@ -43,7 +43,7 @@ from rlstash.tree.nodes import (
 from rlstash.tree.refusals import Holder, Refusals
 from rlstash.tree.registry import adapter_for, data_tag, handlers, key_label
 from rlstash.tree.sharded import Piece, Sharded
-from rlstash.tree.spans import dense_axes, text_of
+from rlstash.tree.spans import block_at, dense_axes, text_of
 from rlstash.tree.values import MUTABLE_VALUES, VALUES, value_kind
 
 INLINE_BYTES = 16 << 10
@@ -555,7 +555,7 @@ def _in_stored_order(adapter: ArrayAdapter, array: Any, host: np.ndarray | None,
 
 @functools.lru_cache(maxsize=1024)  # a model has many tensors, and few shapes
 def _text_of_box(corner: tuple[int, ...], shape: tuple[int, ...]) -> str:
-    return text_of(tuple(slice(start, start + length) for start, length in zip(corner, shape, strict=True)))
+    return text_of(block_at(corner, shape))
 
 
 def _in_c_order(piece: Piece) -> np.ndarray | Window:

@@ -10,7 +10,7 @@ from rlstash.errors import UnsupportedState
 from rlstash.tree.array_adapter import ArrayAdapter
 from rlstash.tree.dtypes import DType
 from rlstash.tree.nodes import Flags
-from rlstash.tree.spans import Block
+from rlstash.tree.spans import Block, block_at
 
 
 class Piece(NamedTuple):
@@ -23,8 +23,7 @@ class Piece(NamedTuple):
 
     @property
     def block(self) -> Block:
-        lengths = self.adapter.shape(self.array)
-        return tuple(slice(start, start + length) for start, length in zip(self.start, lengths, strict=True))
+        return block_at(self.start, self.adapter.shape(self.array))
 
 
 class Sharded:

@@ -93,6 +93,10 @@ def blocks_of(stretches: list[Stretch], flat: Any) -> Iterator[tuple[Any, Block,
             used += size
 
 
+def block_at(corner: Sequence[int], shape: Sequence[int]) -> Block:
+    return tuple(slice(start, start + length) for start, length in zip(corner, shape, strict=True))
+
+
 def blocks(shape: tuple[int, ...], start: int, stop: int) -> Iterator[Block]:
     """Yield the blocks that make up the elements from `start` to `stop`, in C order."""
     if not shape:

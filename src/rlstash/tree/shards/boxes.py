@@ -6,10 +6,6 @@ from collections.abc import Sequence
 from rlstash.tree.spans import Block
 
 
-def at(start: Sequence[int], shape: Sequence[int]) -> Block:
-    return tuple(slice(first, first + length) for first, length in zip(start, shape, strict=True))
-
-
 def whole(shape: Sequence[int]) -> Block:
     return tuple(slice(0, length) for length in shape)
 

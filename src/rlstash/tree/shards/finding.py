@@ -7,7 +7,7 @@ from rlstash.errors import DroppedPart, StateMismatch
 from rlstash.tree.dtypes import raw_dtype
 from rlstash.tree.nodes import Fill, ShardedNode, as_node, show
 from rlstash.tree.shards import boxes
-from rlstash.tree.spans import Block, is_permutation, text_of
+from rlstash.tree.spans import Block, block_at, is_permutation, text_of
 
 OfRank = Callable[[int], tuple[Any, Fill]]  # opens a rank's structure, and the reader of its blobs
 
@@ -48,7 +48,7 @@ def _checked(encoded: list[Any]) -> ShardedNode:
     if "box_axes" in node.flags and not is_permutation(node.flags["box_axes"], len(node.shape)):
         raise ValueError("a sharded array has bad axes")
     for start, shape, blob in node.boxes:
-        box = boxes.at(start, shape)
+        box = block_at(start, shape)
         if blob < 0 or boxes.common(box, boxes.whole(node.shape)) != box:
             raise ValueError("a box does not lie in its array")
     return node
@@ -125,7 +125,7 @@ class _Search:
 
     def take(self, rank: int, node: ShardedNode, fill: Fill) -> None:
         for start, shape, blob in node.boxes:
-            stored = boxes.at(start, shape)
+            stored = block_at(start, shape)
             still_missing = []
             for box in self.missing:
                 if (found := boxes.common(box, stored)) is None:

@@ -13,7 +13,7 @@ from rlstash.tree.shards import boxes
 from rlstash.tree.shards.copying import Copier
 from rlstash.tree.shards.fetching import Fetcher
 from rlstash.tree.shards.finding import Finder, Holdings, OfRank, Source
-from rlstash.tree.spans import Block, blocks, permuted
+from rlstash.tree.spans import Block, block_at, blocks, permuted
 
 _FIRST_CUT = FIRST_VIRTUAL_BLOB + (1 << 40)  # below it, a whole array goes by the number of its shared node
 
@@ -107,7 +107,7 @@ def _read(copier: Copier, cut: _Cut, offset: int, out: np.ndarray) -> None:
     for block in blocks(shape, offset, offset + len(out)):
         share, out = np.split(out, [boxes.size_of(block)])
         share = share.reshape(boxes.shape_of(block))
-        box = boxes.at([first + axis.start for first, axis in zip(corner, block, strict=True)], share.shape)
+        box = block_at([first + axis.start for first, axis in zip(corner, block, strict=True)], share.shape)
         for source in cut.sources:
             if found := boxes.common(box, (*source.wanted, element)):
                 stored = *source.stored, element

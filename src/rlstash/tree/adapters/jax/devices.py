@@ -17,7 +17,7 @@ import numpy as np
 from rlstash.errors import UnsupportedState
 from rlstash.tree import memory
 from rlstash.tree.adapters.jax import shardings
-from rlstash.tree.spans import Block, Stretch, blocks_of, inverse, permuted
+from rlstash.tree.spans import Block, Stretch, block_at, blocks_of, inverse, permuted
 
 TILE_BYTES = 1 << 20
 
@@ -103,7 +103,7 @@ def _tiles(stretches: list[Stretch], out: np.ndarray) -> list[_Tile]:
             for corner in _corners(_within(_overlap(block, place), place), shape, shard_shape):
                 tile = tiles.setdefault((id(array), number, corner), _Tile(shard, corner, shape, []))
                 starts = [axis.start + start for axis, start in zip(place, corner, strict=True)]
-                whole = tuple(slice(start, start + length) for start, length in zip(starts, shape, strict=True))
+                whole = block_at(starts, shape)
                 common = _overlap(block, whole)
                 tile.uses.append((_within(common, whole), share[*_within(common, block), ...]))
     return list(tiles.values())
