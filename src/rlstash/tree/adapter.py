@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 from rlstash.tree.elsewhere import Holding
 
 HINT = "_rlstash_ring"  # see rings.py
+NOT_ATTRIBUTES = frozenset({HINT, "__orig_class__"})  # in an instance's dict, but no part of its state
 
 Extra = dict[str, Any]
 BY_KIND: dict[str, type["Adapter"]] = {}  # the classes that declare a kind; ask `adapters.for_kind`
@@ -286,8 +287,8 @@ def attributes(obj: object, skip: frozenset[str] = frozenset()) -> dict[str, Any
             found[name] = slot.__get__(obj)
         except AttributeError:
             continue
-    found.pop(HINT, None)
-    found.pop("__orig_class__", None)
+    for name in NOT_ATTRIBUTES:
+        found.pop(name, None)
     for name in skip.intersection(found) if skip else ():
         del found[name]
     return found

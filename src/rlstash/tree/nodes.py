@@ -10,7 +10,7 @@ import sys
 import traceback
 from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from queue import LifoQueue, PriorityQueue, Queue
 from types import ModuleType, NoneType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -22,6 +22,7 @@ from rlstash.errors import CorruptCheckpoint, Error, StateMismatch, UnsupportedF
 from rlstash.tree.dtypes import DTypeCode, raw_dtype
 from rlstash.tree.records.cells import CellMaker
 from rlstash.tree.records.reader import ColumnReader
+from rlstash.tree.records.streams import Fill as Fill
 
 if TYPE_CHECKING:
     from rlstash.tree.shards.finding import OfRank
@@ -45,7 +46,6 @@ SCALARS = frozenset({NoneType, bool, int, float, str, bytes})
 
 Scalar: TypeAlias = bool | int | float | str | bytes | None
 Flags: TypeAlias = dict[str, Any]  # of an array
-Fill = Callable[[list[tuple[int, int, np.ndarray]]], None]  # reads blobs: (index, offset, the array to fill)
 
 if TYPE_CHECKING:
     Encoded: TypeAlias = object  # a node that has yet to go through `Structure.read`

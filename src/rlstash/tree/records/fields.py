@@ -6,11 +6,11 @@ from collections.abc import Callable, Collection
 from types import SimpleNamespace
 from typing import Any
 
-from rlstash.tree.adapter import HINT, slots
+from rlstash.tree.adapter import NOT_ATTRIBUTES, slots
 from rlstash.tree.registry import adapter_for
 
 MOST_FIELDS = 64
-_NOT_ATTRIBUTES = frozenset({HINT, "__orig_class__"})
+
 
 Getters = dict[Any, Callable[[Any], Any]]  # by name. There are none for values that cannot be rows.
 
@@ -41,7 +41,7 @@ def of_object(example: object) -> Getters:
     names = list(vars(example)) if cls.__dictoffset__ else []
     getters = {name: _getter(cls, name) for name in names}
     getters |= {name: slot.__get__ for name, slot in slots(cls).items()}
-    left_out = _NOT_ATTRIBUTES if cls is SimpleNamespace else _NOT_ATTRIBUTES | adapter_for(cls).skip
+    left_out = NOT_ATTRIBUTES if cls is SimpleNamespace else NOT_ATTRIBUTES | adapter_for(cls).skip
     getters = {name: get for name, get in getters.items() if name not in left_out}
     return getters if are_names(getters) else {}
 
