@@ -17,6 +17,11 @@ def quoted(names: Iterable[object], limit: int = 12) -> str:
     return listed(map(repr, names), limit)
 
 
+def first_errors(messages: Iterable[str]) -> str:
+    """Like `listed`, for whole sentences."""
+    return listed(messages, 3, " ")
+
+
 def named_ranks(ranks: list[int]) -> str:
     return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {listed(map(str, ranks), 8)}"
 

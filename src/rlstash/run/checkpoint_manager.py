@@ -34,12 +34,11 @@ from rlstash.store.format import PUBLISHED
 from rlstash.store.keep import Keep
 from rlstash.store.saver import Notes, Saver
 from rlstash.store.stored import StoredCheckpoint
-from rlstash.text import encodable, listed
+from rlstash.text import encodable, first_errors
 from rlstash.tree import joint
 from rlstash.tree.fresh import Watched
 from rlstash.tree.nodes import no_gc
 
-_ERRORS_SHOWN = 3
 _Kind = Literal["save", "final", "publish"]
 
 _latest_writers: WeakValueDictionary[tuple[int, int, str], Saver] = WeakValueDictionary()  # by pid, rank and location
@@ -309,7 +308,7 @@ class CheckpointManager:
             if damage:
                 warn(
                     f"Resuming from step {checkpoint.step}: {len(damage)} later checkpoint(s) are damaged, and are "
-                    f"set aside. {listed(damage, _ERRORS_SHOWN, ' ')}",
+                    f"set aside. {first_errors(damage)}",
                     DamageWarning,
                 )
             self._apart.warn_if_others_are_gone(checkpoint)
@@ -327,7 +326,7 @@ class CheckpointManager:
         if damage:
             raise CorruptCheckpoint(
                 f"Every checkpoint of the run {self.url!r} is damaged, so it will not restart from step 0. Restore "
-                f"the run from a copy, or use a new location. {listed(damage, _ERRORS_SHOWN, ' ')}"
+                f"the run from a copy, or use a new location. {first_errors(damage)}"
             )
         writer.start()
         return None

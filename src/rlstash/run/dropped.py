@@ -7,10 +7,9 @@ from rlstash.errors import CorruptCheckpoint, DroppedPart, warn
 from rlstash.store.history import ControlFile, History
 from rlstash.store.keep import Keep
 from rlstash.store.stored import StoredCheckpoint
-from rlstash.text import listed
+from rlstash.text import first_errors, listed
 from rlstash.tree import dropping
 
-_ERRORS_SHOWN = 3
 _BY_PARTS = "Start a new run from its other parts, with rlstash.open(...).restore(target, part=...)."
 
 
@@ -63,9 +62,7 @@ def stop_resume(checkpoint: StoredCheckpoint, damage: list[str]) -> Exception:
     error = DroppedPart.of(checkpoint.head.dropped, advice, checkpoint.where)
     if not damage:
         return error
-    return CorruptCheckpoint(
-        f"{len(damage)} later checkpoint(s) are damaged. {error} {listed(damage, _ERRORS_SHOWN, ' ')}"
-    )
+    return CorruptCheckpoint(f"{len(damage)} later checkpoint(s) are damaged. {error} {first_errors(damage)}")
 
 
 def _whole_steps(history: History, manifests: list[ControlFile]) -> str:

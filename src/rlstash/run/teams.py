@@ -15,7 +15,7 @@ from rlstash.store import mark
 from rlstash.store.keep import Keep
 from rlstash.store.saver import Saver
 from rlstash.store.writer import Writer
-from rlstash.text import encodable, listed
+from rlstash.text import encodable, listed, named_ranks
 from rlstash.tree import dropping
 
 _STALE_SECONDS = 3.0  # for which a host's cache may hide a new file
@@ -83,8 +83,8 @@ def _check_all_see(team: Team, storage: Storage, probe: str, first_url: str) -> 
             "rank, pass ranks=False."
         )
     raise RanksDisagree(
-        f"The ranks cannot see each other's files: a file that rank 0 made in {first_url!r} is not there for rank "
-        f"{listed(map(str, blind), 8)}. Use a bucket, or a location that all hosts share."
+        f"The ranks cannot see each other's files: a file that rank 0 made in {first_url!r} is not there for "
+        f"{named_ranks(list(blind))}. Use a bucket, or a location that all hosts share."
     )
 
 
