@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 from weakref import WeakValueDictionary, proxy
 
 from rlstash import sources, tree
@@ -35,9 +35,13 @@ from rlstash.store.keep import Keep
 from rlstash.store.saver import Notes, Saver
 from rlstash.store.stored import StoredCheckpoint
 from rlstash.text import encodable, first_errors
+from rlstash.threads import lazy
 from rlstash.tree import joint
 from rlstash.tree.fresh import Watched
 from rlstash.tree.nodes import no_gc
+
+if TYPE_CHECKING:
+    from rlstash.run.joint_stops import JointStops
 
 _Kind = Literal["save", "final", "publish"]
 
@@ -53,7 +57,6 @@ class CheckpointManager:
         ranks: the processes that write the run together, which is mostly this one alone.
         writer: None until the first call that writes, and after `close`.
         signals: holds back SIGTERM, SIGUSR1 and Ctrl-C, for an `Autosave` or for `stop_requested`.
-        joint_stops: which signals several ranks have agreed on. See `joint_autosave.py`.
         holds_signals_until_close: whether `stop_requested` has been read. If so, a loop's end delivers no signal.
         own_step: the step that it saved or resumed last, which alone may be saved again.
         own_metrics: the metrics that it saved with that step.
@@ -83,7 +86,6 @@ class CheckpointManager:
         self.ranks = ranks or Team()
         self.writer: Saver | None = None
         self.signals = Signals(self.url)
-        self.joint_stops: Any = None
         self.holds_signals_until_close = False
         self.own_step: int | None = None
         self.own_metrics: dict[str, float] = {}
@@ -108,6 +110,15 @@ class CheckpointManager:
         self._own_counts: dict[str, int] = {}  # of how many values each of `own_metrics` is the mean
         self._may_retry_from: int | None = None  # a step whose failure `save` has just raised
         self._parent: str | None = None  # the checkpoint that the run was forked from
+
+    @lazy
+    def joint_stops(self) -> "JointStops":
+        """Which signals the ranks have agreed on. Only a team of several has them."""
+        from rlstash.ranks.joint_team import JointTeam  # here, to keep `import rlstash` quick
+        from rlstash.run.joint_stops import JointStops
+
+        assert isinstance(self.ranks, JointTeam)
+        return JointStops(self.ranks, self.signals)
 
     # Saving
 

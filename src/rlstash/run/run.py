@@ -191,9 +191,7 @@ class Run:
             _close_at_exit.add(self)
             at_exit(_close_all)
         if manager.ranks.size > 1 and manager.is_open():
-            from rlstash.run.joint_autosave import stops_of  # here, to keep `import rlstash` quick
-
-            return stops_of(manager).are_requested()
+            return manager.joint_stops.are_requested()
         return manager.signals.have_come()
 
     def record(self, metrics: Mapping[str, Any]) -> None:
