@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from rlstash import InexactWarning, Run
-from rlstash.run import watch
+from rlstash.run import clocks
 
 Train = namedtuple("Train", "params")
 episodes = 0
@@ -113,7 +113,7 @@ def test_what_changes_in_place_is_named_unless_each_step_sets_it_anew(tmp_path):
 def test_a_fraction_is_no_clock_reading_on_a_machine_that_has_just_started(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(time, "monotonic", lambda: 20.123456)
-        is_clock_reading = runpy.run_path(watch.__file__)["is_clock_reading"]
+        is_clock_reading = runpy.run_path(clocks.__file__)["is_clock_reading"]
     assert is_clock_reading(19.123456)
     assert not is_clock_reading(0.123456)
 

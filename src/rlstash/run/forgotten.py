@@ -9,7 +9,7 @@ import numpy as np
 from rlstash.errors import InexactWarning, UnsupportedState, warn
 from rlstash.run import changes
 from rlstash.run.checkpoint_manager import CheckpointManager
-from rlstash.run.watch import is_clock_reading
+from rlstash.run.clocks import is_clock_reading
 from rlstash.script import bytecode, kinds, scopes, wrappers
 from rlstash.script.carried import Analysis, Carried
 from rlstash.script.variables import UNBOUND

@@ -7,7 +7,7 @@ from typing import Any
 
 from rlstash.errors import warn
 from rlstash.run.checkpoint_manager import CheckpointManager
-from rlstash.run.watch import is_clock_reading
+from rlstash.run.clocks import is_clock_reading
 from rlstash.script import frames, kinds
 from rlstash.script.scopes import Scope
 from rlstash.tree import settings

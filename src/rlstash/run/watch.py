@@ -1,18 +1,12 @@
 """The variables that a loop uses but does not rebind. Until one is seen to change, it is a setting."""
 
 import os
-import time
-from datetime import datetime
 from typing import Any
 
+from rlstash.run.clocks import is_clock_reading
 from rlstash.script import kinds
 from rlstash.tree import FreshState, digests
 from rlstash.tree.nodes import SCALARS
-
-_RECENT_SECONDS = 3600
-_TICKS_IN_A_SECOND = 1, 10**3, 10**6, 10**9
-# Each with its earliest likely reading. Some count from the machine's start, and any small number would pass for one.
-_CLOCKS = {clock: max(clock() - 60, clock() / 2) for clock in (time.time, time.monotonic, time.perf_counter)}
 
 
 class Watch:
@@ -83,17 +77,6 @@ class Watch:
 def _numbers(variables: dict[str, Any]) -> dict[str, str]:
     found = [pair for name, value in variables.items() for pair in kinds.numbers_in(name, value)]
     return {path: float(number).hex() for path, number in found if abs(number) < 1e300 and not is_clock_reading(number)}
-
-
-def is_clock_reading(value: object) -> bool:
-    if isinstance(value, datetime):
-        return 0 <= (datetime.now(value.tzinfo) - value).total_seconds() < _RECENT_SECONDS
-    if type(value) is int:
-        now = time.time()
-        return any((now - _RECENT_SECONDS) * unit < value <= now * unit for unit in _TICKS_IN_A_SECOND)
-    if type(value) is not float or value == round(value, 4):
-        return False
-    return any(max(earliest, clock() - _RECENT_SECONDS) < value <= clock() for clock, earliest in _CLOCKS.items())
 
 
 def _differs_at_each_start(value: object) -> bool:
