@@ -385,7 +385,7 @@ class _Check:
     def _whole_plan(self) -> Plan:
         return Plan(saves=self._saves, end=self._end)
 
-    def _saved(self, name: str, run: str) -> comparison.Saved:
+    def _saved(self, name: str, run: str) -> comparison.CheckpointsByStep:
         return self._starter.checkpoints(name, run, self._saves[run])
 
 

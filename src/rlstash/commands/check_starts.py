@@ -171,7 +171,7 @@ class Starter:
     def go_back_to(self, name: str) -> None:
         _replace(self.scratch.live, self.scratch.folder / name)
 
-    def checkpoints(self, name: str, run: str, steps: Sequence[int] | None = None) -> comparison.Saved:
+    def checkpoints(self, name: str, run: str, steps: Sequence[int] | None = None) -> comparison.CheckpointsByStep:
         """Return what a run has in `live` or in a copy: all of it, or only these steps."""
         folder = self.scratch.folder / name / run
         found = sources.checkpoints(folder) if folder.exists() else []

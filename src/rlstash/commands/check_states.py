@@ -11,7 +11,7 @@ import xxhash
 from rlstash.checkpoint import Checkpoint, of_each_rank, reader_of
 from rlstash.commands.leaves import LARGE_BYTES, Leaves
 from rlstash.compare import differences
-from rlstash.run.comparison import Saved
+from rlstash.run.comparison import CheckpointsByStep
 
 _LEAST_ELEMENTS = 100  # from which an inner part is taken for weights or a buffer, and not for settings
 
@@ -39,7 +39,7 @@ def flat_state(checkpoint: Checkpoint) -> dict[str, Any]:
     return flat
 
 
-def unchanged_parts(saved: Saved) -> list[str]:
+def unchanged_parts(saved: CheckpointsByStep) -> list[str]:
     """Return the entries that are the same in all these checkpoints, and the sizable entries of the other entries.
 
     One that has changed on any rank has changed. If nothing has, return [""].

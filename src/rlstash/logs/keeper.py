@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Protocol
 
 from rlstash import tree
 from rlstash.errors import warn
-from rlstash.logs import files, summary_writer, watch
+from rlstash.logs import files, listening, summary_writer
 from rlstash.logs.events import Events
 from rlstash.logs.record import TREE, Names, Record
 from rlstash.logs.search import Found, WeakState, search
@@ -131,7 +131,7 @@ class LogKeeper:
             writers = {each: names for each, names in found.writers.items() if summary_writer.wrap(each).is_open()}
             self._at_resume = weakref.WeakKeyDictionary(writers | found.tables)
             for each in self._at_resume:
-                watch.count_writes_anew(each)
+                listening.count_writes_anew(each)
             if self._is_training:
                 self._used.update(each for each, names in self._at_resume.items() if names & claims.names_read)
                 self._go_on(found, is_at_resume=True)
@@ -141,12 +141,12 @@ class LogKeeper:
         self._has_logged = True
         self._is_training = True
         has_none_yet = self._goal is not None and self._goal.record == _KEEP_ALL.record
-        if has_none_yet and not watch.is_any_library_imported():  # a small save must stay quick
+        if has_none_yet and not listening.is_any_library_imported():  # a small save must stay quick
             return {}
         with self._guarded():
-            if watch.wrap_imported_libraries() != self._libraries:  # otherwise `watch` tells of anything new
+            if listening.wrap_imported_libraries() != self._libraries:  # otherwise `listening` tells of anything new
                 self._go_on(self._search(state))
-                self._libraries = watch.wrap_imported_libraries()
+                self._libraries = listening.wrap_imported_libraries()
             for writer in list(self._seen):  # another's too, since what precedes a checkpoint is never logged again
                 summary_writer.wrap(writer).flush()
             record = Record() if self._goal is None else self._goal.record
@@ -171,7 +171,7 @@ class LogKeeper:
 
     def stop_listening(self) -> None:
         """A writer that the script makes from now on may be for its next run."""
-        watch.listeners.discard(self)
+        listening.listeners.discard(self)
         self._libraries = 0
 
     def warn_of_problems(self) -> None:
@@ -201,9 +201,9 @@ class LogKeeper:
         return self._caller
 
     def _search(self, state: object) -> Found:
-        if not watch.wrap_imported_libraries():
+        if not listening.wrap_imported_libraries():
             return Found()
-        watch.listeners.add(self)
+        listening.listeners.add(self)
         self._state = WeakState(state)
         return search(state, self._script.script_variables())
 
@@ -239,11 +239,11 @@ class LogKeeper:
         if self._caller is None or self._caller.uses_all:
             return True
         is_on_trial = self._site.scratch is not None  # then no log may stay in its real folder
-        return is_on_trial or log in self._used or watch.has_written(log)
+        return is_on_trial or log in self._used or listening.has_written(log)
 
     def _has_alone(self, writer: Writer) -> bool:
         """If two runs train with one writer at once, neither checkpoint says what will be logged again."""
-        others = [each for each in list(watch.listeners) if isinstance(each, LogKeeper) and each._url != self._url]
+        others = [each for each in list(listening.listeners) if isinstance(each, LogKeeper) and each._url != self._url]
         others = [each for each in others if writer.writer in each._used and each._is_under_way()]
         if any(self._gives_way_to(each) for each in others):
             return False
@@ -260,7 +260,7 @@ class LogKeeper:
 
     def _is_the_one_that_runs(self) -> bool:
         """Then a writer that gets a point is its own, also where no variable leads to it, as in a logging handler."""
-        keepers = [each for each in list(watch.listeners) if isinstance(each, LogKeeper) and each._is_under_way()]
+        keepers = [each for each in list(listening.listeners) if isinstance(each, LogKeeper) and each._is_under_way()]
         return self._thread == threading.get_ident() and self is max(keepers, key=lambda each: each._turn, default=None)
 
     def _is_under_way(self) -> bool:

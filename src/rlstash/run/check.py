@@ -11,7 +11,7 @@ from rlstash.checkpoint import Checkpoint, reader_of
 from rlstash.errors import InexactWarning, StateMismatch, warn
 from rlstash.ranks import job
 from rlstash.run import missing_variables
-from rlstash.run.comparison import Comparison, Saved, differing_metrics
+from rlstash.run.comparison import CheckpointsByStep, Comparison, differing_metrics
 from rlstash.run.observed import UNUSUAL_SEED, ObservedManager, scramble_generators
 from rlstash.run.run import Run
 from rlstash.storage import Folder
@@ -103,7 +103,7 @@ class _Check:
             self._train(trial)
         return trial.observed
 
-    def _run_unbroken(self) -> Saved:
+    def _run_unbroken(self) -> CheckpointsByStep:
         if not self.call("unbroken").has_resumed:
             raise ValueError("train(run) never resumes the run that it is given. Use run.steps or run.resume on it.")
         unbroken = self._saved("unbroken")
@@ -119,7 +119,7 @@ class _Check:
             )
         return unbroken
 
-    def _check_deterministic(self, unbroken: Saved) -> Saved:
+    def _check_deterministic(self, unbroken: CheckpointsByStep) -> CheckpointsByStep:
         self.call("again")
         again = self._saved("again")
         found = self._comparison.first_difference(unbroken, again)
@@ -138,7 +138,7 @@ class _Check:
             return None
         return steps[round(turn * (len(steps) - 1) / (_INTERRUPTIONS - 1))]
 
-    def _check_resume_from(self, start: int, unbroken: Saved) -> Saved:
+    def _check_resume_from(self, start: int, unbroken: CheckpointsByStep) -> CheckpointsByStep:
         self.call("again", start)
         resumed = self._saved("again")
         found = self._comparison.first_difference(unbroken, resumed, after=start)
@@ -149,7 +149,7 @@ class _Check:
             )
         return resumed
 
-    def _explain(self, start: int, step: int, unbroken: Saved, resumed: Saved) -> str:
+    def _explain(self, start: int, step: int, unbroken: CheckpointsByStep, resumed: CheckpointsByStep) -> str:
         """Run both ways once more, this time watching the variables."""
         if job.size() > 1:  # one rank's further calls would meet the others' collectives out of turn
             return f"To find the cause, {_WHOLE_JOB}."
@@ -165,7 +165,7 @@ class _Check:
     def _scramble_generators(self) -> None:
         scramble_generators(next(self._seeds))
 
-    def _saved(self, name: str) -> Saved:
+    def _saved(self, name: str) -> CheckpointsByStep:
         return {checkpoint.step or 0: checkpoint for checkpoint in sources.checkpoints(self._folder / name)}
 
 

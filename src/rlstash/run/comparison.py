@@ -17,7 +17,7 @@ from rlstash.compare import differences
 from rlstash.run.start import holds_present_time
 from rlstash.text import named_ranks, quoted
 
-Saved = dict[int, Checkpoint]  # by step
+CheckpointsByStep = dict[int, Checkpoint]
 
 # What Gymnasium's episode statistics and SB3's monitors time.
 _STOPWATCH = re.compile(r"(^|/)(episode_start_times?|time_queue|(episode|ep_info_buffer/\d+)/t)(/|$)")
@@ -58,12 +58,12 @@ class Comparison:
         self._load = load
         self._began = {clock: clock() for clock in _CLOCKS}
 
-    def first_difference(self, one: Saved, other: Saved, after: int = -1) -> Difference | None:
+    def first_difference(self, one: CheckpointsByStep, other: CheckpointsByStep, after: int = -1) -> Difference | None:
         """Steps that only one run saved do not count, since `every_seconds` picks them by chance; but the last does."""
         return self.first_in_common(one, other, after) or different_ends(one, other)
 
     def first_in_common(
-        self, one: Saved, other: Saved, after: int = -1, *, finds_timings: bool = False
+        self, one: CheckpointsByStep, other: CheckpointsByStep, after: int = -1, *, finds_timings: bool = False
     ) -> Difference | None:
         """With `finds_timings`, for two unbroken runs, numbers that differ under a name such as `sps` never count."""
         for step in sorted(one.keys() & other.keys()):
@@ -71,7 +71,7 @@ class Comparison:
                 return Difference(step, text)
         return None
 
-    def metric_differences(self, one: Saved, other: Saved) -> Iterator[tuple[int, str, str]]:
+    def metric_differences(self, one: CheckpointsByStep, other: CheckpointsByStep) -> Iterator[tuple[int, str, str]]:
         """Yield the step, the name and a text for each, apart from timings. A glob names one as `metrics/NAME`."""
         for step in sorted(one.keys() & other.keys()):
             ours, theirs = one[step].metrics, other[step].metrics
@@ -133,13 +133,13 @@ class Comparison:
         return False
 
 
-def saves_at_other_steps(one: Saved, other: Saved) -> bool:
+def saves_at_other_steps(one: CheckpointsByStep, other: CheckpointsByStep) -> bool:
     """Say whether, before either ends, one has a step that the other lacks. Saving by the clock does that."""
     end = min(max(one, default=-1), max(other, default=-1))
     return any(step < end for step in one.keys() ^ other.keys())
 
 
-def different_ends(one: Saved, other: Saved) -> Difference | None:
+def different_ends(one: CheckpointsByStep, other: CheckpointsByStep) -> Difference | None:
     our_end = max(one, default=-1)
     their_end = max(other, default=-1)
     if our_end == their_end:
@@ -147,7 +147,7 @@ def different_ends(one: Saved, other: Saved) -> Difference | None:
     return Difference(min(our_end, their_end), f"where one ends: at step {our_end} or {their_end}")
 
 
-def differing_metrics(one: Saved, other: Saved) -> set[str]:
+def differing_metrics(one: CheckpointsByStep, other: CheckpointsByStep) -> set[str]:
     if one.keys() != other.keys():  # then the means are over different stretches
         return {name for checkpoint in one.values() for name in checkpoint.metrics}
     return {name for step in one for name, _, _ in differences(one[step].metrics, other[step].metrics)}

@@ -82,7 +82,7 @@ class Loop:
         loops = scopes.of_frames(asking)
         generators = [own_frame, *asking[:-1]]
         counters = wrappers.counters_around(generators)
-        this_start = second_loops.Start(manager, loops[-1])
+        this_start = second_loops.LoopStart(manager, loops[-1])
         state = LoopState(manager, loops, self._items.source, self._skip)
         manager.script_variables = state.values
         next_step, remarks = state.resume(self._warm_start)

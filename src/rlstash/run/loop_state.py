@@ -29,7 +29,7 @@ from rlstash.tree.nodes import SCALARS, class_name
 from rlstash.tree.survey import Survey
 
 
-class Notes(msgspec.Struct):
+class LoopNotes(msgspec.Struct):
     """What a checkpoint of a loop has beside the state. Variables go by their names."""
 
     assigned: list[str] = []  # the loop rebinds them
@@ -61,7 +61,7 @@ class LoopState:
         self._starts_as_none: set[str] = set()
         self._lost: set[str] = set()
         self._targets: set[str] = set()  # in any checkpoint that the resume has tried
-        self._resumed: tuple[Notes | None, list[str]] | None = None  # the checkpoint's notes and parts
+        self._resumed: tuple[LoopNotes | None, list[str]] | None = None  # the checkpoint's notes and parts
 
     def values(self) -> dict[str, Any]:
         """Return the variables that have a value, saved or not."""
@@ -191,7 +191,7 @@ class LoopState:
                 InexactWarning,
             )
 
-    def _warn_of_edits(self, notes: Notes | None, parts: list[str], restored: list[str]) -> None:
+    def _warn_of_edits(self, notes: LoopNotes | None, parts: list[str], restored: list[str]) -> None:
         known = {*parts, *(notes.unstored if notes else ())}
         new = [name for name, value in self.values().items() if name not in known and self._is_state(name, value)]
         gone = [name for name in parts if name not in restored and name not in self._not_wanted]
@@ -211,7 +211,7 @@ class LoopState:
             return False
         return carried.is_assigned or not self._watch.looks_like_a_setting(name, value)
 
-    def _compare(self, notes: Notes) -> list[str]:
+    def _compare(self, notes: LoopNotes) -> list[str]:
         """Tell of the settings and the code that differ from the checkpoint's."""
         before = self._manager.regrouped_from
         if before is not None and self._manager.ranks.rank >= before:  # the notes are rank 0's
@@ -249,7 +249,7 @@ class LoopState:
     def save(self, autosave: Autosave, step: int, final: bool) -> None:
         if not all(scope.is_at_head() for scope in self._scopes):
             raise CannotTell("its items now go to another statement than the `for` that began it")
-        notes = Notes(code=self._analysis.code_digest)
+        notes = LoopNotes(code=self._analysis.code_digest)
         self._add_attributes()
         state = self._state(notes)
         self._manager.loop_notes = msgspec.structs.asdict(notes)
@@ -282,7 +282,7 @@ class LoopState:
                 InexactWarning,
             )
 
-    def _state(self, notes: Notes) -> dict[str, Any]:
+    def _state(self, notes: LoopNotes) -> dict[str, Any]:
         values = self.values()
         state = {}
         for name, each in self._carried.items():
@@ -302,7 +302,7 @@ class LoopState:
         notes.numbers = self._watch.steady_numbers(state)
         return state
 
-    def _can_come_back(self, name: str, value: object, values: dict[str, Any], notes: Notes) -> bool:
+    def _can_come_back(self, name: str, value: object, values: dict[str, Any], notes: LoopNotes) -> bool:
         """A value that has something to be restored into is left to the save, which says what is wrong with it."""
         fresh = self._manager.fresh
         has_a_target = name not in self._blank and self._carried[name].is_used
@@ -321,7 +321,7 @@ class LoopState:
                 return True
         return kinds.can_come_back(value, fresh)
 
-    def _note_loss(self, name: str, value: object, notes: Notes) -> None:
+    def _note_loss(self, name: str, value: object, notes: LoopNotes) -> None:
         """Where the script reads one that has no value, Python itself says so. So most of them need no warning."""
         carried = self._carried[name]
         if not (carried.is_sure or (carried.is_read_later and name in self._starts_as_none)):
@@ -345,12 +345,12 @@ def _check_skip(skip: list[str], analysis: Analysis, scopes: list[Scope]) -> Non
         raise ValueError(f"skip names {quoted(unknown)}, but the script has no such variable.")
 
 
-def _notes_of(checkpoint: Reader) -> Notes | None:
+def _notes_of(checkpoint: Reader) -> LoopNotes | None:
     stored = checkpoint.stored
     if stored is None or "loop" not in stored.body.trees:
         return None
     with about(checkpoint.where), tree.distrust():
-        return msgspec.convert(tree.load(*stored.tree("loop")), Notes)
+        return msgspec.convert(tree.load(*stored.tree("loop")), LoopNotes)
 
 
 def _parts_of(checkpoint: Reader) -> list[str]:

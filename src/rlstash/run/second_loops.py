@@ -13,10 +13,10 @@ from rlstash.script.scopes import Scope
 from rlstash.tree import settings
 
 _first_loops: weakref.WeakKeyDictionary[CheckpointManager, tuple[CodeType, int]] = weakref.WeakKeyDictionary()
-_last_starts: dict[str, "Start"] = {}  # by location
+_last_starts: dict[str, "LoopStart"] = {}  # by location
 
 
-class Start:
+class LoopStart:
     """Make it before the resume, which changes the variables."""
 
     def __init__(self, manager: CheckpointManager, scope: Scope) -> None:
