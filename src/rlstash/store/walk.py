@@ -36,7 +36,7 @@ def below(root: Storage, sample: int | None = None) -> list[Found]:
     if isinstance(root, Folder) and not os.path.isdir(root.url):
         return []
     walk = _Walk(root, sample)
-    walk.descend(walk.without_links(_subfolders("", _names(root, ""))))
+    walk.descend(walk.without_links(_subfolders("", root.list())))
     while walk.links:  # last, so that a run is found under its own name and not as "latest"
         walk.descend(walk.take_links())
     return sorted(walk.found, key=lambda each: natural_order(each.name))
@@ -107,7 +107,7 @@ def _look(root: Storage, name: str) -> tuple[Found | None, list[str]]:
     """Return what a folder is, and the folders in it that may hold more. A run may have a pool or a run inside."""
     url = _url(root, name)
     try:
-        names = _names(root, name)
+        names = root.list(name)
         kind = _kind(url, names)
     except StorageError as error:
         return Found(name, url, None, str(error)), []
@@ -123,24 +123,6 @@ def _kind(url: str, names: list[str]) -> str | None:
     if "control/" not in names:
         return None
     return kind_of(locate(url))  # a run may have lost its mark
-
-
-def _names(root: Storage, folder: str) -> list[str]:
-    """Like `Storage.list`, but on a disk a link that cannot be followed counts as a file."""
-    if not isinstance(root, Folder):
-        return root.list(folder)
-    path = _url(root, folder)
-    try:
-        with os.scandir(path) as entries:
-            return [entry.name + "/" if _is_folder(entry) else entry.name for entry in entries]
-    except FileNotFoundError:
-        return []
-    except OSError as error:
-        raise StorageError(f"Cannot list {path!r}: {error.strerror or error}.") from error
-
-
-def _is_folder(entry: os.DirEntry[str]) -> bool:
-    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
 
 
 def _subfolders(parent: str, names: list[str]) -> list[str]:
