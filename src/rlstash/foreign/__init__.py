@@ -1,28 +1,23 @@
 """Checkpoints that other tools wrote, read without those tools and without running anything that they name."""
 
-import pickle
-
 from rlstash.errors import CheckpointNotFound, warn
 from rlstash.foreign import (  # noqa: F401 (the last two add rules)
-    dcp,
     detect,
     dopamine,
     experiments,
     hugging_face,
     numbered,
-    orbax,
     pickled_arrays,
     pickled_data,
 )
-from rlstash.foreign.folders import InputFolder, stored_folder
+from rlstash.foreign.folders import stored_folder
+from rlstash.foreign.half_written import is_half_written
 from rlstash.foreign.result import Foreign
 from rlstash.foreign.values import Placeholder, type_name
 from rlstash.storage import Storage
 from rlstash.tree import pretrained
 
 __all__ = ["Foreign", "Placeholder", "is_bare", "model_files", "read", "read_best", "side_files", "steps", "type_name"]
-
-_GZIP_MAGIC = b"\x1f\x8b"
 
 
 def read(storage: Storage, name: str, step: int | None = None) -> Foreign:
@@ -68,7 +63,7 @@ def steps(storage: Storage, name: str, explain: bool = False) -> list[int] | Non
     if not series:
         return None
     found = list(series)
-    while found and _is_half_written(storage, folder, series[found[-1]]):
+    while found and is_half_written(storage, folder, series[found[-1]]):
         found.pop()
     return found
 
@@ -93,22 +88,3 @@ def side_files(storage: Storage, name: str) -> dict[str, bytes]:
 
 def _is_file(storage: Storage, name: str) -> bool:
     return bool(name) and not name.endswith("/") and storage.exists(name)
-
-
-def _is_half_written(storage: Storage, folder: InputFolder, name: experiments.Entry) -> bool:
-    """Say whether this lacks one of its files, is an unfinished folder, or is a Trax pickle with no last opcode."""
-    if isinstance(name, dict):
-        return not all(each in folder for each in name.values())
-    if name.endswith("/"):
-        inside = folder.folder(name)
-        return not inside.names or dcp.is_unfinished(inside) or orbax.is_unfinished(inside)
-    if not numbered.TRAX_FILE.fullmatch(name):
-        return False
-    path = folder.path + name
-    try:
-        size = storage.stat(path).size
-        if size == 0:
-            return True
-        return storage.read(path, size - 1) != pickle.STOP and storage.read(path, 0, len(_GZIP_MAGIC)) != _GZIP_MAGIC
-    except FileNotFoundError:
-        return True

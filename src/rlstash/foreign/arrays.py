@@ -63,6 +63,11 @@ def read_npy_records(file: InputFile) -> list[Any]:
     return records
 
 
+def read_npy_file(file: InputFile) -> Foreign:
+    records = read_npy_records(file)
+    return described("npy", file.where, records[0] if len(records) == 1 else records)
+
+
 def read_headed_npy(file: InputFile) -> Foreign | None:
     """Read a line of JSON and then npy records, as Equinox's users save a model. Return None for any other file."""
     with file.open() as stream:

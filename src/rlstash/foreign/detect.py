@@ -31,7 +31,7 @@ from rlstash.foreign.files import InputFile
 from rlstash.foreign.folders import InputFolder
 from rlstash.foreign.layouts import recognise
 from rlstash.foreign.limits import reading
-from rlstash.foreign.result import Foreign, described
+from rlstash.foreign.result import Foreign
 from rlstash.foreign.signatures import other_archive, other_format, refusal, sniff, why_unreadable
 from rlstash.foreign.unpickle import Unpickler
 from rlstash.text import quoted
@@ -41,16 +41,11 @@ _MAX_SNIFFED = 20  # files of one folder
 _USUAL_SUBFOLDERS = ("variables/", "pyt_save/")  # of a SavedModel, and of Spinning Up
 
 
-def _read_npy(file: InputFile) -> Foreign:
-    records = arrays.read_npy_records(file)
-    return described("npy", file.where, records[0] if len(records) == 1 else records)
-
-
 # The formats that need nothing but the file, by the kind that `sniff` gives.
 _READERS: dict[str, Callable[[InputFile], Foreign]] = {
     "safetensors": arrays.read_safetensors,
     "hdf5": hdf5.read_hdf5,
-    "npy": _read_npy,
+    "npy": arrays.read_npy_file,
     "torch": lambda file: recognise("torch", file, pytorch.read_legacy(file)),
     "msgpack": lambda file: recognise("flax", file, arrays.read_msgpack(file)),
 }

@@ -1,4 +1,7 @@
-"""The folders of Sample Factory, rl_games, ML-Agents and skrl: where their checkpoints lie, and the step of each."""
+"""An experiment's checkpoints: where they lie, the step of each, and which is the best.
+
+Sample Factory, rl_games, ML-Agents and skrl have names of their own. numbered.py reads those of all other tools.
+"""
 
 import re
 from collections import defaultdict
@@ -31,12 +34,16 @@ def checkpoints_in(experiment: InputFolder) -> InputFolder | None:
     if not names and "nn/" in experiment and _pth_files(experiment.folder("nn")):
         names = ["nn/"]
     if not names and ("configuration.yaml" in experiment or "run_logs/" in experiment):
-        names = [f"{each.name}/" for each in experiment.subfolders() if "checkpoint.pt" in each or _ml_agents(each)]
+        names = [f"{each.name}/" for each in experiment.subfolders() if _is_an_ml_agents_policy(each)]
     if len(names) > 1:
         raise CheckpointNotFound(
             f"{experiment.where} holds several policies: {quoted(names)}. Give the path of the one that you want."
         )
     return experiment.folder(names[0]) if names else None
+
+
+def _is_an_ml_agents_policy(folder: InputFolder) -> bool:
+    return "checkpoint.pt" in folder or bool(_ml_agents_series(folder))
 
 
 def _pth_files(folder: InputFolder) -> list[str]:
@@ -46,11 +53,11 @@ def _pth_files(folder: InputFolder) -> list[str]:
 def series(folder: InputFolder, read_file: FileReader) -> dict[int, Entry]:
     """Return any folder's checkpoints by ascending step, if it holds just one series of them."""
     found = (
-        _sample_factory(folder)
-        or _rl_games(folder, read_file)
-        or _ml_agents(folder)
+        _sample_factory_series(folder)
+        or _rl_games_series(folder, read_file)
+        or _ml_agents_series(folder)
         or numbered.series(folder)
-        or _skrl(folder)
+        or _skrl_series(folder)
     )
     return dict(sorted(found.items()))
 
@@ -59,7 +66,7 @@ def _matches(pattern: re.Pattern[str], folder: InputFolder) -> list[re.Match[str
     return [found for name in folder.names if (found := pattern.fullmatch(name))]
 
 
-def _sample_factory(folder: InputFolder) -> dict[int, str]:
+def _sample_factory_series(folder: InputFolder) -> dict[int, str]:
     """Its names hold the count of updates, and then that of environment steps."""
     steps = {}
     if "milestones/" in folder:
@@ -68,7 +75,7 @@ def _sample_factory(folder: InputFolder) -> dict[int, str]:
     return steps | {int(found["step"]): found[0] for found in _matches(SAMPLE_FACTORY_FILE, folder)}
 
 
-def _rl_games(folder: InputFolder, read_file: FileReader) -> dict[int, str]:
+def _rl_games_series(folder: InputFolder, read_file: FileReader) -> dict[int, str]:
     """The step is the epoch. The name of a run's last file may give the frame instead, so that one is opened."""
     files = _matches(RL_GAMES_FILE, folder)
     if len({found["name"] for found in files}) != 1:
@@ -89,7 +96,7 @@ def _step_inside(folder: InputFolder, name: str, read_file: FileReader) -> int |
         return None
 
 
-def _ml_agents(folder: InputFolder) -> dict[int, str]:
+def _ml_agents_series(folder: InputFolder) -> dict[int, str]:
     """Its checkpoint.pt is a copy of the newest, and each .onnx file an export."""
     files = _matches(_ML_AGENTS_FILE, folder)
     names = {found["name"] for found in files}
@@ -99,7 +106,7 @@ def _ml_agents(folder: InputFolder) -> dict[int, str]:
     return {int(found["step"]): found[0] for found in files}
 
 
-def _skrl(folder: InputFolder) -> dict[int, Any]:
+def _skrl_series(folder: InputFolder) -> dict[int, Any]:
     """It writes a whole agent at each step, or with `store_separately` a file for each of its modules."""
     steps: dict[int, dict[str, str]] = defaultdict(dict)
     for found in _matches(SKRL_FILE, folder):

@@ -6,9 +6,9 @@ from typing import Any
 
 from rlstash.foreign import dcp, hugging_face, other_files
 from rlstash.foreign.folders import InputFolder
-from rlstash.foreign.result import FileReader, Foreign, as_step, fields
+from rlstash.foreign.result import FileReader, Foreign, as_step
 from rlstash.foreign.settings import json_settings
-from rlstash.tree.pretrained import CONFIGS
+from rlstash.tree.pretrained import CONFIG, CONFIGS
 
 _POLICY = "pretrained_model"
 _TRAINING_STATE = "training_state"
@@ -29,7 +29,7 @@ def reader(folder: InputFolder) -> Callable[[InputFolder, FileReader], Foreign] 
 
 def _is_policy(folder: InputFolder) -> bool:
     is_marked = _TRAIN_CONFIG in folder or any(name.startswith(_PROCESSORS) for name in folder.names)
-    return is_marked and "config.json" in folder and (_SHARDS in folder or bool(hugging_face.weight_files(folder)))
+    return is_marked and CONFIG in folder and (_SHARDS in folder or bool(hugging_face.weight_files(folder)))
 
 
 def _read_step(folder: InputFolder, read_file: FileReader) -> Foreign:
@@ -58,11 +58,11 @@ def _read_weights(folder: InputFolder, read_file: FileReader) -> Foreign:
     if hugging_face.weight_files(folder) or _SHARDS not in folder:
         return hugging_face.read_folder(folder, read_file)
     result = dcp.read_folder(folder.folder(_SHARDS))
-    return replace(result, data=result.data.get("model", result.data), config=json_settings(folder, "config.json"))
+    return replace(result, data=result.data.get("model", result.data), config=json_settings(folder, CONFIG))
 
 
 def _step_beside(policy: InputFolder) -> int | None:
     parent = policy.parent() if policy.name.startswith(_POLICY) else None
     if parent is None:
         return None
-    return as_step(fields(json_settings(parent, f"{_TRAINING_STATE}/training_step.json")).get("step"))
+    return as_step(json_settings(parent, f"{_TRAINING_STATE}/training_step.json").get("step"))

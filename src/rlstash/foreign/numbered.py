@@ -32,6 +32,7 @@ SENTINEL = re.compile(r"sentinel_.+_complete\.([0-9]{1,18})")
 DOPAMINE_FILE = re.compile(r"(?:tf_ckpt-|ckpt\.|.+_ckpt\.(?=\d+\.gz))([0-9]{1,18})(?:\.index|\.meta|\.data-.*|\.gz)?")
 TRAX_FILE = re.compile(r"model-([0-9]{6,18})\.pkl")
 ORBAX_STEP = "_CHECKPOINT_METADATA"  # a file in each of its checkpoints
+ORBAX_TREE = "_METADATA"  # the file that describes a pytree
 ORBAX_UNFINISHED = ".orbax-checkpoint-tmp"  # in the name of a folder that it is still writing
 _TRAX_SERIES = ("model-", ".pkl")
 
@@ -140,7 +141,7 @@ def _is_of_an_orbax_manager(folder: InputFolder, group: dict[int, str]) -> bool:
     if not any_name.endswith("/"):
         return False
     step = folder.folder(any_name)
-    return ORBAX_STEP in step and "_METADATA" not in step
+    return ORBAX_STEP in step and ORBAX_TREE not in step
 
 
 def _split(name: str) -> _NumberedName | None:

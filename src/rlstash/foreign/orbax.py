@@ -13,7 +13,7 @@ from rlstash.foreign.signatures import sniff
 from rlstash.foreign.values import owned
 from rlstash.foreign.zarr_arrays import MANIFEST, ZarrArrays
 
-_TREE = "_METADATA"
+_TREE = numbered.ORBAX_TREE
 _STEP = numbered.ORBAX_STEP
 _AGGREGATE = "checkpoint"  # older releases keep the tree here, as msgpack, with its small values in it
 _STRINGS = "_strings.json"

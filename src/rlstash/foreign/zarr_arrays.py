@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from rlstash.errors import CorruptCheckpoint, StorageError, import_extra
-from rlstash.foreign import named_files
+from rlstash.foreign import named_files, numbered
 from rlstash.foreign.folders import InputFolder
 from rlstash.foreign.values import Lazy, checked_shape, named_dtype
 
@@ -125,7 +125,7 @@ class ZarrArrays:
 
     def _identify(self) -> tuple[int, int] | None:
         """Orbax overwrites a checkpoint by putting a new folder in its place."""
-        marks = [name for name in ("_METADATA", "checkpoint") if name in self._folder]
+        marks = [name for name in (numbered.ORBAX_TREE, "checkpoint") if name in self._folder]
         if not self._folder.on_disk or not marks:
             return None
         found = os.stat(f"{self._folder.where}/{marks[0]}")
