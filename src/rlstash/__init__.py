@@ -20,28 +20,32 @@ from rlstash.errors import (
     UnsupportedState,
     WriterConflict,
 )
-from rlstash.follow import evaluate, follow
+from rlstash.follow import Follower, evaluate, follow
 from rlstash.run import Run
 from rlstash.sources import checkpoints, open
 from rlstash.store.keep import Keep
 from rlstash.tree import register, ring
 
 if TYPE_CHECKING:
-    from rlstash.pool import Pool
+    from rlstash.pool import Member, Pool, Slot
     from rlstash.run.check import check_resume
-    from rlstash.weights import load_policy, load_weights
+    from rlstash.weights import Report, load_policy, load_weights
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Checkpoint",
     "CheckpointNotFound",
     "CorruptCheckpoint",
     "DamageWarning",
     "Error",
+    "Follower",
     "InexactWarning",
     "Keep",
+    "Member",
     "Pool",
+    "Report",
     "Run",
+    "Slot",
     "StashWarning",
     "StateMismatch",
     "StorageError",
@@ -59,7 +63,11 @@ __all__ = [
     "ring",
 ]
 
-_ON_FIRST_USE = {"Pool": "pool", "check_resume": "run.check", "load_policy": "weights", "load_weights": "weights"}
+_ON_FIRST_USE = {
+    **dict.fromkeys(["Member", "Pool", "Slot"], "pool"),
+    **dict.fromkeys(["Report", "load_policy", "load_weights"], "weights"),
+    "check_resume": "run.check",
+}
 
 
 def __getattr__(name: str) -> Any:

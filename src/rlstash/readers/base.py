@@ -1,6 +1,7 @@
 """The interface that every source of a checkpoint offers."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 from rlstash import tree
@@ -74,7 +75,10 @@ class TreeReader(Reader):
 
     def load_each(self, parts: list[str]) -> list[Any]:
         with about(self.where):
-            return tree.load_each(*self.encoded(), parts)
+            return self.loader()(parts)
+
+    def loader(self) -> Callable[[list[str]], list[Any]]:
+        return tree.loader(*self.encoded())
 
     def restore(self, target: Any, part: str | None = None) -> Any:
         with about(self.where):

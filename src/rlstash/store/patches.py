@@ -37,7 +37,8 @@ class Patcher:
         if np.count_nonzero(is_changed) > min(most_bytes, len(after) / 2):  # a change takes about a byte, at the least
             return None
         positions = np.flatnonzero(is_changed)
-        gaps = np.diff(positions, prepend=0)
+        gaps = positions.copy()
+        gaps[1:] -= positions[:-1]
         gap_width = next(each for each in WIDTHS if gaps.max(initial=0) < 256**each)
         changes = _zigzag(after[positions] - before[positions])
         planes = [*_planes(gaps.astype(_UNSIGNED[gap_width])), *_planes(changes)]

@@ -1,7 +1,7 @@
 """Objects to a plain structure plus blobs, and back. This layer knows no files."""
 
 from rlstash.tree._capture import capture, capture_global_rng
-from rlstash.tree._restore import IN_OWN_RUN, after_reading, load, load_each, plain, restore, restore_plain
+from rlstash.tree._restore import IN_OWN_RUN, after_reading, load, loader, plain, restore, restore_plain
 from rlstash.tree.checked_capture import checked_capture
 from rlstash.tree.fresh import FreshState
 from rlstash.tree.generators import global_rng
@@ -32,7 +32,7 @@ __all__ = [
     "joined",
     "leaves",
     "load",
-    "load_each",
+    "loader",
     "outline",
     "plain",
     "register",

@@ -58,13 +58,17 @@ def load(
     return data
 
 
-def load_each(structure: object, fill: Fill, parts: list[str]) -> list[Any]:
-    """Like `load` for each part. Those that are the paths of arrays are read together."""
+def loader(structure: object, fill: Fill) -> Callable[[list[str]], list[Any]]:
+    """Return a function that does `load` for each of some parts. Those that are arrays are read together."""
     opened = paths.open_part(structure, fill, None).structure
     arrays = paths.array_nodes(opened)
-    with no_gc():
-        loaded = load_node(opened, MapNode.of({part: arrays[part] for part in parts if part in arrays}), False)
-    return [loaded[part] if part in loaded else load(structure, fill, part) for part in parts]
+
+    def load_each(parts: list[str]) -> list[Any]:
+        with no_gc():
+            loaded = load_node(opened, MapNode.of({part: arrays[part] for part in parts if part in arrays}), False)
+        return [loaded[part] if part in loaded else load(structure, fill, part) for part in parts]
+
+    return load_each
 
 
 @releases.explained()

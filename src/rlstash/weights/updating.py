@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -56,7 +56,10 @@ class Updater:
 
 
 class _OpenRun(RunReader):
-    """It is read many times in a row, and opens the other ranks only once."""
+    """It is read many times in a row, so it looks through its structure, and opens other ranks, only once."""
+
+    def loader(self) -> Callable[[list[str]], list[Any]]:
+        return self._loader
 
     def encoded(self) -> tuple[Any, tree.Fill]:
         return self._encoded
@@ -64,6 +67,10 @@ class _OpenRun(RunReader):
     @lazy
     def _encoded(self) -> tuple[Any, tree.Fill]:
         return super().encoded()
+
+    @lazy
+    def _loader(self) -> Callable[[list[str]], list[Any]]:
+        return super().loader()
 
 
 def _has_same_arrays(table: dict[Any, Any], reader: Reader, part: str | None) -> bool:
