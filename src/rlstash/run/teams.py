@@ -1,6 +1,6 @@
 """Making the team of ranks that writes a run, and its writer.
 
-What only several ranks need is imported where it is used, to keep `import rlstash` quick.
+What only a writer or several ranks need is imported where it is used, to keep `import rlstash` quick.
 """
 
 import os
@@ -14,7 +14,6 @@ from rlstash.storage import Storage
 from rlstash.store import mark
 from rlstash.store.keep import Keep
 from rlstash.store.saver import Saver
-from rlstash.store.writer import Writer
 from rlstash.text import encodable, listed, named_ranks
 from rlstash.tree import dropping
 
@@ -47,6 +46,8 @@ def new_team(storage: Storage, ranks: object) -> Team:
 
 def new_writer(storage: Storage, keep: Keep | None, team: Team) -> Saver:
     if team.size == 1:
+        from rlstash.store.writer import Writer
+
         if team.expects_job and job.size() > 1:
             raise job.joined_too_early(job.size())
         return Writer(storage, keep, dropping.cut)

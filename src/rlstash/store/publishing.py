@@ -13,14 +13,15 @@ import numpy as np
 from xxhash import xxh3_128_digest
 
 from rlstash.containers import in_groups
+from rlstash.storage import Folder
 from rlstash.store import damage_notes
-from rlstash.store.format import MAX_CHUNK, Chain, Chunk, Contents, Record, count_chunks
+from rlstash.store.format import MAX_CHUNK, Chain, Chunk, Contents, Pack, Record, count_chunks
 from rlstash.store.history import rank_of_pack
 from rlstash.store.inputs import Blob
 from rlstash.store.last_save import AUDIT_BYTES, LastSave
 from rlstash.store.linking import MERGE_EVERY, Change, Linker
 from rlstash.store.new_packs import NewPack, NewPacks, Stretch, cut_piece
-from rlstash.store.outgoing import Hashed, Outgoing, Partners
+from rlstash.store.outgoing import FEW_PACKS, Hashed, Outgoing, Partners
 from rlstash.store.packing import Packer
 from rlstash.store.patches import WIDTHS
 from rlstash.store.places import stored_chunks
@@ -191,12 +192,17 @@ class Publication(Outgoing):
         noted = damage_notes.noted_packs(self.storage)
         self._noted = {name for name in noted if rank_of_pack(name) == self._packer.rank}
         self.damaged.update({pack.number: pack.name for pack in contents.packs if pack.name in noted})
-        self.check_sizes(contents.packs)
+        self.check_sizes(contents.packs if isinstance(self.storage, Folder) else self._few_of(contents.packs))
         patches = {patch for chain in contents.chains.values() for patch in chain.patches()}
         stored = [each for _, each in stored_chunks(contents, self.storage.url)]
         due = self._due([each for each in stored if each.chunk in patches])
         self._reread(due + self._due([each for each in stored if each.chunk not in patches]))
         self._wasteful = _wasteful_packs(contents)
+
+    def _few_of(self, packs: list[Pack]) -> list[Pack]:
+        """Return this publish's turn of them. In a bucket, each costs a request."""
+        turns = count_chunks(len(packs), FEW_PACKS) or 1
+        return packs[self._last.number % turns :: turns]
 
     def _due(self, stored: list[Wanted]) -> list[Wanted]:
         """Return this publish's turn of them."""
