@@ -49,7 +49,7 @@ bench: .venv/installed-bench minio
 	$(BIN)/python benchmarks/run.py $(ONLY)
 
 soak: .venv/installed-soak
-	RLSTASH_SOAK=1 RLSTASH_LARGE=1 $(BIN)/pytest --timeout 0 tests/proof tests/store tests/ranks
+	RLSTASH_SOAK=1 RLSTASH_LARGE=1 $(BIN)/pytest -n 2 --dist loadgroup --timeout 0 tests/proof tests/store tests/ranks tests/publish
 	$(BIN)/python tests/soak.py
 	$(BIN)/python tests/fuzz/manifests.py 60
 	for target in pickle tensorflow torch; do $(BIN)/python tests/fuzz/foreign.py $$target 60 || exit; done
