@@ -14,6 +14,8 @@ import rlstash
 from rlstash.cli.app import app
 
 MODULES = ["rlstash", *(f"rlstash.{name}" for name in ("sb3", "hf", "gym", "ray", "compat.dopamine", "compat.trax"))]
+# Only rlstash makes these, so their constructors are private. Their members are pinned on what it returns.
+FOR_ANNOTATIONS = {f"rlstash.{name}" for name in ("Follower", "Member", "Report", "Slot")}
 
 
 def signature(function):
@@ -23,7 +25,9 @@ def signature(function):
 
 
 def describe(name, value):
-    if not callable(value):
+    if name in FOR_ANNOTATIONS:
+        yield name
+    elif not callable(value):
         yield f"{name} = {value!r}"
     elif not inspect.isclass(value):
         yield name + signature(value)
