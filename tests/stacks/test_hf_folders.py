@@ -93,13 +93,15 @@ def test_a_trainers_output():
     options = {"use_cpu": True, "report_to": "none", "disable_tqdm": True, "dataloader_pin_memory": False}
     arguments = TrainingArguments("output", max_steps=10, save_steps=9, logging_steps=1, **options)
     trainer = Trainer(model, arguments, train_dataset=[{"input_ids": TOKENS[0], "labels": TOKENS[0]}])
-    trainer.train()
+    rlstash.hf.train(trainer, "run", every=9)
     trainer.save_model()
     trainer.save_state()
     assert [each.step for each in rlstash.checkpoints("output")] == [9, 10]
     assert rlstash.open("output").metrics["loss"] == trainer.state.log_history[9]["loss"]
     assert_alike(rlstash.load_weights(language_model(), "output").target, model.eval())
     assert_alike(loaded(exported("output@9")), loaded("output/checkpoint-9"))
+    assert_alike(loaded(exported("run@9")), loaded("output/checkpoint-9"))
+    assert_alike(loaded(exported("run")), model)
     assert rlstash.open("output/checkpoint-9/optimizer.pt").load("state/0/step") == 9
 
 
@@ -134,6 +136,93 @@ def test_an_adapter_that_does_not_fit():
             load(wider, "saved")
     with pytest.warns(StashWarning, match="lora_alpha=8, but the target has 32"):
         rlstash.load_weights(with_adapter(language_model(), peft.LoraConfig(**LAYERS, lora_alpha=32)), "saved")
+
+
+def test_another_scale_is_named_once_for_any_source(recwarn):
+    def scaled(alpha):
+        return with_adapter(language_model(), peft.LoraConfig(**LAYERS, lora_alpha=alpha))
+
+    model = scaled(8)
+    save("run", model=model, reference=scaled(32))
+    with pytest.warns(StashWarning, match="lora_alpha=8, but the target has 32"):
+        rlstash.load_weights(scaled(32), "run", part="model")
+    rlstash.load_weights(scaled(32), "run", part="reference")
+    with rlstash.Run("out") as out, rlstash.follow("out") as follower:
+        for step in range(3):
+            out.publish(step, {"policy": model})
+            out.flush()
+            assert follower.update({"policy": scaled(32)}).step == step
+    assert [str(each.message).partition(" has ")[2] for each in recwarn] == ["lora_alpha=8, but the target has 32."]
+
+
+def test_merged_weights_go_only_into_a_merged_model(capsys):
+    def build():
+        return with_adapter(language_model(), peft.LoraConfig(target_modules=["q_proj", "embed_tokens"]))
+
+    model, actor = build(), build()
+    with rlstash.Run("out") as out, rlstash.follow("out") as follower, rlstash.Pool("pool") as pool:
+        out.publish(0, model)
+        out.flush()
+        slot = pool.slot(actor)
+        members = [pool.add(model), pool.add(build())]
+        for member in members:
+            slot.load(member)
+        actor.merge_adapter()
+        for load in lambda: follower.update(actor), lambda: slot.load(members[0]):
+            with pytest.raises(StateMismatch, match=r"Call its unmerge_adapter\(\) first"):
+                load()
+        actor.unmerge_adapter()
+        follower.update(actor)
+        assert_alike(actor, model)
+
+        model.merge_adapter()
+        save("run", model=model)
+        for weights in model, {"policy": model}, "run":
+            for store in lambda weights: out.publish(1, weights), pool.add:
+                with pytest.raises(rlstash.UnsupportedState, match=r"twice.*unmerge_adapter"):
+                    store(weights)
+    with pytest.raises(StateMismatch, match=r"twice\. Call its merge_adapter\(\) first"):
+        rlstash.load_weights({"model": actor}, "run")
+    actor.merge_adapter()
+    assert_alike(rlstash.load_weights(actor, "run").target, model)
+    assert_alike(rlstash.open("run").restore(build(), "model"), model)
+    assert main(["export", "run", "new/"]) == 1
+    assert "applied twice" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("kind", ["lora", "tokens", "whole layers"])
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.filterwarnings("ignore:.*tie")
+def test_an_adapter_takes_along_embeddings_that_its_base_lacks(kind, tied):
+    language_model(tie_word_embeddings=tied).save_pretrained("base")
+
+    def base(size):
+        model = loaded("base")
+        model.resize_token_embeddings(size, mean_resizing=False)
+        return model
+
+    edited = base(None)
+    edited.get_input_embeddings().weight.data[7] += 1
+    bases = {"same": base(None), "resized": base(40), "edited": edited}
+    models = {name: with_adapter(each, copy.deepcopy(ADAPTERS[kind])) for name, each in bases.items()}
+    save("run", **models)
+    for part, size, options in ("resized", 40, []), ("edited", None, ["--base", "base"]):
+        folder = exported("run", "--part", part, *options)
+        assert_alike(peft.PeftModel.from_pretrained(base(size), folder), models[part])
+    same = rlstash.open(exported("run", "--part", "same", "--base", "base")).arrays()
+    assert not any(name.endswith("embed_tokens.weight") for name in same)
+
+
+def test_published_weights_are_exported_in_their_dtype():
+    model = language_model(tie_word_embeddings=True)
+    model.save_pretrained("saved")
+    expected = copy.deepcopy(model).bfloat16().state_dict()
+    for location, weights in ("live", model), ("folder", "saved"):
+        with rlstash.Run(location, config={"lr": 0.1, "dtype": torch.float16, "reward": logits}) as out:
+            out.publish(0, language_model(tie_word_embeddings=True), dtype="bfloat16")
+            out.publish(1, weights, dtype="bfloat16")
+        assert rlstash.open(location).config.lr == 0.1
+        torch.testing.assert_close(loaded(exported(location)).state_dict(), expected, rtol=0, atol=0)
 
 
 def test_the_active_adapter_is_exported_with_what_else_was_trained(capsys):

@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from typing import Any, NamedTuple
 
+from rlstash.commands import exported_embeddings
 from rlstash.errors import CheckpointNotFound, StateMismatch, UnsupportedState
 from rlstash.readers import Reader
 from rlstash.storage import locate_file
@@ -12,7 +13,7 @@ from rlstash.text import quoted
 from rlstash.tree import pretrained
 from rlstash.tree.pretrained import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, Note
 from rlstash.weights import guess
-from rlstash.weights.pretrained import Model, models
+from rlstash.weights.pretrained import UNMERGE, Model, is_merged, models
 from rlstash.weights.stored import Entries, StoredWeights
 
 _FLOATS = "float16", "bfloat16", "float32", "float64"
@@ -41,7 +42,7 @@ def choose(checkpoint: Reader, part: str | None, base: str | None) -> ExportedMo
     main, unwanted = (ADAPTER_CONFIG, CONFIG) if is_adapter else (CONFIG, ADAPTER_CONFIG)
     if main not in files:
         raise _lacks(checkpoint, model.note, main, base)
-    files.pop(unwanted, None)
+    other_config = files.pop(unwanted, b"{}")
     configs = {name: _parsed(name, files[name]) for name in (main, GENERATION_CONFIG) if name in files}
     if not is_adapter:
         if "model_type" not in configs[main]:
@@ -49,7 +50,9 @@ def choose(checkpoint: Reader, part: str | None, base: str | None) -> ExportedMo
         weights = _without_tied_head(weights, configs[main])
         _set_dtype(configs[main], weights)
     elif model.note.adapter or adapters:  # else they are named as in a file already
-        weights = _of_adapter(weights, model.note, configs[main])
+        embeddings = exported_embeddings.if_changed(checkpoint, model, weights, base, _parsed(CONFIG, other_config))
+        weights = _of_adapter(weights, model.note, configs[main], embeddings)
+        _check_base_is_unmerged(checkpoint, model, weights)
     files |= {name: json_file(config) for name, config in configs.items()}
     return ExportedModel(model.part, weights, files)
 
@@ -142,7 +145,7 @@ def _replace_dtypes(config: dict[str, Any], dtype: str) -> None:
             _replace_dtypes(value, dtype)
 
 
-def _of_adapter(weights: Entries, note: Note, config: dict[str, Any]) -> Entries:
+def _of_adapter(weights: Entries, note: Note, config: dict[str, Any], embeddings: list[str]) -> Entries:
     """Return the adapter's weights, and those of the base that may have changed with it."""
     if config.get("peft_type") not in pretrained.ADAPTER_TYPES:
         raise UnsupportedState(
@@ -153,7 +156,7 @@ def _of_adapter(weights: Entries, note: Note, config: dict[str, Any]) -> Entries
     adapter = note.adapter or (adapters[0] if len(adapters) == 1 else "default")
     if adapter not in adapters:
         raise StateMismatch(f"The weights are those of the adapters {quoted(adapters)}, and not of {adapter!r}.")
-    trained = set(map(_uncompiled, note.also_trained))
+    changed = {*map(_uncompiled, note.also_trained), *embeddings}
     has_biases = config.get("bias", "none") != "none"
     found = {}
     for name, entry in weights.items():
@@ -161,6 +164,15 @@ def _of_adapter(weights: Entries, note: Note, config: dict[str, Any]) -> Entries
             found[new] = entry
         elif pretrained.adapters_in([name]):
             continue
-        elif name in trained or name.endswith(_EMBEDDINGS) or (has_biases and name.endswith(".bias")):
+        elif name in changed or name.endswith(_EMBEDDINGS) or (has_biases and name.endswith(".bias")):
             found[pretrained.under_base(name)] = entry
     return found
+
+
+def _check_base_is_unmerged(checkpoint: Reader, model: Model, exported: Entries) -> None:
+    """Merging leaves the adapter's own weights as they were."""
+    if any(".base_layer." in name for name in exported) and is_merged(StoredWeights.at(checkpoint, model.path)):
+        raise UnsupportedState(
+            f"The adapter of {checkpoint.where} is merged into weights that its folder needs too, so it would be "
+            f"applied twice. {UNMERGE}"
+        )

@@ -79,6 +79,11 @@ def model_files(storage: Storage) -> list[str]:
     return hugging_face.weight_files(folder) + [name for name in folder.names if name == pretrained.ADAPTER_CONFIG]
 
 
+def has_weights(storage: Storage, name: str) -> bool:
+    """Say whether it is a Hugging Face folder with more than configs and a tokenizer."""
+    return not _is_file(storage, name) and bool(hugging_face.weight_files(stored_folder(storage, name)))
+
+
 def side_files(storage: Storage, name: str) -> dict[str, bytes]:
     """Return the configs and the tokenizer in a Hugging Face folder. A single file is taken for its config."""
     if _is_file(storage, name):

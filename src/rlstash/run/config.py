@@ -36,9 +36,17 @@ def capture_config(config: Any) -> tree.Snapshot:
     return tree.Snapshot(snapshot.structure, copies)
 
 
+def with_entries(config: tree.Snapshot, entries: dict[str, Any]) -> tree.Snapshot:
+    return capture_config(_loaded(config) | entries)
+
+
+def _loaded(config: tree.Snapshot) -> Any:
+    return tree.load(config.structure, fill_from([blob.data for blob in config.blobs]))
+
+
 def config_changes(checkpoint: Reader, config: tree.Snapshot) -> list[str]:
     stored = checkpoint.config()
-    given = tree.load(config.structure, fill_from([blob.data for blob in config.blobs]))
+    given = _loaded(config)
     return [
         f"{path!r} was {reprlib.repr(old)}, is {reprlib.repr(new)}" for path, old, new in differences(stored, given)
     ]

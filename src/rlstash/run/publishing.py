@@ -6,7 +6,7 @@ from typing import Any
 from rlstash import tree
 from rlstash.errors import UNREADABLE
 from rlstash.ranks.team import Team
-from rlstash.run.config import capture_config
+from rlstash.run.config import capture_config, with_entries
 from rlstash.storage import Storage
 from rlstash.store.history import History, control_file
 from rlstash.store.keep import Keep
@@ -16,15 +16,19 @@ from rlstash.tree.casting import capture_weights, float_dtype
 from rlstash.weights.freeze import freeze
 
 _BEFORE_ALL = control_file((0, 0), "manifest", 0)
+_NOTES = "rlstash."  # how the keys begin that an export or `load_policy` needs in a config
 
 
 def capture(weights: Any, dtype: Any, config: tree.Snapshot | None) -> dict[str, tree.Snapshot]:
-    """`config` is the run's own. Without one, a source's goes along."""
+    """`config` is the run's own. Without one, a source's goes along. What describes the weights always does."""
     floats = None if dtype is None else float_dtype(dtype)
     frozen = freeze(weights, part=None, rename=None)
     trees = {"state": capture_weights(frozen.state, floats)}
-    if config is not None or frozen.config:
-        trees["config"] = config or capture_config(frozen.config)
+    notes = {key: value for key, value in frozen.config.items() if str(key).startswith(_NOTES)}
+    if config is not None:
+        trees["config"] = with_entries(config, notes) if notes else config
+    elif frozen.config:
+        trees["config"] = capture_config(frozen.config)
     return trees
 
 

@@ -78,6 +78,8 @@ def load_weights(
     options = Options(rename, [skip] if isinstance(skip, str) else list(skip), missing, unexpected, mismatch)
     reader = MemoryReader(source, "the given mapping") if isinstance(source, Mapping) else sources.reader(source)
     own, stored, pairing = match(target, reader, part, options)
+    for difference in pretrained.check_adapters(target, stored, pairing.found):
+        pretrained.warn_of_scale(stored, difference)
     values, rounded = new_values(pairing, own, stored, mismatch)
     if rounded:
         warn(f"Weights of {stored.where} are rounded to the target's dtype: {listed(rounded, _ROUNDED_LISTED)}.")
@@ -143,8 +145,6 @@ def match(
         own = leaves(target)
         pairing = pair(own, stored, options.rename, options.skip, of_adapter)
     _check_fit(pairing, own, stored, options)
-    if of_adapter:
-        pretrained.warn_of_another_scale(target, reader)
     return own, stored, pairing
 
 

@@ -1,18 +1,26 @@
 """The Hugging Face models in a checkpoint: finding them, and what to tell of a target that differs."""
 
+import json
 import re
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgspec
 
-from rlstash.errors import about, warn
+from rlstash import containers
+from rlstash.errors import StateMismatch, UnsupportedState, about, warn
 from rlstash.readers import Reader
-from rlstash.tree import parts, pretrained
-from rlstash.tree.pretrained import Note
-from rlstash.tree.registry import adapter_for
+from rlstash.tree import distrust, parts, pretrained
+from rlstash.tree.adapter import Adapter
+from rlstash.tree.array_adapter import ArrayAdapter
+from rlstash.tree.pretrained import ADAPTER_CONFIG, Note
+from rlstash.tree.targets import adapter_of
 from rlstash.weights import guess
 from rlstash.weights.stored import StoredWeights
+
+UNMERGE = "Restore it into a model with rlstash.open(source).restore, and call unmerge_adapter()."
+_OF_THE_SCALE = "lora_alpha", "alpha_pattern", "use_rslora"
 
 
 class Model(NamedTuple):
@@ -61,6 +69,11 @@ def config_for_copy(reader: Reader, part: str | None) -> dict[str, Any]:
     if not found:
         return config
     path = guess.likely_model(reader).part if part is None else part.strip("/")
+    if is_merged(StoredWeights.at(reader, path)):
+        raise UnsupportedState(
+            f"The peft adapters of {reader.where} are merged into the base, so a model that gets a copy of its weights "
+            f"would apply them twice. {UNMERGE}"
+        )
     notes = {}
     for model in found:
         if model.path == path:
@@ -70,17 +83,75 @@ def config_for_copy(reader: Reader, part: str | None) -> dict[str, Any]:
     return config | {pretrained.IN_A_CONFIG: msgspec.to_builtins(notes)}
 
 
-def warn_of_another_scale(target: Any, reader: Reader) -> None:
-    """An adapter's weights fit a target that scales them otherwise, and then give another model."""
-    stored = reader.config()
-    if "peft_type" not in stored:
+def is_merged(stored: StoredWeights) -> bool:
+    """Say whether a module was saved after `merge_adapter()`."""
+    if encoded := stored.reader.encoded():
+        for path in _may_be_modules(stored):
+            with about(stored.reader.where), suppress(KeyError):
+                if pretrained.is_merged(pretrained.attributes_of_module(*encoded, path, pretrained.MERGED)):
+                    return True
+    return False
+
+
+def check_adapters(target: Any, stored: StoredWeights, loaded: Iterable[str]) -> list[str]:
+    """A peft model's weights also fit a target that applies them otherwise, and then give another model.
+
+    Refuse if only one side is merged. Return how their scales differ, which the user may want.
+    """
+    if not any(map(pretrained.is_of_a_peft_layer, loaded)):
+        return []
+    live = list(_live_models(target, set()))
+    target_is_merged = any(pretrained.is_merged(adapter.extra(model) or {}) for adapter, model in live)
+    source_is_merged = is_merged(stored)
+    if target_is_merged and not source_is_merged:
+        raise StateMismatch(
+            f"The target's peft adapters are merged into its base, so it would not apply those of {stored.where}. Call "
+            "its unmerge_adapter() first, and merge_adapter() afterwards."
+        )
+    if source_is_merged and not target_is_merged:
+        raise StateMismatch(
+            f"The peft adapters of {stored.where} are merged into the base, so the target would apply them twice. Call "
+            "its merge_adapter() first."
+        )
+    own = _scales(note for adapter, model in live for note in pretrained.notes_in(adapter.info(model)).values())
+    with about(stored.reader.where):
+        theirs = _scales(model.note for model in models(stored.reader, stored.part))
+    return [
+        f"{name}={theirs[name][0]}, but the target has {value}"
+        for name in own
+        for value in own[name]
+        if name in theirs and value not in theirs[name]
+    ]
+
+
+def _live_models(value: Any, seen: set[int]) -> Iterator[tuple[Adapter, Any]]:
+    if id(value) in seen:
         return
-    model = adapter_for(type(target)).core(target)
-    active = model.active_adapters() if callable(model.active_adapters) else model.active_adapters
-    own = model.peft_config[active[0]]
-    for name in "lora_alpha", "alpha_pattern", "use_rslora":
-        if name in stored and stored[name] != getattr(own, name, stored[name]):
-            warn(f"The adapter of {reader.where} has {name}={stored[name]}, but the target has {getattr(own, name)}.")
+    seen.add(id(value))
+    adapter = adapter_of(value)
+    if adapter is not None and adapter.kind == "torch.Module":
+        yield adapter, value
+        return
+    holds_more = adapter is not None and adapter.holds_weights and not isinstance(adapter, ArrayAdapter)
+    content = adapter.get_weights(value) if adapter and holds_more else value
+    for _, child in containers.children(content) or ():
+        yield from _live_models(child, seen)
+
+
+def _scales(notes: Iterable[Note]) -> dict[str, list[Any]]:
+    """Return each setting's values, one for each adapter that has it."""
+    found: dict[str, list[Any]] = {}
+    for note in notes:
+        with distrust():
+            config = dict(json.loads(note.files.get(ADAPTER_CONFIG, "{}")))
+        for name in _OF_THE_SCALE:
+            if config.get(name) is not None:
+                found.setdefault(name, []).append(config[name])
+    return found
+
+
+def warn_of_scale(stored: StoredWeights, difference: str) -> None:
+    warn(f"The adapter of {stored.where} has {difference}.")
 
 
 def advice(reader: Reader) -> list[str]:

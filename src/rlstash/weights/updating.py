@@ -16,6 +16,7 @@ from rlstash.threads import lazy
 from rlstash.tree import releases
 from rlstash.tree.array_adapter import ArrayAdapter
 from rlstash.tree.targets import adapter_of
+from rlstash.weights import pretrained
 from rlstash.weights.filled import Filled
 from rlstash.weights.kinds import check_has_state, fill_table, holds_only_numpy, is_table
 from rlstash.weights.load import Options, match, new_values
@@ -33,6 +34,7 @@ class Updater:
         self._shadows = Shadows()
         self._checkpoint: Reader | None = None
         self._filled: list[Filled] = []  # with that checkpoint
+        self._warned: set[str] = set()  # of these differences between adapters
 
     def update(self, target: Any, checkpoint: Reader, part: str | None) -> bool:
         """Say whether the target had to be filled."""
@@ -51,7 +53,7 @@ class Updater:
             fill_table(target, reader, part)
             self._filled.append(Filled(target, part, {}))
         else:
-            self._filled.append(Filled(target, part, _fill(target, reader, part)))
+            self._filled.append(Filled(target, part, _fill(target, reader, part, self._warned)))
         return True
 
 
@@ -89,7 +91,7 @@ def _check_part_is_known(reader: Reader, part: str | None) -> None:
 
 
 @releases.explained()
-def _fill(target: Any, reader: Reader, part: str | None) -> dict[str, Leaf]:
+def _fill(target: Any, reader: Reader, part: str | None, warned: set[str]) -> dict[str, Leaf]:
     """Put the weights in, and return those that the target had."""
     model, key = target, None
     try:
@@ -104,6 +106,10 @@ def _fill(target: Any, reader: Reader, part: str | None) -> dict[str, Leaf]:
     _check_can_change(target, own)
     if not any(leaf.adapter for leaf in own.values()):
         _check_part_is_known(reader, part)
+    for difference in pretrained.check_adapters(model, stored, pairing.found):
+        if difference not in warned:
+            pretrained.warn_of_scale(stored, difference)
+            warned.add(difference)
 
     tables = _tables(model, stored)
     batches = _batches(own, stored, pairing)

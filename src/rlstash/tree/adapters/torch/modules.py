@@ -9,11 +9,12 @@ from typing import Any, cast
 
 import torch
 
-from rlstash.errors import is_users_file
+from rlstash.errors import UnsupportedState, is_users_file
 from rlstash.ranks.job import is_in_a_torch_job
 from rlstash.tree import parts, registry
 from rlstash.tree.adapter import Adapter, Extra, Saved, WeightViews
 from rlstash.tree.adapters.torch import ddp, fsdp, pretrained, wrappers
+from rlstash.tree.pretrained import MERGED, is_merged
 
 # The attributes that every module has, which are no state.
 MACHINERY = (
@@ -108,6 +109,11 @@ class Module(Adapter):
         return found
 
     def extra_for_playing(self, extra: Extra) -> Extra:
+        if is_merged(extra):
+            raise UnsupportedState(
+                "The model's peft adapters are merged into its base, so a model that gets these weights would apply "
+                "them twice. Call unmerge_adapter() first."
+            )
         return {name: value for name, value in extra.items() if name.rpartition(".")[2] not in wrappers.ENTRIES}
 
     def extra_of_part(self, extra: Extra, prefix: str) -> Extra | None:
@@ -276,6 +282,7 @@ class _Held:
         self._tables: list[dict[str, Any]] = []
         for each in module.modules():
             self._tables += each._modules, each._parameters, each._buffers
+        self._peft_layers = [each for each in module.modules() if MERGED in vars(each)]
         self._values = self._current_values()
         self._tensors: list[Any] = []
         self._addresses: list[int] = []
@@ -290,6 +297,8 @@ class _Held:
     def is_current(self) -> bool:
         values = self._current_values()
         if len(values) != len(self._values) or not all(map(operator.is_, values, self._values)):
+            return False
+        if any(getattr(layer, MERGED) for layer in self._peft_layers):  # a plain copy would lose what was merged
             return False
         return list(map(torch.Tensor.data_ptr, self._tensors)) == self._addresses
 
