@@ -135,14 +135,18 @@ def test_two_ranks_stop_together_on_a_signal_to_one_and_go_on(tmp_path):
 
     stream = "stream accelerator_config={'split_batches':True} lr_scheduler_type='constant'"  # rank 0 reads for both
     starts = f"whole {stream} plain=True max_steps=5", f"halves {stream} max_steps=4"
+    fsdp = "grpo_lora fsdp=True fsdp_config={'version':2} lr_scheduler_type='constant' steps_per_generation=2"
+    starts += f"plain-shards {fsdp} plain=True max_steps=3", f"shards {fsdp} max_steps=2"
     first, stderr = lines_of(*starts, "plain grpo plain=True", "run grpo every=100 signal_at=3")
-    fifth_step, plain, stopped = first[4], first[11:20], first[20:]
+    fifth_step, third_sharded_step, plain, stopped = first[4], first[13], first[18:27], first[27:]
     assert [line[:4] for line in plain] == 8 * ["step"] + ["end:"], stderr
     assert rlstash.checkpoints(tmp_path / "run"), stderr
     (checkpoint,) = rlstash.checkpoints(tmp_path / "run")
     assert 3 <= checkpoint.step == len(stopped) <= 4, stderr
 
-    resumed, stderr = lines_of(f"halves {stream} max_steps=5", "run grpo", "other grpo keep={'last':1}")
+    starts = f"halves {stream} max_steps=5", f"shards {fsdp} max_steps=3"
+    resumed, stderr = lines_of(*starts, "run grpo", "other grpo keep={'last':1}")
     assert resumed[0].split()[:3] == fifth_step.split()[:3], stderr  # the weights; its first end was logged too
-    assert stopped + resumed[2:] == plain, stderr
+    assert resumed[2] == third_sharded_step, stderr
+    assert stopped + resumed[4:] == plain, stderr
     assert "ValueError: The trainer runs on 2 ranks" in stderr

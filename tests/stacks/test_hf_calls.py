@@ -3,6 +3,7 @@
 import os
 import threading
 import types
+import warnings
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import rlstash
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 transformers = pytest.importorskip("transformers")
+peft = pytest.importorskip("peft")
 rewards = types.ModuleType("rewards")
 rewards.__file__ = __file__
 
@@ -177,6 +179,28 @@ def test_what_does_not_come_back_is_named(make, tmp_path, first, second, message
     trained(first(make), tmp_path / "run")
     with pytest.warns(rlstash.StashWarning, match=message):
         trained(second(make), tmp_path / "run")
+
+
+def test_an_edited_lora_alpha_is_named(make, tmp_path):
+    def with_lora(alpha, **own):
+        def trainer_of(model, *args, **kwargs):
+            adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["0"], lora_alpha=alpha))
+            return transformers.Trainer(adapted, *args, **kwargs)
+
+        return make(cls=trainer_of, **own)
+
+    trained(with_lora(8, max_steps=3), tmp_path / "run")
+    with pytest.warns(rlstash.StashWarning, match=r"lora_alpha=8, but the target has 32\. The stored value stays"):
+        resumed = trained(with_lora(32), tmp_path / "run")
+    assert resumed == trained(with_lora(8))
+
+
+def test_the_older_fsdp_is_named(make, tmp_path, monkeypatch):
+    trainer = make()
+    monkeypatch.setattr(trainer.accelerator.state, "fsdp_plugin", types.SimpleNamespace(fsdp_version=1), raising=False)
+    monkeypatch.setattr(trainer, "train", lambda: pytest.fail("it trains without a warning"))
+    with warnings.catch_warnings(action="error"), pytest.raises(rlstash.InexactWarning, match="FSDP1"):
+        rlstash.hf.train(trainer, tmp_path / "run")
 
 
 def test_bad_calls_are_refused(make, tmp_path, monkeypatch):

@@ -192,7 +192,7 @@ def test_merged_weights_go_only_into_a_merged_model(capsys):
 
 @pytest.mark.parametrize("kind", ["lora", "tokens", "whole layers"])
 @pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.filterwarnings("ignore:.*tie")
+@pytest.mark.filterwarnings("ignore:.*tie", "ignore:Found unexpected adapter keys.*lm_head.token_adapter")
 def test_an_adapter_takes_along_embeddings_that_its_base_lacks(kind, tied):
     language_model(tie_word_embeddings=tied).save_pretrained("base")
 

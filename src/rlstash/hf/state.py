@@ -15,6 +15,8 @@ from rlstash.readers import Reader
 from rlstash.text import quoted
 from rlstash.tree import distrust
 from rlstash.tree.adapters import is_a
+from rlstash.weights.pretrained import other_scales
+from rlstash.weights.stored import StoredWeights
 
 _PROGRESS = "progress"
 _DATA = "trainer.data_collator", "trainer.train_dataset"
@@ -100,6 +102,11 @@ class TrainingState:
             warn(f"The optimizer keeps its values of {where}, and not the script's new ones for {quoted(undone)}.")
         others = [name for name in edited if name not in undone]
         return [f"The script gives other values than before to {quoted(others)}."] if others else []
+
+    def compare_adapter(self, checkpoint: Reader) -> None:
+        """Call it before the restore, which undoes such an edit."""
+        for difference in other_scales(self._trainer.model, StoredWeights.at(checkpoint, "model")):
+            warn(f"The adapter of {checkpoint.where} has {difference}. The stored value stays.")
 
     def has_data_changed(self) -> bool:
         """Say whether reading has changed the data set or the collator, as it does if one has a generator."""

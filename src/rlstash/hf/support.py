@@ -31,6 +31,13 @@ def check_trainer(trainer: Any) -> None:
     for flag, backend in _REFUSED_BACKENDS.items():
         if getattr(trainer, flag, False):
             raise UnsupportedState(f"rlstash.hf.train cannot save the state that {backend} holds. Use DDP or FSDP2.")
+    fsdp = getattr(trainer.accelerator.state, "fsdp_plugin", None)
+    if fsdp is not None and getattr(fsdp, "fsdp_version", 1) == 1:
+        warn(
+            "rlstash.hf.train has never been run with FSDP1, so a resume may not be exact. Use "
+            "fsdp_config={'version': 2}, or try your script with `rlstash check`.",
+            InexactWarning,
+        )
     if getattr(trainer, "use_vllm", False):
         warn(
             "vLLM's random generators are not saved, so after a resume it samples other completions. The model, the "

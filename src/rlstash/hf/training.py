@@ -133,6 +133,7 @@ class _Call:
     def _go_to_data_of(self, target: dict[str, Any], checkpoint: Reader) -> dict[str, Any]:
         """This precedes the restore, which undoes whatever else the reading changes."""
         self._stored = progress_of(checkpoint)
+        self._state.compare_adapter(checkpoint)
         # One rank may read for all, and send the batches. Then all must take the same number of them.
         data = self._stored.data
         data.has_memory = any(self._manager.ranks.gather("compare the data", data.has_memory))

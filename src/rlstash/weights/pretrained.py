@@ -100,7 +100,7 @@ def check_adapters(target: Any, stored: StoredWeights, loaded: Iterable[str]) ->
     """
     if not any(map(pretrained.is_of_a_peft_layer, loaded)):
         return []
-    live = list(_live_models(target, set()))
+    live = _live_models(target, set())
     target_is_merged = any(pretrained.is_merged(adapter.extra(model) or {}) for adapter, model in live)
     source_is_merged = is_merged(stored)
     if target_is_merged and not source_is_merged:
@@ -113,7 +113,15 @@ def check_adapters(target: Any, stored: StoredWeights, loaded: Iterable[str]) ->
             f"The peft adapters of {stored.where} are merged into the base, so the target would apply them twice. Call "
             "its merge_adapter() first."
         )
+    return other_scales(target, stored)
+
+
+def other_scales(target: Any, stored: StoredWeights) -> list[str]:
+    """Return a phrase for each setting by which the target scales its peft adapter otherwise."""
+    live = _live_models(target, set())
     own = _scales(note for adapter, model in live for note in pretrained.notes_in(adapter.info(model)).values())
+    if not own:
+        return []
     with about(stored.reader.where):
         theirs = _scales(model.note for model in models(stored.reader, stored.part))
     return [

@@ -1,9 +1,11 @@
 """Several starts of hf_training.py in each process of a job, since its imports are slow. Each argument is one's."""
 
+import os
 import runpy
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import rlstash
 
@@ -12,4 +14,5 @@ warnings.filterwarnings("ignore", "This process is one of")  # of a Run that a t
 program = str(Path(__file__).with_name("hf_training.py"))
 for start in sys.argv[1:]:
     sys.argv = [program, *start.split()]
-    runpy.run_path(program, run_name="__main__")
+    with mock.patch.dict(os.environ):  # accelerate keeps its settings there
+        runpy.run_path(program, run_name="__main__")

@@ -8,9 +8,11 @@ import os
 import random
 import signal
 import sys
+from unittest import mock
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 
+import accelerate
 import datasets
 import peft
 import safetensors.torch
@@ -176,11 +178,23 @@ CASES = {
     "sft": lambda: of_trl("SFT", {"text": TEXTS}, lora=True),
     "dpo": lambda: of_trl("DPO", {"prompt": TEXTS, "chosen": [" a a"] * len(TEXTS), "rejected": [" b"] * len(TEXTS)}),
 }
-trainer = CASES[case]()
+make_state = accelerate.state.AcceleratorState.__init__
+
+
+def make_state_that_shards(state, *args, fsdp_plugin=None, **kwargs):
+    """accelerate would ignore `fsdp` on CPUs."""
+    make_state(state, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+    if fsdp_plugin is not None:
+        state.distributed_type, state.fsdp_plugin = accelerate.DistributedType.FSDP, fsdp_plugin
+
+
+with mock.patch.object(accelerate.state.AcceleratorState, "__init__", make_state_that_shards):
+    trainer = CASES[case]()
 trainer.add_callback(report := Report())
 if is_plain:
     output = trainer.train()
 else:
     run = rlstash.Run(location, keep=rlstash.Keep(**keep)) if keep else location
     output = rlstash.hf.train(trainer, run, every=every)
+assert "fsdp" not in edits or all(hasattr(each, "full_tensor") for each in trainer.model.parameters())
 report.show("end", output.global_step, output.training_loss, without_timings(output.metrics))
