@@ -100,7 +100,7 @@ def check_adapters(target: Any, stored: StoredWeights, loaded: Iterable[str]) ->
     """
     if not any(map(pretrained.is_of_a_peft_layer, loaded)):
         return []
-    live = _live_models(target, set())
+    live = _live_models(target, {})
     target_is_merged = any(pretrained.is_merged(adapter.extra(model) or {}) for adapter, model in live)
     source_is_merged = is_merged(stored)
     if target_is_merged and not source_is_merged:
@@ -118,7 +118,7 @@ def check_adapters(target: Any, stored: StoredWeights, loaded: Iterable[str]) ->
 
 def other_scales(target: Any, stored: StoredWeights) -> list[str]:
     """Return a phrase for each setting by which the target scales its peft adapter otherwise."""
-    live = _live_models(target, set())
+    live = _live_models(target, {})
     own = _scales(note for adapter, model in live for note in pretrained.notes_in(adapter.info(model)).values())
     if not own:
         return []
@@ -132,10 +132,10 @@ def other_scales(target: Any, stored: StoredWeights) -> list[str]:
     ]
 
 
-def _live_models(value: Any, seen: set[int]) -> Iterator[tuple[Adapter, Any]]:
+def _live_models(value: Any, seen: dict[int, Any]) -> Iterator[tuple[Adapter, Any]]:
     if id(value) in seen:
         return
-    seen.add(id(value))
+    seen[id(value)] = value  # which keeps its id from being used again
     adapter = adapter_of(value)
     if adapter is not None and adapter.kind == "torch.Module":
         yield adapter, value
