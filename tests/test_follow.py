@@ -36,6 +36,19 @@ HOLDER = """
 """
 
 
+def test_a_follower_of_a_folder_of_runs_warns_and_waits_for_a_run_there(tmp_path):
+    write(tmp_path / "ppo" / "seed1", [1])
+    with pytest.warns(rlstash.StashWarning, match="holds runs.*Name one, as in .*ppo/seed1"):
+        follower = rlstash.follow(tmp_path)
+    with follower:
+        assert follower.poll() is None
+        write(tmp_path, [2])
+        assert drain(follower) == [2]
+    with warnings.catch_warnings(action="error"):
+        rlstash.follow(tmp_path).close()
+        rlstash.follow(tmp_path / "not-yet").close()
+
+
 def test_a_hold_protects_until_its_last_follower_leaves(tmp_path):
     write(tmp_path, [1])
     followers = [processes.start(HOLDER, tmp_path) for _ in range(2)]

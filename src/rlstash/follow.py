@@ -15,11 +15,20 @@ from typing import TYPE_CHECKING, Any, Self
 from rlstash import sources
 from rlstash.arguments import check_executor, whole_number
 from rlstash.checkpoint import Checkpoint, checkpoint_of, reader_of
-from rlstash.errors import UNREADABLE, CheckpointNotFound, CorruptCheckpoint, DamageWarning, is_about, warn
+from rlstash.errors import (
+    UNREADABLE,
+    CheckpointNotFound,
+    CorruptCheckpoint,
+    DamageWarning,
+    StorageError,
+    is_about,
+    warn,
+)
 from rlstash.jobs import Jobs
 from rlstash.readers import ForeignReader, Reader, RunReader, foreign_steps
 from rlstash.sources import Source
 from rlstash.storage import locate_file, locate_for_writing
+from rlstash.store import walk
 from rlstash.store.following import Position
 from rlstash.store.format import Id
 from rlstash.store.history import CONTROL
@@ -33,6 +42,7 @@ _FOREIGN_POLL_SECONDS = 0.2  # other tools write in place, which changes nothing
 _SCORING_POLL_SECONDS = 0.2
 _MAX_SCORING = 256
 _UPDATE_RETRIES = 3
+_FOLDERS_TO_SEARCH = 8  # of each level, for runs below a location that is none
 
 
 class Follower:
@@ -54,6 +64,8 @@ class Follower:
         self._watch = self._storage.watch("")
         self._is_run = False  # until it is known to be one, it may be another tool's folder
         self._look_for_run()
+        if not self._is_run:
+            self._warn_of_runs_below()
         self._position = Position(self._storage, name, after)
         self._close = weakref.finalize(self, self._position.close)
 
@@ -125,6 +137,16 @@ class Follower:
         if not self._is_run and sources.is_run(self._storage):
             self._is_run = True
             self._watch = self._storage.watch(CONTROL)
+
+    def _warn_of_runs_below(self) -> None:
+        """It is no error, since a run may yet start there, above a side run of its own."""
+        with suppress(StorageError):  # one may have the right to read files, and not to list them
+            runs = [each.url for each in walk.below(self._storage, _FOLDERS_TO_SEARCH) if each.kind == "run"]
+            if runs:
+                warn(
+                    f"{self._storage.url!r} is not a run, but holds runs, and this follower gets none of their "
+                    f"checkpoints. Name one, as in {runs[0]!r}. `rlstash ls` on the folder lists them all."
+                )
 
     def _check_open(self) -> None:
         if not self._close.alive:

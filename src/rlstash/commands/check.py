@@ -162,7 +162,10 @@ class _Check:
                 raise self._not_deterministic(run, found)
 
     def _not_deterministic(self, run: str, found: Difference) -> _Failure:
-        advice = "Seed everything, the env and its action space too."
+        advice = (
+            "Seed everything, the env and its action space too. "
+            "Make buffers with `zeros`: the unused rows of an `empty` array hold whatever was in memory."
+        )
         if "PYTHONHASHSEED" not in os.environ:
             advice += " The order of a set of strings differs between processes: sort it, or set PYTHONHASHSEED."
         return _Failure(

@@ -143,7 +143,10 @@ def best(folder: InputFolder) -> Entry:
     if len(names) == 1:
         return names[0]
     found = f"several checkpoints there are marked best: {quoted(names)}" if names else "nothing there is marked best"
-    raise CheckpointNotFound(f"There is no rlstash run or pool at {folder.where!r}, and {found}. So there is no @best.")
+    raise CheckpointNotFound(
+        f"There is no rlstash run or pool at {folder.where!r}, and {found}. So there is no @best. "
+        "Name a file, or a step as in @STEP: `rlstash ls` lists the steps, with any metrics."
+    )
 
 
 def _rl_games_best(folder: InputFolder) -> list[str]:
