@@ -5,6 +5,7 @@ import pickle
 import shutil
 import sys
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -219,3 +220,13 @@ def test_settings_that_cannot_be_read_are_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "yaml", None)
     with pytest.warns(rlstash.StashWarning, match="'yaml' extra"):
         assert rlstash.open(tmp_path).config == {}
+
+
+def test_numbered_checkpoints_beside_a_folders_only_file_are_named(tmp_path):
+    for name in ("first.npz", "saves/step_10.npz", "saves/step_20.npz"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        np.savez(tmp_path / name, w=np.ones(2))
+    (tmp_path / "videos").mkdir()
+    (tmp_path / "videos" / "episode-1.mp4").touch()
+    with pytest.warns(rlstash.StashWarning, match=r"only 'first.npz' is read, and not 'saves/'\."):
+        assert list(rlstash.open(tmp_path).arrays()) == ["w"]

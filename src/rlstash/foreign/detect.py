@@ -1,10 +1,11 @@
 """Choosing the reader: for a file by its content, and for a folder or an archive by what is in it."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from rlstash.errors import CheckpointNotFound, CorruptCheckpoint, DamageWarning, UnsupportedFormat, warn
+from rlstash.errors import CheckpointNotFound, CorruptCheckpoint, DamageWarning, StorageError, UnsupportedFormat, warn
 from rlstash.foreign import (
     arrays,
     dcp,
@@ -277,8 +278,18 @@ def _warn_of_others(folder: InputFolder, chosen: str, result: Foreign) -> None:
     names = [name for name in numbered.candidates(folder) if name != chosen and not name.endswith("/")]
     if result.format == "sb3":
         names = [name for name in names if not stable_baselines.is_read_with_model(name)]
-    if others := _holding_state(folder, names):
+    if others := _holding_state(folder, names) + _holding_series(folder):
         warn(f"Of {folder.where}, only {chosen!r} is read, and not {quoted(others)}. Open a file by its own path.")
+
+
+def _holding_series(folder: InputFolder) -> list[str]:
+    """Return the subfolders that hold numbered checkpoints."""
+    found = []
+    for subfolder in folder.subfolders()[:_MAX_SNIFFED]:
+        with suppress(StorageError):  # one that cannot be listed must not stop the read
+            if numbered.series(subfolder):
+                found.append(f"{subfolder.name}/")
+    return found
 
 
 def _warn_of_strays(folder: InputFolder, result: Foreign) -> None:
