@@ -127,7 +127,7 @@ class _Check:
             raise StateMismatch(
                 f"train(run) is not deterministic: two unbroken runs differ first at step {found.step}, {found.text}. "
                 "Seed everything inside train, the env and its action space too, and keep nothing from call to call. "
-                "If that path only measures time, pass it in ignore=."
+                "Make buffers with `zeros`, not `empty`. If that path only measures time, pass it in ignore=."
             )
         return again
 
