@@ -1,5 +1,6 @@
 """Follow docs/tour.md as a reader would: write its script, apply each diff, and run each command and block."""
 
+import os
 import re
 import shlex
 import subprocess
@@ -37,6 +38,7 @@ def run(command, shown):
 
 def test_the_tour_goes_as_it_says(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)  # as in an active environment
     text = TOUR.read_text()
     for many, few in FEWER_EPISODES.items():
         assert many in text
