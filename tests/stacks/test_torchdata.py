@@ -1,5 +1,6 @@
 """torchdata's StatefulDataLoader: the batches and the global generator go on as in an unbroken run."""
 
+import multiprocessing
 import random
 
 import pytest
@@ -49,6 +50,15 @@ LOADERS = {
     "workers, own generator": lambda: shuffled_by_own_generator(num_workers=1),
     "persistent workers": lambda: shuffled_by_own_generator(num_workers=1, persistent_workers=True),
 }
+
+
+@pytest.fixture(autouse=True)
+def forked_workers():
+    """TorchRL's tests leave "spawn" as the default, under which each worker takes seconds to start."""
+    before = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method("fork", force=True)
+    yield
+    multiprocessing.set_start_method(before, force=True)
 
 
 def batches_of(loader, first=()):
@@ -126,3 +136,10 @@ def test_a_loop_that_takes_a_new_iterator_at_each_step_is_told(tmp_path):
         next(iter(state["loader"]))
         with pytest.warns(rlstash.InexactWarning, match="gets a new iterator"):
             run.save(1, state)
+
+
+def test_a_loader_without_workers_starts_no_process(tmp_path, monkeypatch):
+    """Under "spawn", one would run the user's script again."""
+    monkeypatch.delattr(multiprocessing.process.BaseProcess, "start")
+    train(tmp_path, LOADERS["stream"], 1)
+    assert [batch for batch, _ in train(tmp_path, LOADERS["stream"], 2)] == [[0, 1], [2, 3]]

@@ -153,12 +153,23 @@ def _go_on(loader: Any, make: Callable[[], Any]) -> Any:
             "workers draw from their global generators, which are not saved, so its next batches get other random "
             "numbers. Use num_workers=0, or seed each item by its index and the epoch."
         )
-    data_before = digests.digest(loader.dataset) if is_read_again else None
     with _generators_kept(loader):
-        iterator = make()
-    if is_read_again and (digests.digest(loader.dataset) != data_before or _reading_draws(loader)):
-        _warn(f"data set {_UNSAVED_ORDER} Give it state_dict and load_state_dict.")
+        iterator = _read_again(loader, make) if is_read_again else make()
     _correct_count(iterator, state)
+    return iterator
+
+
+def _read_again(loader: Any, make: Callable[[], Any]) -> Any:
+    """Make the iterator, and warn if the reading that this takes draws at random, or changes the data set."""
+    before = digests.digest([loader.dataset, _GLOBAL.get(None)])
+    own_generator = loader.generator
+    loader.generator = own_generator or torch.Generator()  # for the iterator's seed, which is no draw of the data set's
+    try:
+        iterator = make()
+    finally:
+        loader.generator = own_generator
+    if digests.digest([loader.dataset, _GLOBAL.get(None)]) != before:
+        _warn(f"data set {_UNSAVED_ORDER} Give it state_dict and load_state_dict.")
     return iterator
 
 
