@@ -20,7 +20,6 @@ from rlstash.errors import (
     CheckpointNotFound,
     CorruptCheckpoint,
     DamageWarning,
-    StorageError,
     is_about,
     warn,
 )
@@ -28,7 +27,6 @@ from rlstash.jobs import Jobs
 from rlstash.readers import ForeignReader, Reader, RunReader, foreign_steps
 from rlstash.sources import Source
 from rlstash.storage import locate_file, locate_for_writing
-from rlstash.store import walk
 from rlstash.store.following import Position
 from rlstash.store.format import Id
 from rlstash.store.history import CONTROL
@@ -140,13 +138,12 @@ class Follower:
 
     def _warn_of_runs_below(self) -> None:
         """It is no error, since a run may yet start there, above a side run of its own."""
-        with suppress(StorageError):  # one may have the right to read files, and not to list them
-            runs = [each.url for each in walk.below(self._storage, _FOLDERS_TO_SEARCH) if each.kind == "run"]
-            if runs:
-                warn(
-                    f"{self._storage.url!r} is not a run, but holds runs, and this follower gets none of their "
-                    f"checkpoints. Name one, as in {runs[0]!r}. `rlstash ls` on the folder lists them all."
-                )
+        runs = [each.url for each in sources.runs_below(self._storage, _FOLDERS_TO_SEARCH) if each.kind == "run"]
+        if runs:
+            warn(
+                f"{self._storage.url!r} is not a run, but holds runs, and this follower gets none of their "
+                f"checkpoints. Name one, as in {runs[0]!r}. `rlstash ls` on the folder lists them all."
+            )
 
     def _check_open(self) -> None:
         if not self._close.alive:

@@ -241,7 +241,7 @@ def _unless_it_is_ours(storage: Storage) -> Iterator[None]:
 
 
 def _refuse_runs(storage: Storage, error: Exception) -> None:
-    found = _runs_below(storage, _WIDE_SEARCH)
+    found = runs_below(storage, _WIDE_SEARCH)
     is_about_a_run = any(each.url in str(error) for each in found)
     if found and (is_about_a_run or not isinstance(error, CorruptCheckpoint)):  # other damage must not be hidden
         raise HoldsRuns(f"{storage.url!r} is not a checkpoint: it holds {_some_of(found)}") from None
@@ -249,7 +249,7 @@ def _refuse_runs(storage: Storage, error: Exception) -> None:
 
 def _mention_runs(storage: Storage, newest: ForeignReader) -> None:
     """Another tool's file may be a stray one among runs, and folders that are numbered like steps may hold runs."""
-    if found := _runs_below(storage, _BRIEF_SEARCH):
+    if found := runs_below(storage, _BRIEF_SEARCH):
         try:
             newest.format()
         except UNREADABLE as error:
@@ -257,7 +257,7 @@ def _mention_runs(storage: Storage, newest: ForeignReader) -> None:
         warn(f"Reading another tool's checkpoint in {storage.url!r}, which also holds {_some_of(found)}")
 
 
-def _runs_below(storage: Storage, sample: int) -> list[walk.Found]:
+def runs_below(storage: Storage, sample: int) -> list[walk.Found]:
     with suppress(StorageError):  # one may have the right to read files, and not to list them
         return [each for each in walk.below(storage, sample) if each.kind]
     return []
