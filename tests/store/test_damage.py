@@ -222,3 +222,12 @@ def test_nothing_is_pickled_and_reading_imports_nothing(tmp_path):
     with rlstash.Run(tmp_path) as run:
         run.save(1, {"object": Local()})
     assert processes.run(code, tmp_path) == ["1 []"]
+
+
+def test_a_damaged_checkpoint_that_was_set_aside_is_not_found(tmp_path):
+    write(tmp_path, [1, 2])
+    cut(manifest_of(tmp_path, 2))
+    with rlstash.Run(tmp_path) as run, pytest.warns(rlstash.DamageWarning):
+        run.resume(blank())
+    with pytest.raises(rlstash.CheckpointNotFound, match="has no step 2"):
+        rlstash.open(tmp_path, 2)

@@ -2,7 +2,7 @@
 
 import itertools
 
-from rlstash.errors import CheckpointNotFound, warn
+from rlstash.errors import UNREADABLE, CheckpointNotFound, warn
 from rlstash.storage import Storage
 from rlstash.store.history import ControlFile, History, key
 from rlstash.store.keep import Keep
@@ -53,10 +53,17 @@ def _at_step(history: History, step: int) -> ControlFile:
         if manifest.number == step:
             return manifest
     for manifest in sorted(history.manifests.values(), reverse=True):  # nobody asked for these to be set aside
-        if manifest.number == step and StoredCheckpoint(history.storage, manifest, history).is_published:
+        if manifest.number == step and _is_published(history, manifest):
             warn(f"Step {step} of {history.storage.url!r} was published before the run went back to an earlier step.")
             return manifest
     raise CheckpointNotFound(f"The run {history.storage.url!r} has no step {step}. Its steps: {history.steps()}.")
+
+
+def _is_published(history: History, manifest: ControlFile) -> bool:
+    try:
+        return StoredCheckpoint(history.storage, manifest, history).is_published
+    except UNREADABLE:  # a fallback sets damaged checkpoints aside
+        return False
 
 
 def _tagged(history: History, name: str) -> ControlFile:
