@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import tempfile
 
 import peft
 import pytest
@@ -131,11 +132,44 @@ def test_an_adapter_that_does_not_fit():
     with pytest.raises(StateMismatch, match=r"This is a peft adapter.*\s+No name fits"):
         rlstash.load_weights(language_model(), "saved")
     wider = with_adapter(language_model(), peft.LoraConfig(target_modules=["q_proj", "k_proj", "v_proj"]))
-    for load in rlstash.load_weights, lambda target, source: rlstash.open(source).restore(target):
+    for load in rlstash.load_weights, restore:
         with pytest.raises(StateMismatch, match=r"k_proj\.lora_A\.default"):
             load(wider, "saved")
+
+
+def warm_start(target, source):
+    with rlstash.Run(tempfile.mkdtemp(dir="."), global_rng=False) as run:
+        run.resume(target, warm_start=source)
+
+
+def restore(target, source):
+    rlstash.open(source).restore(target)
+
+
+@pytest.mark.parametrize("source", ["saved", "copy"])
+@pytest.mark.parametrize("load", [rlstash.load_weights, restore, warm_start])
+def test_an_adapters_folder_is_not_applied_otherwise_in_silence(load, source):
+    base = language_model()
+
+    def scaled(alpha):
+        return with_adapter(copy.deepcopy(base), peft.LoraConfig(**LAYERS, lora_alpha=alpha))
+
+    model = scaled(8)
+    model.save_pretrained("saved")
+    assert main(["cp", "saved", "copy"]) == 0
     with pytest.warns(StashWarning, match="lora_alpha=8, but the target has 32"):
-        rlstash.load_weights(with_adapter(language_model(), peft.LoraConfig(**LAYERS, lora_alpha=32)), "saved")
+        load(scaled(32), source)
+
+    target = scaled(8)
+    target.merge_adapter()
+    before = copy.deepcopy(target)
+    with pytest.raises(StateMismatch, match=r"Call its unmerge_adapter\(\) first"):
+        load(target, source)
+    assert_alike(target, before)
+
+    target = scaled(8)
+    load(target, source)
+    assert_alike(target, model)
 
 
 def test_another_scale_is_named_once_for_any_source(recwarn):

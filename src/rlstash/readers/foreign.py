@@ -72,7 +72,7 @@ class ForeignReader(Reader):
     def restore(self, target: Any, part: str | None = None) -> Any:
         with about(self.where):
             data = self._ahead.pop() if self._ahead and part is None else self._file.read_plain(self._select(part))
-            return tree.restore_plain(data, target)
+            return tree.restore_plain(data, target, self.config())
 
     def read_ahead(self) -> bytes:
         """Read now all that the next whole `restore` will give, and return its digest."""

@@ -53,7 +53,7 @@ class RunReader(TreeReader):
         data = self.load(part)
         _drop_type_names(data)
         with about(self.where):
-            return tree.restore_plain(data, target)
+            return tree.restore_plain(data, target, self.config())
 
     def resume(self, state: Any, fresh: tree.FreshState, own_run: bool) -> Any:
         if self.is_copy_of_a_file():

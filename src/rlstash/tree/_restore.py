@@ -115,11 +115,12 @@ def plain(obj: object) -> Any:
 
 
 @releases.explained()
-def restore_plain(data: object, target: Any) -> Any:
+def restore_plain(data: object, target: Any, file_config: dict[str, Any] | None = None) -> Any:
     """`restore` for plain data: dicts go into live objects, and arrays take the kind of those they replace."""
     snapshot = capture(data)
     found = paths.open_part(snapshot.structure, _fill_of(snapshot), None)
-    terms = Terms(found.structure, Ownership(found.structure, target, None), foreign=True)
+    ownership = Ownership(found.structure, target, None)
+    terms = Terms(found.structure, ownership, foreign=True, file_config=file_config or {})
     return _restore(found, terms, target, "", checks_unchanged=False)
 
 

@@ -1,5 +1,6 @@
 """What goes with a Hugging Face model's weights: the note on its other files, and peft's two spellings of names."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -17,7 +18,9 @@ IN_A_CONFIG = "rlstash.hf"  # the key of the notes in a checkpoint's config, whe
 
 ADAPTER_TYPES = "LORA", "IA3", "LOHA", "LOKR", "OFT"  # those whose files hold their weights as they are
 MERGED = "merged_adapters"  # the attribute of a peft layer that lists those which its base's weight includes
+UNMERGE_FIRST = "Call its unmerge_adapter() first, and merge_adapter() afterwards."
 VOCABULARY = "vocab_size"
+_OF_THE_SCALE = "lora_alpha", "alpha_pattern", "use_rslora"
 _BASE = "base_model.model."
 _OF_AN_ADAPTER = re.compile(
     r"\.(?P<table>(lora|ia3|hada|lokr|oft)_\w+|trainable_tokens_delta|modules_to_save)"
@@ -75,6 +78,29 @@ def _module_at(stored: object, fill: Fill, part: str) -> tuple[Structure, Object
 def is_merged(attributes: Mapping[str, Any]) -> bool:
     """Say whether a module's attributes are those after `merge_adapter()`. Its weights' names do not show that."""
     return any(value for key, value in attributes.items() if key.endswith(f".{MERGED}"))
+
+
+def other_scales(targets: Iterable[Note], stored: Iterable[Note]) -> list[str]:
+    """Return a phrase for each setting by which the target scales its peft adapter otherwise."""
+    own, theirs = _scales(targets), _scales(stored)
+    return [
+        f"{name}={theirs[name][0]}, but the target has {value}"
+        for name in own
+        for value in own[name]
+        if name in theirs and value not in theirs[name]
+    ]
+
+
+def _scales(notes: Iterable[Note]) -> dict[str, list[Any]]:
+    """Return each setting's values, one for each adapter that has it."""
+    found: dict[str, list[Any]] = {}
+    for note in notes:
+        with distrust():
+            config = dict(json.loads(note.files.get(ADAPTER_CONFIG, "{}")))
+        for name in _OF_THE_SCALE:
+            if config.get(name) is not None:
+                found.setdefault(name, []).append(config[name])
+    return found
 
 
 def adapters_in(names: Iterable[str]) -> list[str]:

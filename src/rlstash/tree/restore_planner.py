@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlstash.tree import adapters, losses, paths, rebinding, rings, settings
+from rlstash.tree import adapters, losses, paths, pretrained, rebinding, rings, settings
 from rlstash.tree.adapter import Adapter, Extra, Saved
 from rlstash.tree.array_adapter import NUMPY, ArrayAdapter
 from rlstash.tree.digests import NO_STATE
@@ -50,6 +50,7 @@ class Terms:
     structure: Structure
     ownership: Ownership
     foreign: bool = False  # the data came from another tool
+    file_config: Mapping[str, Any] = field(default_factory=dict)  # the settings that came with such data
     own_run: bool = False  # it is a resume of the run's own checkpoint, whose names may choose classes and functions
     # A shared node and the id of an object that it must leave to another: this place only points at the object.
     pointers: set[tuple[Node, int]] = field(default_factory=set)
@@ -502,7 +503,7 @@ class RestorePlanner(Planner):
         adapter = filling.adapter
         cls = type(filling.obj)
         if self.foreign and adapter.is_model and own:
-            node, own = _as_in_a_models_file(node, filling, own)
+            node, own = self.as_in_a_models_file(node, filling, own, path)
         else:
             node = _in_own_names(node, filling, own)
         if adapter.skip:
@@ -519,6 +520,35 @@ class RestorePlanner(Planner):
         if _has_only_slots(adapter, cls):
             self.check_slots(cls, entries, path)
         return entries
+
+    def as_in_a_models_file(
+        self, node: MapNode, filling: Filling, own: dict[Any, Any], path: str
+    ) -> tuple[MapNode, dict[Any, Any]]:
+        """Return the node in the target's names, and the target's entries less those that such a file leaves out.
+
+        Those are the other names of a tied weight, and in an adapter's file the frozen base.
+        """
+        names: dict[Any, str] = filling.adapter.adapter_names(filling.obj, own)
+        is_of_adapter = any(type(key) is str and key in names for key in node.keys)
+        if is_of_adapter:
+            self.check_applies_adapter_alike(filling, path)
+            node = MapNode(node.tag, node.factory, node.values, [names.get(key, key) for key in node.keys])
+        node = _in_own_names(node, filling, own)
+        stored = {key for key in node.keys if type(key) is str}
+        needed = stored.union(names.values() if is_of_adapter else own)
+        filled = {id(own[key]) for key in stored if key in own and is_parameter(own[key])}
+        return node, {
+            key: value for key, value in own.items() if key in stored or (key in needed and id(value) not in filled)
+        }
+
+    def check_applies_adapter_alike(self, filling: Filling, path: str) -> None:
+        """The file of a peft adapter has bare weights, which leave the target merged and scaled as it is."""
+        if pretrained.is_merged(filling.adapter.extra(filling.obj) or {}):
+            self.plan.problem(path, f"the target's peft adapters are merged into its base. {pretrained.UNMERGE_FIRST}")
+        own = pretrained.notes_in(filling.adapter.info(filling.obj))
+        stored = pretrained.as_notes(self.terms.file_config.get(pretrained.IN_A_CONFIG, {}))
+        for difference in pretrained.other_scales(own.values(), stored.values()):
+            self.plan.notes.append(f"the adapter has {difference}, which it keeps")
 
     def note_kept_attributes(self, cls: type, unstored: dict[Any, Any], path: str) -> None:
         for key, value in unstored.items():
@@ -554,24 +584,6 @@ def _in_own_names(node: MapNode, filling: Filling, own: dict[Any, Any]) -> MapNo
     if names == node.keys:
         return node
     return MapNode.of({name: value for name, value in zip(names, node.values, strict=True) if name is not None})
-
-
-def _as_in_a_models_file(node: MapNode, filling: Filling, own: dict[Any, Any]) -> tuple[MapNode, dict[Any, Any]]:
-    """Return the node in the target's names, and the target's entries less those that such a file leaves out.
-
-    Those are the other names of a tied weight, and in an adapter's file the frozen base.
-    """
-    names: dict[Any, str] = filling.adapter.adapter_names(filling.obj, own)
-    is_of_adapter = any(type(key) is str and key in names for key in node.keys)
-    if is_of_adapter:
-        node = MapNode(node.tag, node.factory, node.values, [names.get(key, key) for key in node.keys])
-    node = _in_own_names(node, filling, own)
-    stored = {key for key in node.keys if type(key) is str}
-    needed = stored.union(names.values() if is_of_adapter else own)
-    filled = {id(own[key]) for key in stored if key in own and is_parameter(own[key])}
-    return node, {
-        key: value for key, value in own.items() if key in stored or (key in needed and id(value) not in filled)
-    }
 
 
 def _without_skipped(node: MapNode, skips: Callable[[str], bool]) -> MapNode:

@@ -1,6 +1,5 @@
 """The Hugging Face models in a checkpoint: finding them, and what to tell of a target that differs."""
 
-import json
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -11,16 +10,15 @@ import msgspec
 from rlstash import containers
 from rlstash.errors import StateMismatch, UnsupportedState, about, warn
 from rlstash.readers import Reader
-from rlstash.tree import distrust, parts, pretrained
+from rlstash.tree import parts, pretrained
 from rlstash.tree.adapter import Adapter
 from rlstash.tree.array_adapter import ArrayAdapter
-from rlstash.tree.pretrained import ADAPTER_CONFIG, Note
+from rlstash.tree.pretrained import Note
 from rlstash.tree.targets import adapter_of
 from rlstash.weights import guess
 from rlstash.weights.stored import StoredWeights
 
 UNMERGE = "Restore it into a model with rlstash.open(source).restore, and call unmerge_adapter()."
-_OF_THE_SCALE = "lora_alpha", "alpha_pattern", "use_rslora"
 
 
 class Model(NamedTuple):
@@ -105,8 +103,8 @@ def check_adapters(target: Any, stored: StoredWeights, loaded: Iterable[str]) ->
     source_is_merged = is_merged(stored)
     if target_is_merged and not source_is_merged:
         raise StateMismatch(
-            f"The target's peft adapters are merged into its base, so it would not apply those of {stored.where}. Call "
-            "its unmerge_adapter() first, and merge_adapter() afterwards."
+            f"The target's peft adapters are merged into its base, so it would not apply those of {stored.where}. "
+            f"{pretrained.UNMERGE_FIRST}"
         )
     if source_is_merged and not target_is_merged:
         raise StateMismatch(
@@ -119,17 +117,11 @@ def check_adapters(target: Any, stored: StoredWeights, loaded: Iterable[str]) ->
 def other_scales(target: Any, stored: StoredWeights) -> list[str]:
     """Return a phrase for each setting by which the target scales its peft adapter otherwise."""
     live = _live_models(target, {})
-    own = _scales(note for adapter, model in live for note in pretrained.notes_in(adapter.info(model)).values())
-    if not own:
+    own = [note for adapter, model in live for note in pretrained.notes_in(adapter.info(model)).values()]
+    if not any(note.adapter for note in own):
         return []
     with about(stored.reader.where):
-        theirs = _scales(model.note for model in models(stored.reader, stored.part))
-    return [
-        f"{name}={theirs[name][0]}, but the target has {value}"
-        for name in own
-        for value in own[name]
-        if name in theirs and value not in theirs[name]
-    ]
+        return pretrained.other_scales(own, [model.note for model in models(stored.reader, stored.part)])
 
 
 def _live_models(value: Any, seen: dict[int, Any]) -> Iterator[tuple[Adapter, Any]]:
@@ -144,18 +136,6 @@ def _live_models(value: Any, seen: dict[int, Any]) -> Iterator[tuple[Adapter, An
     content = adapter.get_weights(value) if adapter and holds_more else value
     for _, child in containers.children(content) or ():
         yield from _live_models(child, seen)
-
-
-def _scales(notes: Iterable[Note]) -> dict[str, list[Any]]:
-    """Return each setting's values, one for each adapter that has it."""
-    found: dict[str, list[Any]] = {}
-    for note in notes:
-        with distrust():
-            config = dict(json.loads(note.files.get(ADAPTER_CONFIG, "{}")))
-        for name in _OF_THE_SCALE:
-            if config.get(name) is not None:
-                found.setdefault(name, []).append(config[name])
-    return found
 
 
 def warn_of_scale(stored: StoredWeights, difference: str) -> None:
