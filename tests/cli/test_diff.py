@@ -50,7 +50,7 @@ def advanced(generator):
     ("one", "other", "says"),
     [
         (np.array([0.0]), np.array([-0.0]), "1 of 1 differ"),
-        (np.array([1.0]), np.array([math.nan]), "by at most nan"),
+        (np.array([1.0]), np.array([math.nan]), "1 of 1 differ, with NaN among them"),
         (np.array([1], np.uint8), np.array([0], np.uint8), "by at most 1,"),
         (np.array([2**62]), np.array([2**62 + 1]), "1 of 1 differ"),
         (np.ones(2, np.float32), np.ones(2), "float32 (2,) -> float64 (2,), 0 of 2 differ"),

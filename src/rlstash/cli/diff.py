@@ -72,7 +72,9 @@ def _as_text(change: Change) -> str:
     words = [" -> ".join(distinct_sides)]
     if amounts := change.amounts:
         words.append(f"{amounts.differing:,} of {amounts.elements:,} differ")
-        if amounts.differing and amounts.relative is not None:
+        if amounts.max_abs is not None and math.isnan(amounts.max_abs):
+            words.append("with NaN among them")
+        elif amounts.differing and amounts.relative is not None:
             words.append(f"by at most {amounts.max_abs:.3g}")
             if math.isfinite(amounts.relative):
                 words.append(f"{100 * amounts.relative:.3g}% in norm")
