@@ -13,13 +13,13 @@ import sys
 import numpy as np
 import rlstash
 
-state, stop, ran = {"total": np.zeros(1)}, int(sys.argv[1]), 0
+state, stop, ran = {"total": np.zeros(1)}, int(sys.argv[1]), []
 run = rlstash.Run("run")
 for step in run.steps(state, stop, every=2):
     run.record({"return": step})
     state["total"] += 1
-    ran += 1
-assert (ran, state["total"][0]) == (5, stop)
+    ran.append(step)
+assert (ran, state["total"][0]) == (list(range(stop - 5, stop)), stop)
 PYTHON
 
 "$python" -m venv builder
