@@ -11,8 +11,8 @@ import pytest
 
 import rlstash
 from rlstash.cli import output
-from rlstash.commands.sweep import RunSummary
 from rlstash.commands.sweep_curves import mean_curve
+from rlstash.commands.sweep_runs import RunSummary
 from rlstash.commands.sweep_settings import Settings
 from rlstash.storage.bucket import Bucket
 from rlstash.store import format

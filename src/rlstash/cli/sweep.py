@@ -6,7 +6,9 @@ from pathlib import PurePath
 from typing import Any
 
 from rlstash.cli import output
-from rlstash.commands.sweep import Ranking, RunSummary, Sweep, metric_names
+from rlstash.commands.sweep import Sweep
+from rlstash.commands.sweep_ranking import metric_names
+from rlstash.commands.sweep_runs import Ranking, RunSummary
 from rlstash.commands.sweep_settings import Settings
 from rlstash.text import listed
 

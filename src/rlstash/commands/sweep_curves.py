@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rlstash.commands.sweep import RunSummary
+from rlstash.commands.sweep_runs import RunSummary
 
 LARGEST = 1e150  # the square of more overflows
 _MOST_STEPS = 200

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_64_hexdigest
 
-from rlstash.commands.sweep import RunSummary
+from rlstash.commands.sweep_runs import RunSummary
 
 _MOST_DEPTH = 8  # of nested settings
 _MOST_BITS = 4096  # Python refuses to spell a much longer int in decimal

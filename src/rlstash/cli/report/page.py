@@ -9,6 +9,8 @@ from typing import Any
 from rlstash.cli import output
 from rlstash.errors import import_extra
 
+INCHES = 10.4  # the width of a chart that fills the page
+CONFIG_WIDTH = 300  # characters of a value
 COLOURS = ["#2563eb", "#d97706", "#059669", "#dc2626", "#7c3aed", "#0891b2", "#be185d", "#4d7c0f"]
 
 # Within a page, a chart needs no namespace, and its groups' ids would repeat those of other charts.

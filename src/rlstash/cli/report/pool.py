@@ -26,7 +26,6 @@ _FEW_POINTS = 8
 _MANY_RESULTS = 200_000  # from which on a curve has the few
 _FAINT = 60  # curves behind those of the leaders
 _INDENTS = 20
-_WIDTH = 10.4  # of a chart, in inches
 
 _LOW_COLOUR = "#dc2626"
 _EVEN_COLOUR = "#fffbf5"
@@ -133,7 +132,7 @@ def _as_table(heat_map: _HeatMap) -> Html:
 
 
 def _as_image(heat_map: _HeatMap) -> Html:
-    chart = page.axes(_WIDTH, height=7)
+    chart = page.axes(page.INCHES, height=7)
     chart.grid(False)
     image = chart.imshow(
         heat_map.mean,
@@ -164,7 +163,7 @@ def _legend_and_chart(moments: list[Moment], ranked: list[str]) -> tuple[Html, H
     others = [name for name in ranked if name not in colours]
     faint = others[:: max(1, math.ceil(len(others) / _FAINT))]
 
-    chart = page.axes(_WIDTH, height=3.4)
+    chart = page.axes(page.INCHES, height=3.4)
     for name in faint:
         _plot_ratings(chart, moments, name, _FAINT_COLOUR)
     for name in reversed(colours):  # the leader is drawn on top

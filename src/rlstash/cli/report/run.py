@@ -15,8 +15,6 @@ _MOST_CHARTS = 40
 _MOST_KEPT_MARKS = 300  # more than this only thicken the line
 _MOST_ROWS = 2000
 _LARGEST_DRAWN = 1e300  # more overflows an axis
-_CONFIG_WIDTH = 300  # characters of a value
-_PAGE_INCHES = 10.4
 _CHART_HEIGHT_INCHES = 2.8
 
 
@@ -60,7 +58,7 @@ def _curves(rows: list[Row], metric_history: MetricHistory) -> Html:
     names = list(dict.fromkeys(name for metrics in current_first for name in metrics))
     if not names:
         return section("Metrics", "None were recorded. Add them with run.record(...) or run.save(..., metrics=...).")
-    width = _PAGE_INCHES if len(names) == 1 else _PAGE_INCHES / 2
+    width = page.INCHES if len(names) == 1 else page.INCHES / 2
     charts = []
     for name in names[:_MOST_CHARTS]:
         curve = _curve(rows, metric_history, name, width)
@@ -148,7 +146,7 @@ def _parts(newest: Details) -> Html:
 
 
 def _config(newest: Details) -> Html:
-    lines = [(key, output.brief(value, _CONFIG_WIDTH)) for key, value in newest.config.items()]
+    lines = [(key, output.brief(value, page.CONFIG_WIDTH)) for key, value in newest.config.items()]
     if not lines and not newest.parent:
         return Html()
     note = f"Started from {newest.parent}." if newest.parent else ""

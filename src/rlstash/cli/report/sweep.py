@@ -11,8 +11,10 @@ from rlstash.cli import output
 from rlstash.cli.report import page
 from rlstash.cli.report.page import COLOURS, Html, section, tag
 from rlstash.cli.sweep import best_title, rankings_in_use, score_columns, setting_cell, tally
-from rlstash.commands.sweep import Ranking, RunSummary, Sweep, metric_names
+from rlstash.commands.sweep import Sweep
 from rlstash.commands.sweep_curves import LARGEST, MeanCurve, mean_curve
+from rlstash.commands.sweep_ranking import metric_names
+from rlstash.commands.sweep_runs import Ranking, RunSummary
 from rlstash.commands.sweep_settings import Group, Settings
 from rlstash.text import listed
 
@@ -23,9 +25,7 @@ _MOST_COLUMNS = 8  # of settings
 _MOST_VECTOR_LINES = 30  # more grey lines than this become one image
 _LEAST_IN_A_LABEL = 3  # settings
 _VALUE_WIDTH = 40
-_CONFIG_WIDTH = 300
 _GREY = "#b6c2d2"
-_PAGE_INCHES = 10.4
 _CHART_HEIGHT_INCHES = 3.0
 
 
@@ -158,7 +158,7 @@ def _chart(lines: list[_Line], metric: str, colours: dict[str, str], side_by_sid
     curves = [(colours.get(line.label), curve) for line in lines if (curve := mean_curve(line.runs, metric))]
     if not curves:
         return tag("p", "No finite value.")
-    chart = page.axes(_PAGE_INCHES if side_by_side == 1 else _PAGE_INCHES / 2, _CHART_HEIGHT_INCHES)
+    chart = page.axes(page.INCHES if side_by_side == 1 else page.INCHES / 2, _CHART_HEIGHT_INCHES)
     _draw_grey(chart, [curve for colour, curve in curves if colour is None])
     for colour, curve in reversed(curves):  # the best on top
         if colour is not None:
@@ -262,7 +262,7 @@ def _left_out(rows: int) -> str:
 
 
 def _shared(settings: Settings) -> Html:
-    rows = [(name, output.brief(value, _CONFIG_WIDTH)) for name, value in settings.shared.items()][:_MOST_ROWS]
+    rows = [(name, output.brief(value, page.CONFIG_WIDTH)) for name, value in settings.shared.items()][:_MOST_ROWS]
     if not rows:
         return Html()
     return section("Config", "What all runs have in common.", page.table(["name", "value"], rows, left=(0, 1)))
