@@ -40,7 +40,8 @@ def in_a_new_folder(tmp_path, monkeypatch):
 
 
 def assert_alike(one, other):
-    assert torch.equal(logits(one), logits(other))
+    """Run copies: `from_pretrained` leaves weights in a mapped file, whose alignment can change how a sum rounds."""
+    assert torch.equal(logits(copy.deepcopy(one)), logits(copy.deepcopy(other)))
 
 
 def save(location, **state):
