@@ -4,6 +4,7 @@ from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 from rlstash.tree.adapter import attributes
+from rlstash.tree.registry import is_frozen_dataclass
 
 
 def entries(root: Any) -> dict[Any, Any]:
@@ -34,7 +35,6 @@ def copy_entries(source: Any, root: Any) -> None:
 
 
 def _is_mutable(root: Any) -> bool:
-    dataclass_options = getattr(root, "__dataclass_params__", None)
-    if isinstance(root, tuple | type) or getattr(dataclass_options, "frozen", False):
+    if isinstance(root, tuple | type) or is_frozen_dataclass(type(root)):
         return False
     return isinstance(root, MutableMapping | list) or hasattr(root, "__dict__") or bool(attributes(root))

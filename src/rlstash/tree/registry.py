@@ -296,7 +296,7 @@ def _by_attributes(cls: type) -> Adapter:
         return DictSubclass(base)
     if base is not object:
         return Subclass(base)
-    return FrozenDataclass() if _is_frozen_dataclass(cls) else Adapter()
+    return FrozenDataclass() if is_frozen_dataclass(cls) else Adapter()
 
 
 def why_out_of_sight(cls: type) -> str:
@@ -309,7 +309,9 @@ def why_out_of_sight(cls: type) -> str:
     return f"{what}. Say how to save it with rlstash.register({cls.__name__}, get=..., set=...)"
 
 
-def _is_frozen_dataclass(cls: type) -> bool:
+def is_frozen_dataclass(cls: type) -> bool:
+    if adapters.is_a(cls, "equinox", "Module"):  # newer releases freeze it in a way of their own
+        return True
     return dataclasses.is_dataclass(cls) and cls.__dataclass_params__.frozen  # type: ignore[attr-defined]
 
 

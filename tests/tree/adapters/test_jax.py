@@ -167,6 +167,14 @@ def test_equinox():
     assert jax.tree.structure(new[:2]) == jax.tree.structure(old[:2])
 
 
+@pytest.mark.parametrize("load", [again, lambda old, like: load_weights(like, Stored(old).load()).target])
+def test_one_equinox_module_is_the_pattern_for_several(load):
+    first, second, like = (eqx.nn.MLP(2, 1, 3, 1, key=jax.random.key(seed)) for seed in range(3))
+    outputs = [model(jnp.ones(2)) for model in (first, second, like)]
+    models = load(first, like), load(second, like), like
+    assert [model(jnp.ones(2)) for model in models] == outputs
+
+
 @jax.tree_util.register_pytree_node_class
 class Pair:
     def __init__(self, a, b):
