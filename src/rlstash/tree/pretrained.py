@@ -1,4 +1,4 @@
-"""What goes with a Hugging Face model's weights: the note on its other files, and peft's two spellings of names."""
+"""What goes with a Hugging Face model's weights: the note on its other files, and how peft names and applies them."""
 
 import json
 import re
