@@ -12,6 +12,7 @@ from flax import linen, nnx, serialization, struct
 from flax.core import freeze
 from flax.training.train_state import TrainState
 
+import rlstash
 from rlstash import load_weights, tree
 from rlstash.errors import StateMismatch, UnsupportedState
 from tree_helpers import Stored, again
@@ -173,6 +174,12 @@ def test_one_equinox_module_is_the_pattern_for_several(load):
     outputs = [model(jnp.ones(2)) for model in (first, second, like)]
     models = load(first, like), load(second, like), like
     assert [model(jnp.ones(2)) for model in models] == outputs
+
+
+def test_steps_refuses_a_bare_equinox_module(tmp_path):
+    model = eqx.nn.Linear(2, 3, key=jax.random.key(0))
+    with rlstash.Run(tmp_path) as run, pytest.raises(TypeError, match="Put it in a dict"):
+        next(iter(run.steps(model, 1, every=1)))
 
 
 @jax.tree_util.register_pytree_node_class
